@@ -1,0 +1,1 @@
+"""Fine-tune ONNX models where they are deployed."""
