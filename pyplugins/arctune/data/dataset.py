@@ -1,0 +1,136 @@
+"""The one shape that every kind of data takes once it is opened."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from arctune.data.labels import clean_name
+from arctune.data.storage import row_indices
+
+Kind = Literal["features", "text", "images"]
+Rows = ArrayLike | slice
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Dataset:
+    """Examples that are read on demand, and their labels. `open_dataset` makes one.
+
+    Attributes:
+        source: The file or folder, for messages.
+        kind: What `inputs` returns: a float32 array, strings or image files.
+        row_shape: The shape of one row of features; empty for the other kinds.
+        classes: The class names; empty without labels.
+        labels: Each row's index into `classes` as int64, or None. For soft labels, the most
+            probable class.
+        notes: What the user should hear about the data, such as rows that were skipped.
+    """
+
+    source: str
+    kind: Kind
+    row_shape: tuple[int, ...] = ()
+    classes: Sequence[str] = ()
+    labels: np.ndarray | None = None
+    notes: tuple[str, ...] = ()
+    _count: int
+    _read: Callable[[np.ndarray], Any]
+    _place: Callable[[int], str]
+    _read_soft: Callable[[np.ndarray], np.ndarray] | None = None
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __repr__(self) -> str:
+        size = f"{len(self)} rows of {self.kind}, {len(self.classes)} classes"
+        return f"Dataset({self.source!r}, {size})"
+
+    @property
+    def has_soft_labels(self) -> bool:
+        return self._read_soft is not None
+
+    def inputs(self, rows: Rows) -> Any:
+        """Read the given rows, in the given order."""
+        return self._read(row_indices(rows, len(self)))
+
+    def soft_labels(self, rows: Rows) -> np.ndarray:
+        """Read the rows' class probabilities as float32 [rows, classes]; one-hot if hard."""
+        indices = row_indices(rows, len(self))
+        if self._read_soft is not None:
+            return self._read_soft(indices)
+        if self.labels is None:
+            raise ValueError(f"{self.source} was opened without labels")
+        one_hot = np.zeros((len(indices), len(self.classes)), np.float32)
+        one_hot[np.arange(len(indices)), self.labels[indices]] = 1
+        return one_hot
+
+    def place(self, row: int) -> str:
+        """Say where a row came from, such as `train.csv, line 12`."""
+        return self._place(int(row))
+
+    def batches(self, size: int) -> Iterator[slice]:
+        """Yield slices that cover the rows in order."""
+        return (slice(start, min(start + size, len(self))) for start in range(0, len(self), size))
+
+    def subset(self, rows: Rows) -> Dataset:
+        """View some of the rows. The classes stay as they are."""
+        kept = row_indices(rows, len(self))
+        read, place, read_soft = self._read, self._place, self._read_soft
+        return replace(
+            self,
+            labels=None if self.labels is None else self.labels[kept],
+            _count=len(kept),
+            _read=lambda rows: read(kept[rows]),
+            _place=lambda row: place(int(kept[row])),
+            _read_soft=None if read_soft is None else lambda rows: read_soft(kept[rows]),
+        )
+
+    def with_classes(self, classes: Sequence[str]) -> Dataset:
+        """Renumber the labels to match another list of classes, by name.
+
+        Names that the list lacks follow it, so `labels >= len(classes)` marks unseen classes.
+        """
+        if self.labels is None:
+            return self
+        own = {name: number for number, name in enumerate(self.classes)}
+        mapping = np.empty(len(own), np.int64)
+        for number, name in enumerate(classes):
+            found = own.pop(name if name in own else clean_name(name), None)
+            if found is not None:
+                mapping[found] = number
+        mapping[list(own.values())] = len(classes) + np.arange(len(own))
+        merged, read_soft = [*classes, *own], self._read_soft
+
+        def read_mapped(rows: np.ndarray) -> np.ndarray:
+            assert read_soft is not None
+            probabilities = np.zeros((len(rows), len(merged)), np.float32)
+            probabilities[:, mapping] = read_soft(rows)
+            return probabilities
+
+        return replace(
+            self,
+            classes=merged,
+            labels=mapping[self.labels],
+            _read_soft=None if read_soft is None else read_mapped,
+        )
+
+    def split(self, fraction: float, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows to train on and the rows to hold out, each in rising order.
+
+        About `fraction` of each class is held out, and never a class's last row.
+        """
+        if not 0 <= fraction < 1:
+            raise ValueError(f"the fraction to hold out must be in [0, 1), not {fraction}")
+        labels = np.zeros(len(self), np.int64) if self.labels is None else self.labels
+        random = np.random.default_rng(seed)
+        counts = np.bincount(labels)
+        # Rounding the running total spreads the share over classes too small to have one each.
+        totals = np.floor(np.cumsum(counts) * fraction + random.random()).astype(np.int64)
+        shares = np.minimum(np.diff(totals, prepend=0), counts - 1)
+        shuffled = random.permutation(len(self))
+        by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+        held = np.arange(len(self)) < np.repeat(np.cumsum(counts) - counts + shares, counts)
+        return np.sort(by_class[~held]), np.sort(by_class[held])

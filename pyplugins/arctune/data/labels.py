@@ -1,0 +1,81 @@
+"""Class names: how they are cleaned, ordered and numbered."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from arctune.data.limits import MAX_LABEL_CHARACTERS
+from arctune.errors import InputError
+
+_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u2060\ufeff"))
+
+
+def clean_name(name: str) -> str:
+    """Give one spelling to names that look the same, and to `3` and `3.0`."""
+    if not name.isascii():
+        name = unicodedata.normalize("NFC", name.translate(_INVISIBLE))
+        name = name.encode("utf-8", "replace").decode()
+    name = " ".join(name.split())
+    whole = _WHOLE_NUMBER.fullmatch(name)
+    return whole[1] if whole else name
+
+
+def shown(value: object, limit: int = 40) -> str:
+    """Quote a user's value for a message: short, and with no control characters."""
+    text = str(value)
+    return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def listed(values: Sequence[object], limit: int = 8) -> str:
+    more = f" and {len(values) - limit} more" if len(values) > limit else ""
+    return ", ".join(shown(value) for value in values[:limit]) + more
+
+
+def sorted_classes(names: Sequence[str], codes: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """Order the classes, by value if all are integers, and renumber `codes` to match."""
+    if all(_INTEGER.fullmatch(name) for name in names):
+        order = sorted(range(len(names)), key=lambda i: (int(names[i]), names[i]))
+    else:
+        order = sorted(range(len(names)), key=names.__getitem__)
+    rank = np.empty(len(names), np.int64)
+    rank[order] = np.arange(len(names))
+    return [names[i] for i in order], rank[codes]
+
+
+class LabelCollector:
+    """Numbers labels as they stream past."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+        self._codes = array("i")
+
+    def number(self, label: str) -> int:
+        """Return the number of a label's class. The caller adds the row to an error."""
+        number = self._numbers.get(label)
+        if number is not None:
+            return number
+        name = clean_name(label)
+        if not name:
+            raise InputError("the label is empty")
+        if len(name) > MAX_LABEL_CHARACTERS:
+            raise InputError(
+                f"the label {shown(name)} is longer than {MAX_LABEL_CHARACTERS:,} characters"
+            )
+        return self._numbers.setdefault(name, len(self._numbers))
+
+    def add(self, label: str) -> None:
+        self._codes.append(self.number(label))
+
+    def extend(self, numbers: np.ndarray) -> None:
+        self._codes.frombytes(numbers.astype(np.intc).tobytes())
+
+    def finish(self) -> tuple[list[str], np.ndarray]:
+        """Return the class names in their final order, and each row's class."""
+        return sorted_classes(list(self._numbers), np.frombuffer(self._codes, np.intc))

@@ -1,0 +1,117 @@
+"""NumPy's `.npy` and `.npz` files, opened without loading them and without pickle."""
+
+from __future__ import annotations
+
+import math
+import struct
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from arctune.data.limits import CHUNK_BYTES
+from arctune.data.storage import DiskArray, chunk_slices, temporary_space
+from arctune.errors import InputError
+
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
+
+
+def open_npy(path: Path) -> DiskArray:
+    return _open_array(path.open("rb", buffering=0), 0, path.stat().st_size, str(path))
+
+
+def npz_names(path: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+    except _ZIP_ERRORS as error:
+        raise InputError(f"{path} is damaged or is not an .npz file: {error}") from error
+
+
+def open_npz_array(path: Path, name: str) -> DiskArray:
+    """Open one array where it lies, or from a temporary copy if it is compressed."""
+    what = f"{path}: array {name!r}"
+    try:
+        with zipfile.ZipFile(path) as archive:
+            entry = archive.getinfo(name + ".npy")
+            if entry.flag_bits & 1:
+                raise InputError(f"{what} is encrypted")
+            stored = entry.compress_type == zipfile.ZIP_STORED
+            with archive.open(entry) as member:
+                _read_header(member, what)
+                member.seek(0)
+                file = path.open("rb", buffering=0) if stored else _temporary_file()
+                try:
+                    # Reading to the end checks the CRC.
+                    while block := member.read(CHUNK_BYTES):
+                        if not stored:
+                            with temporary_space():
+                                file.write(block)
+                                file.flush()
+                except BaseException:
+                    file.close()
+                    raise
+    except _ZIP_ERRORS as error:
+        raise InputError(f"{what} is damaged: {error}") from error
+    start = 0
+    if stored:
+        # A local header is 30 bytes and two fields, whose lengths are its last four bytes.
+        file.seek(entry.header_offset + 26)
+        start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+    return _open_array(file, start, start + entry.file_size, what)
+
+
+def _temporary_file() -> IO[bytes]:
+    with temporary_space():
+        return tempfile.TemporaryFile()
+
+
+def _read_header(file: IO[bytes], what: str) -> tuple[tuple[int, ...], bool, np.dtype]:
+    try:
+        if npy_format.read_magic(file) == (1, 0):
+            shape, fortran_order, dtype = npy_format.read_array_header_1_0(file)
+        else:
+            shape, fortran_order, dtype = npy_format.read_array_header_2_0(file)
+    except (ValueError, SyntaxError, TokenError) as error:
+        raise InputError(f"{what} is damaged or is not in NumPy's format: {error}") from error
+    if dtype.hasobject:
+        raise InputError(
+            f"{what} holds pickled Python objects, which are never loaded. Save labels as "
+            "y.astype(str), and features as np.stack(x), whose rows must all have one length."
+        )
+    if not shape or min(shape) < 0:
+        raise InputError(f"{what} has the shape {shape}; expected one row for each example")
+    return shape, fortran_order, dtype
+
+
+def _open_array(file: IO[bytes], start: int, end: int, what: str) -> DiskArray:
+    try:
+        file.seek(start)
+        shape, fortran_order, dtype = _read_header(file, what)
+        offset, needed = file.tell(), math.prod(shape) * dtype.itemsize
+        if end - offset < needed:
+            raise InputError(
+                f"{what} is cut short: the shape {shape} needs {needed:,} bytes, "
+                f"and there are {end - offset:,}"
+            )
+    except BaseException:
+        file.close()
+        raise
+    if fortran_order and needed:
+        return _transposed(DiskArray._within(file, offset, dtype, (math.prod(shape),)), shape)
+    return DiskArray._within(file, offset, dtype, shape)
+
+
+def _transposed(values: DiskArray, shape: tuple[int, ...]) -> DiskArray:
+    """Copy a column-major array, as pandas saves them, into rows."""
+    rows = DiskArray(values.dtype, shape[1:])
+    starts = range(0, len(values), shape[0])
+    for part in chunk_slices(shape[0], rows.row_bytes):
+        columns = np.stack([values[start + part.start : start + part.stop] for start in starts])
+        rows.append(columns.reshape(*shape[:0:-1], -1).T)
+    return rows

@@ -1,0 +1,170 @@
+"""Rows kept on disk and fetched by index.
+
+Rows are read, not memory-mapped: mapped pages count towards a process's resident size, and a
+file that shrinks under a mapping kills the process.
+"""
+
+from __future__ import annotations
+
+import math
+import tempfile
+import threading
+import weakref
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from arctune.data.limits import CHUNK_BYTES
+from arctune.errors import InputError, SetupError
+
+# A spool stays in memory up to this size.
+_MEMORY_BYTES = 2**24
+
+
+def row_indices(rows: ArrayLike | slice, count: int) -> np.ndarray:
+    """Return `rows` as int64 indices, checked against `count`."""
+    if isinstance(rows, slice):
+        return np.arange(*rows.indices(count), dtype=np.int64)
+    indices = np.asarray(rows)
+    if indices.size == 0:
+        return np.empty(0, np.int64)
+    if indices.ndim != 1 or indices.dtype.kind not in "iu":
+        raise IndexError(f"rows must be a slice or a list of integers, not {indices.dtype}")
+    if indices.min() < 0 or indices.max() >= count:
+        raise IndexError(f"rows must be from 0 to {count - 1}")
+    return indices.astype(np.int64, copy=False)
+
+
+def chunk_slices(count: int, row_bytes: int) -> Iterator[slice]:
+    """Cut `count` rows into slices of a few megabytes."""
+    step = max(1, CHUNK_BYTES // max(1, row_bytes))
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+@contextmanager
+def temporary_space() -> Iterator[None]:
+    """Explain a failure to write a temporary file."""
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(
+            f"cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}. "
+            "Free some space there, or set TMPDIR to a folder that has room."
+        ) from error
+
+
+class _File:
+    """A file that several threads may read, closed when its owner goes."""
+
+    def __init__(self, file: IO[bytes] | None = None) -> None:
+        self._file: Any = file or tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def append(self, data: bytes | np.ndarray) -> None:
+        with self._lock, temporary_space():
+            self._file.seek(0, 2)
+            self._file.write(data)
+            self._file.flush()
+
+    def read_into(self, target: memoryview, offset: int) -> None:
+        with self._lock:
+            self._file.seek(offset)
+            while len(target):
+                done = self._file.readinto(target)
+                if not done:
+                    raise InputError(f"{self._file.name} was cut short while it was in use")
+                target = target[done:]
+
+
+class DiskArray:
+    """An array whose rows live in a file: append to it in chunks, and index it like NumPy's.
+
+    `DiskArray(dtype, row_shape)` starts empty, in a temporary file that is removed with it.
+    """
+
+    def __init__(self, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> None:
+        self.dtype = np.dtype(dtype)
+        self.row_shape = tuple(row_shape)
+        self.row_bytes = self.dtype.itemsize * math.prod(self.row_shape)
+        self._file = _File()
+        self._offset = 0
+        self._count = 0
+
+    @classmethod
+    def _within(
+        cls, file: IO[bytes], offset: int, dtype: np.dtype, shape: tuple[int, ...]
+    ) -> DiskArray:
+        """View the C-ordered array that starts at `offset`, and take over the file."""
+        view = cls(dtype, shape[1:])
+        view._file, view._offset, view._count = _File(file), offset, shape[0]
+        return view
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self._count, *self.row_shape)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def append(self, rows: ArrayLike) -> None:
+        block = np.ascontiguousarray(rows, self.dtype)
+        if block.shape[1:] != self.row_shape:
+            raise ValueError(f"expected rows of shape {self.row_shape}, got {block.shape[1:]}")
+        self._file.append(block.reshape(-1).view(np.uint8))
+        self._count += len(block)
+
+    def __getitem__(self, rows: ArrayLike | slice) -> np.ndarray:
+        indices = row_indices(rows, self._count)
+        result = np.empty((len(indices), *self.row_shape), self.dtype)
+        if result.nbytes == 0:
+            return result
+        target, size = result.reshape(-1).view(np.uint8).data, self.row_bytes
+        # One read for each run of consecutive rows.
+        runs = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist(), len(indices)]
+        offsets = (self._offset + indices[runs[:-1]] * size).tolist()
+        for (start, stop), offset in zip(pairwise(runs), offsets, strict=True):
+            self._file.read_into(target[start * size : stop * size], offset)
+        return result
+
+    def chunks(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield every row in order, as (index of the first row, a few megabytes of rows)."""
+        for rows in chunk_slices(self._count, self.row_bytes):
+            yield rows.start, self[rows]
+
+
+class DiskStrings:
+    """Strings in a temporary file, at eight bytes of memory each."""
+
+    def __init__(self) -> None:
+        self._file = _File()
+        self._ends = array("q", [0])
+        self._pending = bytearray()
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def append(self, text: str) -> None:
+        encoded = text.encode("utf-8", "surrogatepass")
+        self._pending += encoded
+        self._ends.append(self._ends[-1] + len(encoded))
+        if len(self._pending) > CHUNK_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        """Make what was appended readable."""
+        self._file.append(bytes(self._pending))
+        self._pending.clear()
+
+    def __getitem__(self, rows: np.ndarray) -> list[str]:
+        texts = []
+        for row in rows.tolist():
+            encoded = bytearray(self._ends[row + 1] - self._ends[row])
+            self._file.read_into(memoryview(encoded), self._ends[row])
+            texts.append(encoded.decode("utf-8", "surrogatepass"))
+        return texts
