@@ -1,0 +1,70 @@
+"""Which devices can run arctune here, and why the others cannot."""
+
+import ctypes
+import functools
+import re
+from types import ModuleType
+
+from arctune.errors import InputError, SetupError
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+
+
+def import_onnxruntime() -> ModuleType:
+    """Returns the `onnxruntime` module, or says how to install it."""
+    try:
+        import onnxruntime
+    except ModuleNotFoundError as error:
+        if error.name != "onnxruntime":
+            raise
+        raise SetupError(
+            "ONNX Runtime is not installed. Run `pip install onnxruntime`, or for an NVIDIA GPU "
+            '`pip install "onnxruntime-gpu[cuda,cudnn]"`. Install one of them, not both.'
+        ) from error
+    return onnxruntime
+
+
+def cuda_index(device: str) -> int | None:
+    """The GPU that "cuda" or "cuda:N" names; None for "cpu"."""
+    if device == "cpu":
+        return None
+    if isinstance(device, str) and (match := re.fullmatch(r"cuda(?::([0-9]+))?", device)):
+        return int(match[1] or 0)
+    raise InputError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+
+
+@functools.cache
+def _count_gpus() -> tuple[int, str]:
+    """The number of GPUs that the driver shows, and the reason when it is 0."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0, "no NVIDIA driver is installed (libcuda.so.1 was not found)"
+    count = ctypes.c_int()
+    if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        name = ctypes.c_char_p()
+        driver.cuGetErrorString(status, ctypes.byref(name))
+        return 0, f"the NVIDIA driver reports: {(name.value or b'%d' % status).decode()}"
+    return count.value, "the NVIDIA driver shows no GPU"
+
+
+def cuda_obstacle(index: int = 0) -> str | None:
+    """Why ONNX Runtime cannot use GPU `index`; None when it can."""
+    count, reason = _count_gpus()
+    if count == 0:
+        return reason
+    if index >= count:
+        return f"there is no GPU {index}; the driver shows {count}, numbered from 0"
+    if CUDA_PROVIDER not in import_onnxruntime().get_available_providers():
+        return (
+            "the installed ONNX Runtime has no CUDA provider. Run `pip uninstall onnxruntime "
+            'onnxruntime-gpu`, then `pip install "onnxruntime-gpu[cuda,cudnn]"`'
+        )
+    return None
+
+
+def available_devices() -> list[str]:
+    """The devices that can run the ops: "cpu", then "cuda" and "cuda:1"... where there are GPUs."""
+    if cuda_obstacle():
+        return ["cpu"]
+    return ["cpu", "cuda", *(f"cuda:{index}" for index in range(1, _count_gpus()[0]))]
