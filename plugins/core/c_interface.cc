@@ -1,0 +1,199 @@
+#include <algorithm>
+
+#include "core/checks.h"
+#include "core/describe.h"
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+
+namespace arctune {
+namespace {
+
+thread_local std::string reply;
+
+template <class Body>
+const char* guarded(Body body) noexcept {
+  try {
+    try {
+      body();
+      return nullptr;
+    } catch (const std::exception& error) {
+      reply = error.what();
+      return reply.c_str();
+    }
+  } catch (...) {
+    return "arctune: out of memory";
+  }
+}
+
+Call call_with_attributes(int32_t op, const ArctuneAttribute* attributes) {
+  if (op < 0 || op >= arctune_op_count()) fail("arctune: there is no op number ", op);
+  Call call;
+  call.op = &op_table()[op];
+  std::copy_n(attributes, call.op->attributes.size(), call.attributes.begin());
+  check_attributes(call);
+  return call;
+}
+
+Tensor view(const ArctuneTensor& tensor) {
+  if (tensor.type == 0) return {};
+  if (tensor.rank < 0) fail("arctune: a tensor has rank ", tensor.rank);
+  return {tensor.data, static_cast<DType>(tensor.type), {tensor.shape, tensor.rank}};
+}
+
+Call call_with_inputs(const ArctuneCall& given) {
+  Call call = call_with_attributes(given.op, given.attributes);
+  std::transform(given.inputs, given.inputs + call.op->inputs.size(), call.in.begin(), view);
+  return call;
+}
+
+Call checked_call(const ArctuneCall& given) {
+  Call call = call_with_inputs(given);
+  check_inputs(call);
+  std::transform(given.outputs, given.outputs + call.op->outputs.size(), call.out.begin(), view);
+  check_outputs(call);
+  return call;
+}
+
+void set_output_types(const Call& call, ArctuneTensor* outputs) {
+  for (const Output& output : call.op->outputs) {
+    (outputs++)->type = static_cast<int32_t>(output_type(output, call.in[0].type));
+  }
+}
+
+struct PublicOp {
+  std::vector<ArctuneInputInfo> inputs;
+  std::vector<ArctuneAttributeInfo> attributes;
+  ArctuneOpInfo info;
+};
+
+std::vector<PublicOp> public_table() {
+  std::vector<PublicOp> table(op_table().size());
+  for (size_t i = 0; i < table.size(); ++i) {
+    const Op& op = op_table()[i];
+    auto& [inputs, attributes, info] = table[i];
+    for (const Input& input : op.inputs) inputs.push_back({input.name, input.presence});
+    for (const Attribute& attribute : op.attributes) attributes.push_back(attribute.info);
+    info = {op.name,
+            static_cast<int32_t>(inputs.size()),
+            static_cast<int32_t>(op.outputs.size()),
+            static_cast<int32_t>(attributes.size()),
+            op.updates_state,
+            inputs.data(),
+            op.outputs.data(),
+            attributes.data()};
+  }
+  return table;
+}
+
+}  // namespace
+}  // namespace arctune
+
+using namespace arctune;
+
+int32_t arctune_op_count() { return static_cast<int32_t>(op_table().size()); }
+
+const ArctuneOpInfo* arctune_op_info(int32_t op) {
+  static const std::vector<PublicOp> table = public_table();
+  return op >= 0 && op < arctune_op_count() ? &table[op].info : nullptr;
+}
+
+const char* arctune_describe() {
+  return guarded([] { reply = describe(); }) ? nullptr : reply.c_str();
+}
+
+const char* arctune_check_attributes(int32_t op, const ArctuneAttribute* attributes) {
+  return guarded([&] { call_with_attributes(op, attributes); });
+}
+
+const char* arctune_infer_types(const ArctuneCall* given) {
+  return guarded([&] {
+    const Call call = call_with_inputs(*given);
+    check_input_types(call);
+    set_output_types(call, given->outputs);
+  });
+}
+
+const char* arctune_infer(const ArctuneCall* given) {
+  return guarded([&] {
+    const Call call = call_with_inputs(*given);
+    check_inputs(call);
+    set_output_types(call, given->outputs);
+    for (size_t i = 0; i < call.op->outputs.size(); ++i) {
+      const std::vector<int64_t> dims = output_shape(call.op->outputs[i], call.in[0].shape);
+      given->outputs[i].rank = static_cast<int32_t>(dims.size());
+      std::copy(dims.begin(), dims.end(), given->outputs[i].shape);
+    }
+  });
+}
+
+const char* arctune_run_cpu(const ArctuneCall* given, int32_t threads) {
+  return guarded([&] {
+    const Call call = checked_call(*given);
+    call.op->cpu(call, cpu::own_threads(threads));
+  });
+}
+
+const char* arctune_run_cuda(const ArctuneCall* given, int32_t device, void* stream) {
+  return guarded([&] { cuda::run_and_wait(checked_call(*given), device, stream); });
+}
+
+const char* arctune_cuda_workspace_size(const ArctuneCall* given, size_t* bytes) {
+  return guarded([&] {
+    const Call call = call_with_inputs(*given);
+    check_input_types(call);
+    expect_min_rank(call, 0, call.op->updates_state ? 0 : 1);
+    *bytes = call.op->cuda.workspace ? call.op->cuda.workspace(call) : 0;
+  });
+}
+
+const char* arctune_prepare_cuda() { return guarded(cuda::prepare); }
+
+const char* arctune_enqueue_cuda(const ArctuneCall* given, void* stream, void* workspace,
+                                 size_t workspace_bytes) {
+  return guarded([&] { cuda::enqueue(checked_call(*given), stream, workspace, workspace_bytes); });
+}
+
+const char* arctune_take_fault() {
+  return guarded([] {
+    const std::string fault = cuda::take_fault();
+    if (!fault.empty()) fail(fault);
+  });
+}
+
+const char* arctune_check_cuda(int32_t device) {
+  return guarded([&] { cuda::check_device(device); });
+}
+
+const char* arctune_cuda_allocate(int32_t device, size_t bytes, void** pointer) {
+  return guarded([&] { *pointer = cuda::allocate(device, bytes); });
+}
+
+const char* arctune_cuda_free(int32_t device, void* pointer) {
+  return guarded([&] { cuda::release(device, pointer); });
+}
+
+const char* arctune_cuda_copy(int32_t device, void* to, const void* from, size_t bytes) {
+  return guarded([&] { cuda::copy(device, to, from, bytes); });
+}
+
+const char* arctune_cuda_device_of(const void* pointer, int32_t* device) {
+  return guarded([&] { *device = cuda::device_of(pointer); });
+}
+
+const char* arctune_select_isa(const char* name) {
+  return guarded([&] { cpu::select_isa(name); });
+}
+
+const char* arctune_set_threshold(const char* name, int64_t value) {
+  return guarded([&] {
+    for (const Threshold& threshold : all_thresholds()) {
+      if (std::string(name) != threshold.name) continue;
+      if (value < threshold.least || value > threshold.most) {
+        fail(name, ": expected ", threshold.least, " to ", threshold.most, ", got ", value);
+      }
+      *threshold.value = value;
+      return;
+    }
+    fail("there is no threshold named ", name);
+  });
+}

@@ -1,0 +1,60 @@
+#include "core/checks.h"
+#include "ops/margin_cross_entropy/margin_cross_entropy.h"
+
+namespace arctune {
+namespace {
+
+// In the order of MarginArgs' enumeration.
+std::vector<Attribute> attributes() {
+  return {real_attribute("margin1", 1),
+          real_attribute("margin2", 0.5),
+          real_attribute("margin3", 0),
+          real_attribute("scale", 64),
+          integer_attribute("ignore_index", -100),
+          integer_attribute("rank", 0),
+          integer_attribute("nranks", 1),
+          integer_attribute("ring_id", 0, Range::kNonNegative),
+          integer_attribute("class_offset", 0)};
+}
+
+void check_unsharded(const Call& call) {
+  for (const int index : {MarginArgs::kRankCount, MarginArgs::kRank, MarginArgs::kClassOffset}) {
+    const ArctuneAttributeInfo& info = call.op->attributes[index].info;
+    if (call.integer(index) == info.default_value.integer) continue;
+    reject(call, info.name,
+           text(info.default_value.integer, ", as this release does not shard classes over ranks"),
+           text(call.integer(index)));
+  }
+}
+
+void check_shapes(const Call& call) {
+  expect_min_rank(call, 0, 1);
+  expect_one_per_row(call, 1);
+  if (call.in[2].present()) expect_one_per_row(call, 2);
+}
+
+}  // namespace
+
+Op margin_cross_entropy_op() {
+  return {"MarginCrossEntropy",
+          {{"Logits", Accepts::kFloat}, {"Label", Accepts::kIndex}},
+          {{"Loss", kRequired, ARCTUNE_TYPE_ACCUMULATOR, ARCTUNE_SHAPE_LEADING, -1},
+           {"Softmax", kOptional, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, 0}},
+          attributes(),
+          check_shapes,
+          cpu::margin_cross_entropy,
+          ARCTUNE_CUDA_KERNEL(margin_cross_entropy),
+          check_unsharded};
+}
+
+Op margin_cross_entropy_grad_op() {
+  Op op = margin_cross_entropy_op();
+  op.name = "MarginCrossEntropyGrad";
+  op.inputs.push_back({"dLoss", Accepts::kAccumulator});
+  op.outputs = {{"dLogits", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, 0},
+                {"Loss", kOptional, ARCTUNE_TYPE_ACCUMULATOR, ARCTUNE_SHAPE_LEADING, -1}};
+  op.attributes.push_back(integer_attribute("detach_margin", 0, Range::kFlag));
+  return op;
+}
+
+}  // namespace arctune
