@@ -1,0 +1,53 @@
+"""Rules for matrix products."""
+
+from arctune.autodiff.builder import Builder
+from arctune.autodiff.registry import Call, register_rule
+from arctune.autodiff.rules.common import scaled, size_product, transposed, unbroadcast
+
+
+def swapped(b: Builder, x: str) -> str:
+    """`x` with its last two axes exchanged. The runtime folds this into the MatMul that reads it."""
+    rank = b.rank(x)
+    return transposed(b, x, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def _as_matrix(b: Builder, x: str) -> str:
+    *rows, width = b.shape(x)
+    return b.reshape(x, [size_product(rows), width])
+
+
+@register_rule("MatMul")
+def matmul(b: Builder, call: Call) -> list[str | None]:
+    left, right = call.inputs
+    dy = call.dy
+    if b.rank(right) == 1:
+        right, dy = b.op("Unsqueeze", right, [-1]), b.op("Unsqueeze", dy, [-1])
+    if b.rank(left) == 1:
+        left, dy = b.op("Unsqueeze", left, [0]), b.op("Unsqueeze", dy, [-2])
+    if b.rank(right) == 2:
+        # A weight: one product over all rows, not one per sample and then a sum.
+        left, dy = _as_matrix(b, left), _as_matrix(b, dy)
+        d_left, d_right = b.op("Gemm", dy, right, transB=1), b.op("Gemm", left, dy, transA=1)
+    else:
+        d_left = unbroadcast(b, b.op("MatMul", dy, swapped(b, right)), b.shape(left))
+        d_right = unbroadcast(b, b.op("MatMul", swapped(b, left), dy), b.shape(right))
+    return [b.reshape(d_left, b.shape(call.x)), b.reshape(d_right, b.shape(call.inputs[1]))]
+
+
+@register_rule("Gemm")
+def gemm(b: Builder, call: Call) -> list[str | None]:
+    left, right = call.inputs[:2]
+    flip_left, flip_right = call.attr("transA", 0), call.attr("transB", 0)
+    alpha = call.attr("alpha")
+    if flip_left:
+        d_left = b.op("Gemm", right, call.dy, transA=flip_right, transB=1, alpha=alpha)
+    else:
+        d_left = b.op("Gemm", call.dy, right, transB=1 - flip_right, alpha=alpha)
+    if flip_right:
+        d_right = b.op("Gemm", call.dy, left, transA=1, transB=flip_left, alpha=alpha)
+    else:
+        d_right = b.op("Gemm", left, call.dy, transA=1 - flip_left, alpha=alpha)
+    if 2 not in call.wanted:
+        return [d_left, d_right]
+    d_bias = unbroadcast(b, call.dy, b.shape(call.inputs[2]))
+    return [d_left, d_right, scaled(b, d_bias, call.attr("beta", 1.0))]
