@@ -76,3 +76,17 @@ def obvious_column(
             choices = listed([names[i] for i in found])
             raise InputError(f"{source}: more than one column fits ({choices}); choose with {flag}")
     return None
+
+
+def column_order(names: Sequence[str], wanted: Sequence[str], source: str) -> list[int] | None:
+    """Where each wanted feature is among `names`; None if position is all there is to go by."""
+    if not names or not wanted or names == wanted:
+        return None
+    missing = list(wanted)
+    for key in (clean_name, column_key):
+        positions = {key(name): i for i, name in enumerate(names)}
+        if len(positions) == len(names):
+            missing = [name for name in wanted if key(name) not in positions]
+            if not missing:
+                return [positions[key(name)] for name in wanted]
+    raise InputError(f"{source} lacks feature columns of the training data: {listed(missing)}")

@@ -9,8 +9,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from arctune.data.columns import column_order
 from arctune.data.labels import clean_name
 from arctune.data.storage import row_indices
+from arctune.errors import InputError
 
 Kind = Literal["features", "text", "images"]
 Rows = ArrayLike | slice
@@ -24,6 +26,7 @@ class Dataset:
         source: The file or folder, for messages.
         kind: What `inputs` returns: a float32 array, strings or image files.
         row_shape: The shape of one row of features; empty for the other kinds.
+        columns: The features' names, where the file gave them.
         classes: The class names; empty without labels.
         labels: Each row's index into `classes` as int64, or None. For soft labels, the most
             probable class.
@@ -33,6 +36,7 @@ class Dataset:
     source: str
     kind: Kind
     row_shape: tuple[int, ...] = ()
+    columns: tuple[str, ...] = ()
     classes: Sequence[str] = ()
     labels: np.ndarray | None = None
     notes: tuple[str, ...] = ()
@@ -116,6 +120,24 @@ class Dataset:
             labels=mapping[self.labels],
             _read_soft=None if read_soft is None else read_mapped,
         )
+
+    def like(self, other: Dataset) -> Dataset:
+        """Match the training data: its classes, and the order of its feature columns."""
+        data, read = self, self._read
+        order = column_order(self.columns, other.columns, self.source)
+        if order is not None:
+            data = replace(
+                self,
+                row_shape=other.row_shape,
+                columns=other.columns,
+                _read=lambda rows: read(rows).take(order, axis=1),
+            )
+        if (data.kind, data.row_shape) != (other.kind, other.row_shape):
+            held = [
+                f"{d.kind} of shape {d.row_shape}" if d.row_shape else d.kind for d in (data, other)
+            ]
+            raise InputError(f"{data.source} holds {held[0]}, but {other.source} holds {held[1]}")
+        return data.with_classes(other.classes)
 
     def split(self, fraction: float, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows to train on and the rows to hold out, each in rising order.

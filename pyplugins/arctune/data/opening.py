@@ -2,15 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from arctune.data import arrays
+import numpy as np
+
+from arctune.data import arrays, columns
 from arctune.data.dataset import Dataset, Kind
+from arctune.data.delimited import read_delimited
+from arctune.data.images import IMAGE_SUFFIXES, read_images
+from arctune.data.json_lines import read_json
+from arctune.data.labels import shown
+from arctune.data.lines import FALLBACK_ENCODING, find_encoding, numbered_lines
 from arctune.data.npy import open_npy
 from arctune.data.options import ReadOptions
+from arctune.data.table import Table, take_sample
+from arctune.data.tabular import checked_text, table_dataset
 from arctune.errors import InputError
+
+_NPY, _ZIP = b"\x93NUMPY", b"PK"
+_SPREADSHEET = "a spreadsheet; save it as CSV"
+_ARCHIVE = "an archive; unpack it first"
+_PICKLE = "a pickle, which is never loaded; save the arrays with numpy.savez"
+_UNREAD_FORMATS = {
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods", ".numbers"), _SPREADSHEET),
+    **dict.fromkeys((".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".tar", ".7z"), _ARCHIVE),
+    **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth", ".joblib"), _PICKLE),
+    **dict.fromkeys((".parquet", ".arrow", ".feather"), "a binary table; save it as JSON Lines"),
+}
+_CASE_CHECK_CLASSES = 100_000
 
 
 def open_dataset(
@@ -20,18 +44,137 @@ def open_dataset(
     labelled: bool = True,
     options: ReadOptions | None = None,
 ) -> Dataset:
-    """Open and check a user's data, without holding it in memory."""
-    options = options or ReadOptions()
+    """Open and check a user's data, without holding it in memory.
+
+    Args:
+        source: A file or a folder; `(inputs, labels)` or inputs alone, where the inputs are an
+            array of features or a list of strings; or a dataset.
+        kind: What the inputs must be. By default it is found from the data.
+        labelled: False reads the inputs alone, for prediction.
+        options: Settles what the file leaves open.
+
+    Raises:
+        InputError: The data is missing, damaged or ambiguous. The message names the row.
+    """
     if isinstance(source, Dataset):
-        return source
-    if not isinstance(source, str | PathLike):
-        x, y = source if isinstance(source, tuple) else (source, None)
-        data = arrays.features_dataset(arrays.as_array(x, "x"), "the data")
-        return arrays.with_labels(data, arrays.as_array(y, "y")) if labelled else data
-    path = Path(source)
-    try:
-        if path.suffix == ".npy":
-            return arrays.features_dataset(open_npy(path), str(path))
+        data = source
+    elif isinstance(source, str | PathLike):
+        try:
+            data = _read_path(Path(source).expanduser(), kind, labelled, options or ReadOptions())
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename or source}: {error.strerror}") from error
+        data = replace(data, notes=(*data.notes, *_case_notes(data)))
+    else:
+        data = _from_memory(source, kind, labelled)
+    if kind not in (None, data.kind):
+        raise InputError(f"{data.source} holds {data.kind}, but the model takes {kind}")
+    if labelled and data.labels is None:
+        raise InputError(f"{data.source} has no labels")
+    return data
+
+
+def _read_path(path: Path, kind: Kind | None, labelled: bool, options: ReadOptions) -> Dataset:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        return read_images(path, labelled, options)
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a pipe or a device; save the data to a file first")
+    with path.open("rb") as file:
+        start = file.read(len(_NPY))
+    if not start:
+        raise InputError(f"{path} is empty")
+    if suffix in _UNREAD_FORMATS:
+        raise InputError(f"{path} is {_UNREAD_FORMATS[suffix]}")
+    if suffix in IMAGE_SUFFIXES:
+        return read_images(path, labelled, options)
+    if start != _NPY and suffix in (".npz", ".npy") and start.startswith(_ZIP):
         return arrays.read_npz(path, labelled, options)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if start == _NPY or suffix in (".npz", ".npy"):
+        data = arrays.features_dataset(open_npy(path), str(path))
+        return arrays.with_labels(data, _labels_beside(path, options)) if labelled else data
+    if options.labels_file is not None and labelled:
+        data = _read_path(path, kind, False, options)
+        return arrays.with_labels(data, _labels_beside(path, options))
+
+    encoding = find_encoding(path, options.encoding)
+    lines = numbered_lines(path, encoding)
+    sample = take_sample(lines)
+    opening = "".join(line for _, line in sample).lstrip()[:2]
+    lines = chain(sample, lines)
+    if suffix in (".jsonl", ".ndjson", ".json") or opening == '{"':
+        table = read_json(lines, str(path))
+    elif suffix == ".txt" and not labelled and kind != "features" and options.input_column is None:
+        table = _one_column(lines, str(path), "image" if kind == "images" else "text")
+    else:
+        table = read_delimited(lines, str(path), options)
+    if encoding == FALLBACK_ENCODING and options.encoding is None:
+        table.notes.append(f"{path} is not UTF-8; read it as Windows-1252 (see --encoding).")
+    return table_dataset(table, kind, labelled, options)
+
+
+def _one_column(lines: Iterator[tuple[int, str]], source: str, name: str) -> Table:
+    filled = ((number, line.strip()) for number, line in lines if line.strip())
+    sample = take_sample(filled)
+    if not sample:
+        raise InputError(f"{source} is empty")
+    rows = ((number, [line]) for number, line in chain(sample, filled))
+    return Table(source, [name], [[line] for _, line in sample], rows)
+
+
+def _labels_beside(path: Path, options: ReadOptions) -> arrays.Array:
+    """Read the labels of a file that has none: an `.npy`, or text with one label a line."""
+    if options.labels_file is not None:
+        file = Path(options.labels_file).expanduser()
+    else:
+        names = [f"{path.stem}_labels.npy", f"{path.stem}_labels.txt"]
+        parts = path.stem.split("_")
+        for inputs, labels in (("x", "y"), ("X", "y"), ("X", "Y"), ("features", "labels")):
+            if inputs in parts:
+                names.append("_".join(labels if p == inputs else p for p in parts) + ".npy")
+        file = next((f for f in map(path.with_name, names) if f.is_file()), path)
+        if file == path:
+            raise InputError(
+                f"{path} has no labels. Save them beside it as {names[0]} or {names[1]}, "
+                "or name their file with --labels-file."
+            )
+    if file.suffix.lower() == ".npy":
+        return open_npy(file)
+    lines = numbered_lines(file, find_encoding(file, options.encoding))
+    names = [line.strip().strip('"') for _, line in lines if line.strip()]
+    if names and columns.is_named(names[0], columns.LABEL_NAMES) and names.count(names[0]) == 1:
+        del names[0]
+    return np.array(names, np.dtypes.StringDType())
+
+
+def _from_memory(source: Any, kind: Kind | None, labelled: bool) -> Dataset:
+    x, y = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
+    place = arrays.index_place("the data")
+    first = None if hasattr(x, "columns") or not np.iterable(x) else next(iter(x), None)
+    if isinstance(first, str | PathLike):
+        strings = []
+        for row, item in enumerate(x):
+            try:
+                item = str(item).strip() if isinstance(item, str | PathLike) else item
+                strings.append(checked_text(item, allow_empty=not labelled))
+            except InputError as error:
+                raise InputError(f"{place(row)}: {error}") from None
+        data = Dataset(
+            source="the data",
+            kind="images" if kind == "images" or isinstance(first, PathLike) else "text",
+            _count=len(strings),
+            _read=lambda rows: [strings[row] for row in rows.tolist()],
+            _place=place,
+        )
+    else:
+        data = arrays.features_dataset(arrays.as_array(x, "x"), "the data")
+    return arrays.with_labels(data, arrays.as_array(y, "y")) if labelled and y is not None else data
+
+
+def _case_notes(data: Dataset) -> list[str]:
+    spellings: dict[str, str] = {}
+    for name in data.classes[:_CASE_CHECK_CLASSES]:
+        other = spellings.setdefault(name.casefold(), name)
+        if other != name:
+            pair = f"{shown(other)} and {shown(name)}"
+            return [f"{data.source}: classes that differ only in case are kept apart: {pair}."]
+    return []

@@ -1,0 +1,17 @@
+"""Importing the packages that only some data needs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from arctune.errors import SetupError
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SetupError(
+            f'{purpose} needs the module {module}. Run: pip install "arctune[{extra}]"'
+        ) from error

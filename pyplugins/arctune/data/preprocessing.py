@@ -1,0 +1,90 @@
+"""Choosing the preprocessor for a backbone, and rebuilding the one that a model records."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+
+import onnx
+
+from arctune.data.backbones import Location
+from arctune.data.dataset import Dataset, Kind
+from arctune.data.feature_inputs import FeaturePreprocessor
+from arctune.data.image_inputs import ImagePreprocessor
+from arctune.data.model_inputs import model_inputs
+from arctune.data.options import PreprocessOptions
+from arctune.data.preprocessor import FORMAT_VERSION, METADATA_KEY, Preprocessor
+from arctune.data.text_inputs import TOKENIZER_KEY, TextPreprocessor, input_role
+from arctune.errors import InputError
+
+
+def backbone_kind(model: onnx.ModelProto) -> Kind:
+    """Say what a model most likely takes. An image model also takes arrays of its input's shape."""
+    inputs = model_inputs(model)
+    shape = inputs[0].shape or ()
+    if len(inputs) == 1 and len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
+        return "images"
+    wide_integers = [v for v in inputs if v.dtype.kind in "iu" and v.dtype.itemsize >= 4]
+    if any(len(inputs) == 1 or input_role(v.name) in ("ids", None) for v in wide_integers):
+        return "text"
+    return "features"
+
+
+def make_preprocessor(
+    model: onnx.ModelProto | None,
+    data: Dataset,
+    *,
+    backbone: Location | None = None,
+    options: PreprocessOptions | None = None,
+    input_name: str = "x",
+) -> Preprocessor:
+    """Work out how to feed `data` to `model`.
+
+    Args:
+        model: The backbone. None feeds features as they are, to an input named `input_name`.
+        data: The training data.
+        backbone: The file, folder or Hugging Face id that the model came from. Its tokenizer and
+            image settings are looked for there.
+        options: Settings that take the place of those.
+    """
+    options = options or PreprocessOptions()
+    if model is None:
+        if data.kind != "features":
+            raise InputError(f"{data.source} holds {data.kind}; give a --backbone that embeds them")
+        return FeaturePreprocessor(input_name, "float32", data.row_shape, data.columns)
+    recorded = _recorded(model)
+    if data.kind == "features":
+        if backbone_kind(model) == "text":
+            raise InputError(f"{data.source} holds features, but the model takes text")
+        columns = recorded.columns if isinstance(recorded, FeaturePreprocessor) else ()
+        return FeaturePreprocessor.for_model(model, columns or data.columns)
+    if data.kind == "images":
+        return ImagePreprocessor.for_model(model, backbone, options, recorded)
+    if isinstance(recorded, TextPreprocessor) and options.tokenizer is None:
+        return replace(recorded, max_length=options.max_length or recorded.max_length)
+    return TextPreprocessor.for_model(model, backbone, options)
+
+
+def load_preprocessor(model: onnx.ModelProto) -> Preprocessor:
+    """Rebuild the preprocessing that an exported model records; without a record, feed features."""
+    return _recorded(model) or FeaturePreprocessor.for_model(model, ())
+
+
+def _recorded(model: onnx.ModelProto) -> Preprocessor | None:
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    try:
+        description = json.loads(metadata[METADATA_KEY])
+        version, kind = description.pop("version"), description.pop("kind")
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return None  # absent, or another tool's use of the key
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"the model's preprocessing is in format {version!r}, and this release reads format "
+            f"{FORMAT_VERSION}; upgrade arctune"
+        )
+    try:
+        if kind == "text":
+            return TextPreprocessor(**description, tokenizer=metadata[TOKENIZER_KEY])
+        return {"images": ImagePreprocessor, "features": FeaturePreprocessor}[kind](**description)
+    except (KeyError, TypeError) as error:
+        raise InputError(f"the model's {METADATA_KEY!r} metadata is damaged: {error}") from error
