@@ -2,6 +2,7 @@
 
 from arctune.autodiff import rules as _rules  # noqa: F401  (fills the rule table)
 from arctune.autodiff.analysis import Coverage, coverage
+from arctune.autodiff.batch import free_batch
 from arctune.autodiff.builder import Builder
 from arctune.autodiff.normalize import normalize
 from arctune.autodiff.registry import Call, NoRuleError, register_rule
@@ -14,6 +15,7 @@ __all__ = [
     "NoRuleError",
     "SparseGradient",
     "coverage",
+    "free_batch",
     "gradients",
     "normalize",
     "register_rule",

@@ -1,6 +1,7 @@
 """A graph under construction, whose values are names with known types and shapes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,10 @@ class Builder:
             name = f"{hint}.{self._counts[hint]}"
         self._taken.add(name)
         return name
+
+    def reserve(self, names: Iterable[str]) -> None:
+        """Keeps `name` from handing out names that nodes added later will define."""
+        self._taken.update(names)
 
     def input(self, name: str, dtype: npt.DTypeLike, shape: Sequence[Dim | None] | None) -> str:
         """Adds a graph input. Sizes with the same name are taken to be equal."""
@@ -120,6 +125,21 @@ class Builder:
         self._known.add(node)
         self.nodes.append(node)
 
+    @contextmanager
+    def replacing(self, node: onnx.NodeProto) -> Iterator[None]:
+        """Nodes added inside take the place of `node`, and must define the same outputs."""
+        position = next(index for index, other in enumerate(self.nodes) if other is node)
+        later = self.nodes[position + 1 :]
+        del self.nodes[position:]
+        known = {name: self._known.info.pop(name) for name in node.output if name}
+        shape_nodes, self._shape_nodes = self._shape_nodes, {}
+        yield
+        for name, info in known.items():
+            if info.shape is not None:
+                self._known.restore(name, info, unused=set(node.input) - set(self.inputs))
+        self._shape_nodes = shape_nodes
+        self.nodes.extend(later)
+
     def include(self, model: onnx.ModelProto, feed: Mapping[str, str] | None = None) -> list[str]:
         """Adds a model that `normalize` returned, keeping its names, and returns its outputs.
 
@@ -138,6 +158,8 @@ class Builder:
             if feed and feed.get(value.name, value.name) != value.name:
                 self.op("Identity", feed[value.name], out=value.name)
             elif value.name not in self._known.info:
+                if not value.type.HasField("tensor_type"):
+                    raise InputError(f"the model's input '{value.name}' is not a tensor")
                 dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
                 self.input(value.name, dtype, sizes_of(value.type))
         stated = {value.name: value.type for value in (*graph.value_info, *graph.output)}
@@ -179,6 +201,10 @@ class Builder:
         tensor = self.initializers.get(name) or self._known.folded.get(name)
         return None if tensor is None else numpy_helper.to_array(tensor)
 
+    def entries(self, name: str) -> np.ndarray | None:
+        """The elements of a shape tensor: ints, names of sizes, or None where unknown."""
+        return self._known.entries(name)
+
     def sizes(self, shape: Iterable[Dim]) -> str:
         """An int64 vector of sizes as `shape` gives them; a constant where they are static."""
         shape = tuple(shape)
@@ -217,12 +243,15 @@ class Builder:
             self.declare(result, self.dtype(name), shape)
         return result
 
-    def to_model(self, outputs: Sequence[str], name: str = "graph") -> onnx.ModelProto:
+    def to_model(
+        self, outputs: Sequence[str], name: str = "graph", fold: bool = True
+    ) -> onnx.ModelProto:
         """The model that computes `outputs`, with all inputs and without any unused node.
 
-        Shape computations with static results become constants.
+        With `fold`, shape computations with static results become constants.
         """
-        folded = {key: tensor for key, tensor in self._known.folded.items() if key not in outputs}
+        known = self._known.folded if fold else {}
+        folded = {key: tensor for key, tensor in known.items() if key not in outputs}
         nodes = needed(self.nodes, outputs, given=folded)
         used = {*outputs, *(source for node in nodes for source in reads(node))}
         domains = {"", *(node.domain for node in nodes)}

@@ -1,7 +1,7 @@
 """Types, shapes and small integer values, inferred one node at a time."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +45,16 @@ def sizes_of(proto: onnx.TypeProto) -> list[Entry] | None:
     ]
 
 
+def _without_empty_windows(node: onnx.NodeProto, source: Shape, sizes: list[Entry]) -> list[Entry]:
+    """Runtimes drop a last window that starts in the padding; older inference counts it."""
+    rank = len(source) - 2
+    strides, pads = attribute(node, "strides") or [1] * rank, attribute(node, "pads") or [0] * rank
+    for axis, (size, count) in enumerate(zip(source[2:], sizes[2:], strict=True)):
+        if isinstance(size, int) and isinstance(count, int):
+            sizes[axis + 2] = min(count, (size + pads[axis] - 1) // strides[axis] + 1)
+    return sizes
+
+
 class Inference:
     """What is known about each value of a graph before it runs."""
 
@@ -72,6 +82,13 @@ class Inference:
                 self.origin.setdefault(size, (name, axis))
             shape.append(size if isinstance(size, str) else int(size))
         self.info[name] = Info(element_type, tuple(shape))
+
+    def restore(self, name: str, info: Info, unused: Container[str]) -> None:
+        """Gives a redefined value its old sizes, and reads from it those that `unused` supplied."""
+        self.info[name] = info
+        for axis, size in enumerate(info.shape or ()):
+            if isinstance(size, str) and self.origin[size][0] in unused:
+                self.origin[size] = (name, axis)
 
     def entries(self, name: str) -> np.ndarray | None:
         """The elements of a small integer tensor, as far as they are known."""
@@ -143,9 +160,19 @@ class Inference:
         self, op: str, node: onnx.NodeProto, sizes: list[Entry] | None
     ) -> list[Entry] | None:
         """Adds what named sizes tell to the result of ONNX's own inference."""
+        source = self.info[node.input[0]].shape if node.input and node.input[0] else None
+        if op in ("MaxPool", "AveragePool") and sizes and source and attribute(node, "ceil_mode"):
+            return _without_empty_windows(node, source, sizes)
         if sizes is not None and None not in sizes:
             return sizes
-        source = self.info[node.input[0]].shape if node.input and node.input[0] else None
+        if op in ("Add", "Sub", "Mul", "Div") and source is not None:
+            other = self.info[node.input[1]].shape
+            return None if other is None else symbolic.broadcast(source, other)
+        if op == "Conv" and sizes is None and source is not None:
+            filters = self.info[node.input[1]].shape
+            return [source[0], filters[0] if filters else None, *[None] * (len(source) - 2)]
+        if op == "Resize" and source is not None and not attribute(node, "axes"):
+            return self._resized(node, source, sizes or [None] * len(source))
         if op in ("Reshape", "Expand", "ConstantOfShape"):
             target = self.entries(node.input[-1])
             if target is None:
@@ -176,7 +203,26 @@ class Inference:
             return sizes
         axes = {axis % len(source) for axis in (entries if named else range(len(entries)))}
         sizes = sizes or [None] * len(source)
+        bounds = [self.entries(name) for name in node.input[1:] if name]
+        if len(axes) == 1 and all(bound is not None for bound in bounds):
+            (axis,) = axes
+            start, end, *rest = (bound.item() for bound in bounds if bound is not None)
+            limit, from_zero = source[axis], start == 0 and rest[bool(named) :] in ([], [1])
+            if from_zero and isinstance(limit, int) and isinstance(end, str) and "*" not in end:
+                sizes[axis] = symbolic.clipped(end, limit)
         return [sizes[axis] if axis in axes else size for axis, size in enumerate(source)]
+
+    def _resized(self, node: onnx.NodeProto, source: Shape, sizes: list[Entry]) -> list[Entry]:
+        if len(node.input) > 3 and node.input[3]:
+            target = self.entries(node.input[3])
+            return sizes if target is None else list(target)
+        if node.input[2] not in self._tensors:
+            return sizes
+        scales = numpy_helper.to_array(self._tensors[node.input[2]]).tolist()
+        return [
+            symbolic.product([old, int(scale)]) if scale.is_integer() else new
+            for old, new, scale in zip(source, sizes, scales, strict=True)
+        ]
 
     def _follow(self, node: onnx.NodeProto) -> None:
         name = node.output[0]

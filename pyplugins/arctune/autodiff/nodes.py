@@ -3,7 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
+
+_CONSTANT_TYPES = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
@@ -13,6 +21,22 @@ def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
             value = onnx.helper.get_attribute_value(attr)
             return value.decode() if isinstance(value, bytes) else value
     return default
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    """All attributes that hold something."""
+    values = {attr.name: attribute(node, attr.name) for attr in node.attribute}
+    return {name: value for name, value in values.items() if value != []}
+
+
+def constant_tensor(node: onnx.NodeProto) -> onnx.TensorProto | None:
+    """The tensor that a Constant node holds; None for any other node."""
+    if node.op_type != "Constant" or node.domain:
+        return None
+    kind, value = node.attribute[0].name, onnx.helper.get_attribute_value(node.attribute[0])
+    if kind in _CONSTANT_TYPES:
+        return onnx.numpy_helper.from_array(np.array(value, _CONSTANT_TYPES[kind]))
+    return value if isinstance(value, onnx.TensorProto) else None
 
 
 def qualified(op_type: str, domain: str = "") -> str:

@@ -3,53 +3,56 @@
 import math
 from collections import Counter
 
-import numpy as np
 import onnx
 import onnx.inliner
-import onnx.version_converter
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from arctune import ops
-from arctune.autodiff import symbolic
-from arctune.autodiff.builder import OPSET
-from arctune.autodiff.nodes import needed, reads
+from arctune.autodiff import opsets, rewrites, symbolic
+from arctune.autodiff.builder import Builder
+from arctune.autodiff.nodes import constant_tensor, reads
 from arctune.errors import InputError
-
-_CONSTANT_TYPES = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-}
 
 
 def normalize(model: onnx.ModelProto) -> onnx.ModelProto:
     """Returns an equivalent model in the form that `Builder` and the rules expect.
 
     It has opset 18 (or its own, if it needs a newer one), no local functions and no unused nodes.
+    Composite ops such as Gelu are spelled out, and a spelled-out LayerNormalization is fused.
     Every constant is an initializer, named after the value that held it, and none is also an input.
     Inputs, outputs and weights keep their names. External data must be loaded.
     """
-    result, weights = _without_weights(model)
-    _inline_functions(result)
-    result = _convert_opset(result)
-    graph = result.graph
-    _lift_constants(graph)
-    nodes = needed(graph.node, [value.name for value in graph.output])
-    used = {name for node in nodes for name in reads(node)} | {out.name for out in graph.output}
-    tensors = [*graph.initializer, *weights]
-    constant = {tensor.name for tensor in tensors}
+    light, weights = _without_weights(model)
+    _inline_functions(light)
+    light = opsets.raised(light)
+    _lift_constants(light.graph)
+    outputs = [value.name for value in model.graph.output]
+    del light.graph.value_info[:]
+    light.graph.value_info.extend(model.graph.value_info)
 
-    normal = onnx.ModelProto(opset_import=result.opset_import, metadata_props=model.metadata_props)
+    b = Builder()
+    for tensor in weights:
+        b.initializer(tensor.name, tensor)
+    b.include(light)
+    rewrites.expand_functions(b, opsets.version_of(light))
+    rewrites.resolve_casts(b)
+    rewrites.fuse_layer_normalization(b, outputs)
+    inputs, b.inputs = b.inputs, list(b.inputs)
+    for tensor in weights:
+        del b.initializers[tensor.name]
+        b.inputs.append(tensor.name)
+    normal = opsets.lowered(b.to_model(outputs, light.graph.name, fold=False))
+
+    graph = normal.graph
+    used = {*outputs, *(name for node in graph.node for name in reads(node))}
+    graph.initializer.extend(tensor for tensor in weights if tensor.name in used)
+    del graph.input[len(inputs) :]
+    # Sizes were named only for inference; users see the interface that they gave.
+    stated = {value.name: value for value in (*light.graph.input, *model.graph.output)}
+    for value in (*graph.input, *graph.output):
+        value.CopyFrom(stated[value.name])
     normal.ir_version = helper.find_min_ir_version_for(normal.opset_import, ignore_unknown=True)
-    normal.graph.name = graph.name or "graph"
-    normal.graph.node.extend(nodes)
-    normal.graph.initializer.extend(tensor for tensor in tensors if tensor.name in used)
-    normal.graph.input.extend(value for value in model.graph.input if value.name not in constant)
-    normal.graph.output.extend(model.graph.output)
-    opaque = {name for node in nodes if node.domain for name in node.output}
-    normal.graph.value_info.extend(v for v in model.graph.value_info if v.name in opaque)
-    _clean_sizes(normal.graph)
+    normal.metadata_props.extend(model.metadata_props)
     return normal
 
 
@@ -65,8 +68,8 @@ def _without_weights(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[onnx
     graph.node.extend(source.node)
     graph.output.extend(source.output)
     for value in graph.output:
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
     for item in (*graph.node, *light.opset_import):
         if item.domain == "ai.onnx":
             item.domain = ""
@@ -96,28 +99,11 @@ def _inline_functions(model: onnx.ModelProto) -> None:
         model.CopyFrom(onnx.inliner.inline_local_functions(model))
 
 
-def _convert_opset(model: onnx.ModelProto) -> onnx.ModelProto:
-    version = next((opset.version for opset in model.opset_import if not opset.domain), None)
-    if version is None:
-        model.opset_import.append(helper.make_opsetid("", OPSET))
-    elif version < OPSET:
-        try:
-            return onnx.version_converter.convert_version(model, OPSET)
-        except (RuntimeError, onnx.version_converter.ConvertError) as error:
-            raise InputError(f"cannot convert opset {version} to {OPSET}: {error}") from error
-    return model
-
-
 def _lift_constants(graph: onnx.GraphProto) -> None:
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]
-        if node.op_type != "Constant" or node.domain:
-            continue
-        kind, value = node.attribute[0].name, helper.get_attribute_value(node.attribute[0])
-        if kind in _CONSTANT_TYPES:
-            value = numpy_helper.from_array(np.array(value, _CONSTANT_TYPES[kind]))
-        if isinstance(value, onnx.TensorProto):
-            graph.initializer.append(value)
+        if (tensor := constant_tensor(node)) is not None:
+            graph.initializer.append(tensor)
             graph.initializer[-1].name = node.output[0]
             del graph.node[index]
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from arctune.autodiff.builder import Builder, UnknownShapeError
+from arctune.autodiff.folding import fold_batch_normalization
 from arctune.autodiff.nodes import attribute, qualified, reads
 from arctune.autodiff.registry import RULES, Call, NoRuleError
 from arctune.autodiff.rules.common import FLOAT_TYPES, non_negative, zeros
@@ -100,6 +101,7 @@ def gradients(
             raise InputError(f"'{name}' is {b.dtype(name)}; only floating point has a gradient")
     for name, seed in seeds.items():
         _conform(b, seed, name, "the seed")
+    fold_batch_normalization(b, *active_nodes(b.nodes, seeds, wrt), kept={*seeds, *wrt})
     nodes, active = active_nodes(b.nodes, seeds, wrt)
     tables = _tables(b, nodes, set(wrt if sparse is True else sparse or ()) & set(wrt) - set(seeds))
     terms = {name: [seed] for name, seed in seeds.items()}

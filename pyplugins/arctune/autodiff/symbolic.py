@@ -102,7 +102,7 @@ _ELEMENTWISE: dict[str, tuple[Callable[..., Entry], int]] = {
 
 
 def evaluate(node: onnx.NodeProto, args: Sequence[np.ndarray], shape: tuple[int, ...]) -> Any:
-    """The entries of an integer node's result, of the given shape, or None if it is not followed."""
+    """The entries of an integer node's result, of the given shape; None if it is not followed."""
     op = node.op_type
     if op in _ELEMENTWISE and len(args) == _ELEMENTWISE[op][1]:
         return np.frompyfunc(*_ELEMENTWISE[op], 1)(*args)
@@ -139,12 +139,23 @@ def reshaped(source: Shape | None, target: Sequence[Entry], allow_zero: bool) ->
     return sizes
 
 
+def clipped(size: str, limit: int) -> str:
+    """The name of min(size, limit), which is what position tables are cut to."""
+    return f"min({size},{limit})"
+
+
+def _is_clipped(a: Entry, b: Entry) -> bool:
+    return isinstance(a, str) and a.startswith(f"min({b},")
+
+
 def broadcast(a: Sequence[Entry], b: Sequence[Entry]) -> list[Entry]:
     rank = max(len(a), len(b))
     sizes: list[Entry] = []
     for x, y in zip([1] * (rank - len(a)) + [*a], [1] * (rank - len(b)) + [*b], strict=True):
         if x == 1 or y == 1 or x == y:
             sizes.append(y if x == 1 else x)
+        elif _is_clipped(x, y) or _is_clipped(y, x):
+            sizes.append(y if _is_clipped(x, y) else x)
         else:
             sizes.append(next((size for size in (x, y) if isinstance(size, int)), None))
     return sizes

@@ -1,5 +1,14 @@
 """The gradient rules, by family. Importing a family registers its rules."""
 
-from arctune.autodiff.rules import activations, arithmetic, custom, linear, reductions, shapes
-
-__all__ = ["activations", "arithmetic", "custom", "linear", "reductions", "shapes"]
+from arctune.autodiff.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    convolution,
+    custom,
+    indexing,
+    linear,
+    normalization,
+    pooling,
+    reductions,
+    shapes,
+)

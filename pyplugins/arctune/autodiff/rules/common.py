@@ -8,7 +8,7 @@ from onnx import TensorProto, numpy_helper
 
 from arctune.autodiff import symbolic
 from arctune.autodiff.builder import Builder, Operand
-from arctune.autodiff.registry import NoRuleError
+from arctune.autodiff.registry import Call, NoRuleError
 from arctune.autodiff.symbolic import Dim, Shape
 
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -97,3 +97,21 @@ def unbroadcast(b: Builder, gradient: str, shape: Shape) -> str:
             folded = b.reshape(gradient, [*sizes[:axis], -1, padded[axis], *sizes[axis + 1 :]])
             gradient = summed(b, folded, [axis], keepdims=False)
     return b.reshape(gradient, shape)
+
+
+def channel_sum(b: Builder, x: str) -> str:
+    """[N, C, ...] summed to [C]."""
+    return summed(b, summed(b, x, range(2, b.rank(x)), keepdims=False), [0], keepdims=False)
+
+
+def per_channel(b: Builder, vector: str, rank: int) -> str:
+    """[C] shaped to broadcast against [N, C, ...] of the given rank."""
+    return b.reshape(vector, [*b.shape(vector), *[1] * (rank - 2)])
+
+
+def scatter_add(b: Builder, call: Call, shape: Shape, indices: str, values: str, axis: int) -> str:
+    """Adds values into zeros. ScatterElements, unlike ScatterND, keeps its order on the CPU."""
+    terms = values if call.device == "cuda" else widened(b, values)
+    start = zeros(b, shape, b.dtype(terms))
+    total = b.op("ScatterElements", start, indices, terms, axis=axis, reduction="add")
+    return b.cast(total, b.dtype(values))

@@ -3,15 +3,15 @@
 from typing import Any
 
 from arctune.autodiff.builder import Builder
+from arctune.autodiff.nodes import attributes
 from arctune.autodiff.registry import Call, NoRuleError, register_rule
 from arctune.ops import DOMAIN
 
 
 def _attributes(call: Call) -> dict[str, Any]:
-    names = [
-        attr.name for attr in call.node.attribute if not attr.name.startswith(("plugin_", "_"))
-    ]
-    return {name: call.attr(name) for name in names}
+    """The op's own attributes, without those that serve TensorRT and portable bodies."""
+    given = attributes(call.node).items()
+    return {key: value for key, value in given if not key.startswith(("plugin_", "accumulator"))}
 
 
 @register_rule("Softmax", domain=DOMAIN)

@@ -1,12 +1,12 @@
 """Rules for matrix products."""
 
 from arctune.autodiff.builder import Builder
-from arctune.autodiff.registry import Call, register_rule
+from arctune.autodiff.registry import Call, NoRuleError, register_rule
 from arctune.autodiff.rules.common import scaled, size_product, transposed, unbroadcast
 
 
 def swapped(b: Builder, x: str) -> str:
-    """`x` with its last two axes exchanged. The runtime folds this into the MatMul that reads it."""
+    """`x` with its last two axes exchanged. The runtime folds this into the next MatMul."""
     rank = b.rank(x)
     return transposed(b, x, [*range(rank - 2), rank - 1, rank - 2])
 
@@ -51,3 +51,22 @@ def gemm(b: Builder, call: Call) -> list[str | None]:
         return [d_left, d_right]
     d_bias = unbroadcast(b, call.dy, b.shape(call.inputs[2]))
     return [d_left, d_right, scaled(b, d_bias, call.attr("beta", 1.0))]
+
+
+@register_rule("Einsum")
+def einsum(b: Builder, call: Call) -> list[str | None]:
+    """An operand's gradient is the same sum with that operand and the result exchanged."""
+    equation = call.attr("equation").replace(" ", "")
+    left, arrow, result = equation.partition("->")
+    terms = left.split(",")
+    gradients: list[str | None] = [None] * len(terms)
+    for i in call.wanted:
+        others = ",".join([result, *terms[:i], *terms[i + 1 :]])
+        letters = terms[i].replace("...", ".")
+        lost = "." in others and "." not in letters
+        if not arrow or lost or len(set(letters)) < len(letters) or set(letters) - set(others):
+            raise NoRuleError(f"with the equation {equation}")
+        operands = [call.dy, *call.inputs[:i], *call.inputs[i + 1 :]]
+        gradient = b.op("Einsum", *operands, equation=f"{others}->{terms[i]}")
+        gradients[i] = unbroadcast(b, gradient, b.shape(call.inputs[i]))
+    return gradients

@@ -28,7 +28,6 @@ def dropout(b: Builder, call: Call) -> list[str]:
 
 
 @register_rule("Cast")
-@register_rule("CastLike", inputs=[0])
 def cast(b: Builder, call: Call) -> list[str]:
     return [b.cast(call.dy, b.dtype(call.x))]
 

@@ -1,0 +1,101 @@
+"""Freeing the batch size of a model that was exported for one sample."""
+
+import math
+
+import onnx
+
+from arctune.autodiff import symbolic
+from arctune.autodiff.builder import Builder
+from arctune.autodiff.inference import sizes_of
+from arctune.autodiff.nodes import attribute, attributes, qualified
+from arctune.autodiff.symbolic import Shape
+
+
+def free_batch(model: onnx.ModelProto, size: str = "batch") -> onnx.ModelProto:
+    """Returns a normalized model with a dynamic first axis wherever an input's was 1.
+
+    Exporters write the 1 into the targets of Reshape and Resize, and into constants that are joined
+    to the data. Which 1 was the batch is a guess, so compare the result with the original on a few
+    samples.
+    """
+    original = Builder(model)
+    b = Builder()
+    skeleton = onnx.ModelProto(opset_import=model.opset_import)
+    b.include(skeleton)
+    for tensor in model.graph.initializer:
+        b.initializer(tensor.name, tensor)
+    for value in model.graph.input:
+        sizes = sizes_of(value.type)
+        if sizes and sizes[0] == 1:
+            sizes[0] = size
+        b.input(value.name, original.dtype(value.name), sizes)
+    b.reserve(name for node in model.graph.node for name in node.output)
+    for node in model.graph.node:
+        inputs = _freed_inputs(b, node, original.info(node.output[0] or node.input[0]).shape, size)
+        if inputs is None:
+            b.add(node)
+        else:
+            settings = attributes(node) | {"allowzero": None}
+            b.multi(node.op_type, inputs, list(node.output), **settings)
+    result = b.to_model([value.name for value in model.graph.output], model.graph.name)
+    result.metadata_props.extend(model.metadata_props)
+    return result
+
+
+def _batch_axis(shape: Shape | None, size: str) -> int | None:
+    axes = (axis for axis, dim in enumerate(shape or ()) if size in symbolic.factors(dim)[1])
+    return next(axes, None)
+
+
+def _freed_inputs(
+    b: Builder, node: onnx.NodeProto, before: Shape | None, size: str
+) -> list[str] | None:
+    """New inputs for a node whose result had the shape `before`; None if it needs none."""
+    op = qualified(node.op_type, node.domain)
+    shapes = [b.info(name).shape if name else None for name in node.input]
+    axes = [_batch_axis(shape, size) for shape in shapes]
+    if op == "Concat" and any(axis is not None for axis in axes) and all(shapes):
+        axis = next(axis for axis in axes if axis is not None)
+        if axis != attribute(node, "axis") % b.rank(node.input[0]):
+            return [_repeated(b, name, axis, size) for name in node.input]
+    if not axes or axes[0] is None or before is None:
+        return None
+    if op == "Resize" and len(node.input) == 4 and node.input[3] and not attribute(node, "axes"):
+        target = b.value(node.input[3])
+        if target is not None:
+            sizes = target.tolist()
+            sizes[axes[0]] = b.shape(node.input[0])[axes[0]]
+            return [*node.input[:3], b.sizes(sizes)]
+    if op == "Reshape" and before:
+        return _freed_reshape(b, node, before, axes[0], size)
+    return None
+
+
+def _repeated(b: Builder, name: str, axis: int, size: str) -> str:
+    shape = b.shape(name)
+    if shape[axis] != 1:
+        return name
+    return b.op("Expand", name, b.sizes(size if i == axis else 1 for i in range(len(shape))))
+
+
+def _freed_reshape(
+    b: Builder, node: onnx.NodeProto, before: Shape, axis: int, size: str
+) -> list[str] | None:
+    """The batch goes to the axis that has as many elements before it as the batch had."""
+    x, target = node.input
+    entries = b.entries(target)
+    if entries is None or None in entries.tolist() or _batch_axis(tuple(entries), size) is not None:
+        return None
+    ahead = symbolic.product(b.shape(x)[:axis])
+    starts = [i for i in range(len(before)) if symbolic.product(before[:i]) == ahead]
+    if not starts and isinstance(ahead, int) and symbolic.is_concrete(before):
+        ends = range(len(before))
+        starts = [next(i for i in ends if math.prod(map(int, before[: i + 1])) >= ahead)]
+    if not starts:
+        return None
+    sizes = [old if new in (0, -1) else new for old, new in zip(before, entries, strict=True)]
+    sizes[starts[0]] = -1
+    if any(isinstance(dim, str) and dim not in entries.tolist() for dim in sizes):
+        sizes = entries.tolist()
+        sizes[starts[0]] = symbolic.product([size, before[starts[0]]])
+    return [x, b.sizes(sizes)]

@@ -1,0 +1,57 @@
+"""Rules for pooling over windows. Global pooling is a reduction."""
+
+import math
+
+import numpy as np
+
+from arctune.autodiff.builder import Builder
+from arctune.autodiff.nodes import attributes
+from arctune.autodiff.registry import Call, register_rule
+from arctune.autodiff.rules.common import scatter_add, size_product, static, zeros
+from arctune.autodiff.rules.windows import Window, spread, window_of
+
+
+@register_rule("MaxPool")
+def max_pool(b: Builder, call: Call) -> list[str]:
+    """The first largest entry of each window gets its gradient."""
+    settings = attributes(call.node) | {"storage_order": None}
+    if len(call.node.output) == 1:
+        with b.replacing(call.node):
+            _, winners = b.multi("MaxPool", [call.x], [call.y, None], **settings)
+    else:
+        _, winners = b.multi("MaxPool", [call.x], 2, **settings)
+    shape = b.shape(call.x)
+    flat = (b.reshape(winners, [-1]), b.reshape(call.dy, [-1]))
+    return [b.reshape(scatter_add(b, call, (size_product(shape),), *flat, axis=0), shape)]
+
+
+@register_rule("AveragePool")
+def average_pool(b: Builder, call: Call) -> list[str]:
+    window = window_of(b, call, call.attr("kernel_shape"))
+    shape = b.shape(call.x)
+    (channels,) = static(shape[1:2], "channels")
+    ones = np.ones([channels, 1, *window.kernel])
+    padded = any(window.before + window.after) and not call.attr("count_include_pad")
+    if padded or call.attr("ceil_mode"):
+        share = b.op("Mul", call.dy, _weights(b, call, window))
+    else:
+        share, ones = call.dy, ones / math.prod(window.kernel)
+    return [spread(b, share, b.const(ones, b.dtype(call.x)), window, channels, shape)]
+
+
+def _weights(b: Builder, call: Call, window: Window) -> str:
+    """1 / divisor for each window: the op's own average of ones, over the number of them."""
+    dtype = np.promote_types(b.dtype(call.x), np.float32)
+    ones = b.op("Add", zeros(b, [1, 1, *b.shape(call.x)[2:]], dtype), 1)
+    overhang = [pad + stride - 1 for pad, stride in zip(window.after, window.strides, strict=True)]
+    counts = b.op(
+        "Conv",
+        b.op("Pad", ones, [0, 0, *window.before, 0, 0, *overhang]),
+        np.ones([1, 1, *window.kernel], dtype),
+        strides=window.strides,
+        dilations=window.dilations,
+    )
+    starts = [0] * len(window.axes)
+    counts = b.op("Slice", counts, starts, b.sizes(b.shape(call.y)[2:]), window.axes)
+    averages = b.op("AveragePool", ones, **attributes(call.node))
+    return b.cast(b.op("Div", averages, counts), b.dtype(call.x))
