@@ -1,5 +1,35 @@
 """The arctune ops: graph builders, portable bodies and NumPy references."""
 
+from arctune.ops import reference
+from arctune.ops._builders import (
+    adagrad,
+    cross_entropy,
+    cross_entropy_grad,
+    margin_cross_entropy,
+    margin_cross_entropy_grad,
+    shuffle_batch,
+    shuffle_batch_grad,
+    softmax,
+    softmax_grad,
+    sparse_adagrad,
+)
 from arctune.ops._node import DOMAIN, make_node, opset
+from arctune.ops._portable import make_portable
 
-__all__ = ["DOMAIN", "make_node", "opset"]
+__all__ = [
+    "DOMAIN",
+    "adagrad",
+    "cross_entropy",
+    "cross_entropy_grad",
+    "make_node",
+    "make_portable",
+    "margin_cross_entropy",
+    "margin_cross_entropy_grad",
+    "opset",
+    "reference",
+    "shuffle_batch",
+    "shuffle_batch_grad",
+    "softmax",
+    "softmax_grad",
+    "sparse_adagrad",
+]

@@ -6,6 +6,7 @@ import re
 from types import ModuleType
 
 from arctune.errors import InputError, SetupError
+from arctune.runtime import _native
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
@@ -48,8 +49,8 @@ def _count_gpus() -> tuple[int, str]:
     return count.value, "the NVIDIA driver shows no GPU"
 
 
-def cuda_obstacle(index: int = 0) -> str | None:
-    """Why ONNX Runtime cannot use GPU `index`; None when it can."""
+def cuda_obstacle(index: int = 0, kernels: bool = True) -> str | None:
+    """Why ONNX Runtime, with or without our kernels, cannot use GPU `index`; None when it can."""
     count, reason = _count_gpus()
     if count == 0:
         return reason
@@ -60,11 +61,13 @@ def cuda_obstacle(index: int = 0) -> str | None:
             "the installed ONNX Runtime has no CUDA provider. Run `pip uninstall onnxruntime "
             'onnxruntime-gpu`, then `pip install "onnxruntime-gpu[cuda,cudnn]"`'
         )
-    return None
+    try:
+        return _native.ask("check_cuda", index) if kernels else None
+    except SetupError as error:
+        return str(error).removesuffix(".")
 
 
 def available_devices() -> list[str]:
     """The devices that can run the ops: "cpu", then "cuda" and "cuda:1"... where there are GPUs."""
-    if cuda_obstacle():
-        return ["cpu"]
-    return ["cpu", "cuda", *(f"cuda:{index}" for index in range(1, _count_gpus()[0]))]
+    usable = (index for index in range(_count_gpus()[0]) if not cuda_obstacle(index))
+    return ["cpu", *(f"cuda:{index}" if index else "cuda" for index in usable)]

@@ -60,7 +60,8 @@ def create_session(
         raise InputError("cuda_graph needs a CUDA device, got device 'cpu'")
     if threads is not None and threads < 1:
         raise InputError(f"threads must be at least 1, got {threads}")
-    if index is not None and (obstacle := cuda_obstacle(index)):
+    kernels = kernels and _may_use_ops(model)
+    if index is not None and (obstacle := cuda_obstacle(index, kernels)):
         raise SetupError(f"Cannot use device {device!r}: {obstacle}.")
 
     options = options or ort.SessionOptions()
@@ -69,7 +70,7 @@ def create_session(
     if profile is not None:
         options.enable_profiling = True
         options.profile_file_prefix = os.fspath(profile)
-    if kernels and _may_use_ops(model):
+    if kernels:
         register(options)
 
     provider, settings = "CPUExecutionProvider", dict(provider_options or {})

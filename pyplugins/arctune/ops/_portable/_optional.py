@@ -1,0 +1,30 @@
+"""Reading a function's optional inputs.
+
+A skipped input may only be passed on to an optional or variadic input of a standard op, so each
+reader picks an op that hands such an input back unchanged.
+"""
+
+from arctune.ops._portable._body import Body, Value
+
+
+def integer_or(b: Body, given: Value, default: Value) -> Value:
+    """A one-element integer input, as a scalar: the bounds of Clip."""
+    return b.Clip(default, given, given)
+
+
+def float_or(b: Body, given: Value, default: Value) -> Value:
+    """A one-element float input, as a scalar: 0 * 0 + C in Gemm, which keeps a NaN."""
+    zero = b.ConstantOfShape([1, 1]).to(default)
+    return b.Where(b.OptionalHasElement(given), b.Gemm(zero, zero, given).reshape([]), default)
+
+
+def tensor_or(b: Body, given: Value, default: Value) -> Value:
+    """A float input shaped like `default`: a term of Sum, in a branch that runs only if given."""
+
+    def read() -> Value:
+        # ONNX Runtime folds constants even in a branch not taken, and would crash on the skipped
+        # term. It never folds a random draw, so the other term is one from [0, 0].
+        zero = b.RandomUniform(shape=[1], low=0.0, high=0.0).to(default)
+        return b.Sum(zero.reshape([]), given)
+
+    return b.branch(b.OptionalHasElement(given), read, lambda: default)
