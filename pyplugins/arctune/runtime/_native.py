@@ -35,9 +35,14 @@ class Call(ctypes.Structure):
 # Every one returns a string.
 _ARGUMENTS: dict[str, list[Any]] = {
     "describe": [],
+    "check_attributes": [c_int32, POINTER(Attribute)],
+    "infer_types": [POINTER(Call)],
     "infer": [POINTER(Call)],
     "run_cpu": [POINTER(Call), c_int32],
     "run_cuda": [POINTER(Call), c_int32, c_void_p],
+    "cuda_workspace_size": [POINTER(Call), POINTER(c_size_t)],
+    "prepare_cuda": [],
+    "enqueue_cuda": [POINTER(Call), c_void_p, c_void_p, c_size_t],
     "take_fault": [],
     "check_cuda": [c_int32],
     "cuda_allocate": [c_int32, c_size_t, POINTER(c_void_p)],
