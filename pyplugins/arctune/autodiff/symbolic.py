@@ -85,6 +85,10 @@ def _times(a: Entry, b: Entry) -> Entry:
     return product((a, b))
 
 
+def _negative(a: Entry) -> Entry:
+    return product((a, -1))
+
+
 def _choose(condition: Entry, a: Entry, b: Entry) -> Entry:
     return None if condition is None else a if condition else b
 
@@ -94,6 +98,7 @@ _ELEMENTWISE: dict[str, tuple[Callable[..., Entry], int]] = {
     "Sub": (_on_ints(operator.sub), 2),
     "Min": (_on_ints(min), 2),
     "Max": (_on_ints(max), 2),
+    "Neg": (_negative, 1),
     "Mul": (_times, 2),
     "Div": (quotient, 2),
     "Equal": (_equal, 2),
@@ -114,6 +119,8 @@ def evaluate(node: onnx.NodeProto, args: Sequence[np.ndarray], shape: tuple[int,
         return np.concatenate(args, attribute(node, "axis"))
     if op == "ReduceProd" and math.prod(shape) == 1:
         return np.full(shape, product(args[0].flat), object)
+    if op == "Range":
+        return list(range(*(arg.item() for arg in args)))
     if op == "ConstantOfShape":
         return np.full(shape, onnx.numpy_helper.to_array(attribute(node, "value")).item(), object)
     if op in ("Gather", "Slice") and args[0].ndim == 1:
