@@ -1,15 +1,30 @@
 """Fine-tune ONNX models where they are deployed."""
 
+from typing import TYPE_CHECKING, Any
+
 from arctune.errors import ArctuneError, InputError, SetupError
 from arctune.ops import make_portable
 from arctune.runtime import call, library_path, register
+
+if TYPE_CHECKING:
+    from arctune.train.job import finetune
 
 __all__ = [
     "ArctuneError",
     "InputError",
     "SetupError",
     "call",
+    "finetune",
     "library_path",
     "make_portable",
     "register",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Loads the trainer on first use: those who only register the ops never pay for it."""
+    if name == "finetune":
+        from arctune.train.job import finetune
+
+        return finetune
+    raise AttributeError(f"module 'arctune' has no attribute {name!r}")

@@ -1,0 +1,74 @@
+"""`arctune finetune`."""
+
+import argparse
+import json
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from arctune.cli import data_flags
+from arctune.convert.files import replacing
+from arctune.train.job import check_destinations, finetune
+from arctune.train.settings import Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--backbone", metavar="MODEL", help="ONNX file, folder or Hugging Face id")
+    add("--train", required=True, metavar="DATA", help="texts, images or feature vectors")
+    add("--eval", metavar="DATA", help="data to score the exported model on")
+    add("--out", required=True, type=Path, metavar="FILE.onnx", help="the trained model")
+    add("--embedding-out", type=Path, metavar="FILE.onnx", help="also write the backbone alone")
+    add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
+    add("--json", action="store_true", help="print the report as one JSON object")
+    add("--report", type=Path, metavar="FILE.html", help="also write the report as a web page")
+    add("--quiet", action="store_true", help="show no progress bars")
+
+    add = parser.add_argument_group("checkpoints").add_argument
+    add("--checkpoint", type=Path, metavar="FILE", help="keep it here (OUT.checkpoint, removed)")
+    add("--checkpoint-seconds", type=float, default=60.0, metavar="S", help="between saves (60)")
+    add("--resume", action="store_true", help="go on from the checkpoint, if there is one")
+
+    group = parser.add_argument_group("training")
+    for setting in fields(Settings):
+        group.add_argument(f"--{setting.name.replace('_', '-')}", **_flag(setting))
+    data_flags.add_data_flags(parser)
+    data_flags.add_preprocess_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    others = [args.train, args.eval, args.backbone, args.out, args.embedding_out, args.checkpoint]
+    check_destinations([args.report], others)
+    report = finetune(
+        args.train,
+        args.out,
+        backbone=args.backbone,
+        eval=args.eval,
+        device=args.device,
+        embedding_out=args.embedding_out,
+        checkpoint=args.checkpoint,
+        checkpoint_seconds=args.checkpoint_seconds,
+        resume=args.resume,
+        progress=not args.quiet,
+        read=data_flags.read_options(args),
+        preprocess=data_flags.preprocess_options(args),
+        **{setting.name: getattr(args, setting.name) for setting in fields(Settings)},
+    )
+    print(json.dumps(report.to_dict()) if args.json else report.to_text())
+    if args.report:
+        with replacing(args.report) as draft:
+            draft.write_text(report.to_html(), encoding="utf-8")
+
+
+def _flag(setting: Any) -> dict[str, Any]:
+    rules, default = setting.metadata, setting.default
+    text = rules["help"] if default in (None, ()) else f"{rules['help']} ({default})"
+    flag = {"default": default, "help": text}
+    if rules["kind"] is bool:
+        return {**flag, "action": argparse.BooleanOptionalAction}
+    if rules.get("many"):
+        flag.update(nargs="+", action="extend", default=[])
+    if "choices" in rules:
+        return {**flag, "choices": rules["choices"]}
+    metavar = {int: "N", float: "X", str: "NAME"}[rules["kind"]]
+    return {**flag, "type": rules["kind"], "metavar": metavar}

@@ -1,0 +1,1 @@
+"""Backbones in, trained models out."""

@@ -1,0 +1,45 @@
+"""Writing files so that a failure leaves what was there before."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from arctune.errors import ArctuneError, InputError
+
+
+def check_writable(path: Path) -> None:
+    """Refuses a destination now that would fail after the work is done."""
+    if path.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"Cannot write {path}: the folder {path.parent} is read-only.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft of `path`, which takes its place only if the block succeeds.
+
+    Files written beside the draft move with it, and before it.
+    """
+    path = path.resolve()
+    folder = None
+    try:
+        folder = Path(tempfile.mkdtemp(prefix=f".{path.name}.", suffix=".draft", dir=path.parent))
+        draft = folder / path.name
+        yield draft
+        files = sorted(folder.iterdir(), key=lambda file: file == draft)
+        for file in files:
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        for file in files:
+            file.replace(path.with_name(file.name))
+    except OSError as error:
+        raise ArctuneError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""The training step as an ONNX graph, and the loop that runs it."""

@@ -1,0 +1,72 @@
+"""Scores the exported file on evaluation data, beside the untrained backbone."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from arctune import report, runtime
+from arctune.convert.running import run_rows
+from arctune.data import Dataset, DiskArray
+from arctune.train.examples import Examples
+from arctune.train.frozen import cut_backbone
+from arctune.train.inputs import Inputs
+from arctune.train.network import Network
+from arctune.train.progress import progress_bar
+from arctune.train.scoring import MOST_SCORES
+
+
+def classify(
+    session: Any, inputs: Inputs, centres: int, show_progress: bool
+) -> tuple[np.ndarray, np.ndarray, DiskArray]:
+    """Each row's best class, that class's score and the embedding, from an exported model."""
+    data = inputs.data
+    predicted, best = np.empty(len(data), np.int64), np.empty(len(data), np.float32)
+    embeddings = DiskArray(np.float32, (session.get_outputs()[0].shape[1],))
+    with progress_bar("Evaluating", len(data), "rows", show_progress) as bar:
+        for block in data.batches(2048):
+            values = np.empty((block.stop - block.start, *embeddings.row_shape), np.float32)
+            for rows in inputs.batches(np.arange(block.start, block.stop), MOST_SCORES // centres):
+                values[rows - block.start], scores = run_rows(session, inputs.feeds(rows))
+                predicted[rows], best[rows] = scores.argmax(1), scores.max(1)
+                bar.update(len(rows))
+            embeddings.append(values)
+    return predicted, best, embeddings
+
+
+def assess(
+    path: Path,
+    network: Network,
+    data: Dataset | None,
+    threshold: float | None,
+    device: str,
+    show_progress: bool,
+) -> dict[str, Any]:
+    """The parts of a `Report` that come from evaluation data. It runs in stock ONNX Runtime."""
+    if data is None:
+        return {}
+    train, backbone = network.examples.inputs, network.backbone
+    assert data.labels is not None and train.data.labels is not None
+    classes = len(train.data.classes)
+    inputs = Inputs(data, train.preprocessor, backbone.whole)
+    session = runtime.create_session(path, device, kernels=False)
+    predicted, scores, after = classify(session, inputs, classes, show_progress)
+    del session
+    cut = cut_backbone(backbone, [], inputs, network.untrained.shape[1])
+    before = Examples(inputs, cut, device, show_progress).embed(cut.live, device, show_progress)
+
+    results: dict[str, Any] = {}
+    unseen = np.flatnonzero(data.labels >= classes)
+    if len(unseen) < len(data):
+        results["classification"] = report.classification(
+            data.labels, predicted, train.data.classes
+        )
+        results["baselines"] = report.baselines(
+            network.untrained, train.data.labels, before, data.labels
+        )
+    if len(unseen):
+        results["verification"] = report.verification(after[unseen], data.labels[unseen])
+        results["verification_before"] = report.verification(before[unseen], data.labels[unseen])
+    if threshold is not None:
+        results["rejection"] = report.rejection(threshold, scores, data.labels, predicted, classes)
+    return results

@@ -1,0 +1,101 @@
+"""Which rows each step sees, and at what learning rate."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from arctune import runtime
+from arctune.autodiff import Builder
+from arctune.ops import DOMAIN
+from arctune.train.examples import Examples
+from arctune.train.settings import Settings
+from arctune.train.step import CONTROLS, LABELS, ROW_WEIGHTS
+
+_SORTED_BATCHES = 16  # texts of similar length share a batch, within this many batches
+
+
+def rate_factor(update: int, updates: int, warmup: float, decay: str) -> float:
+    """The share of the full learning rate at an update, counted from 0."""
+    rising = math.ceil(warmup * updates)
+    if update < rising:
+        return (update + 1) / rising
+    done = (update - rising) / (updates - rising)
+    return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "none": 1.0}[decay]
+
+
+def epoch_orders(rows: np.ndarray, seed: int) -> Iterator[np.ndarray]:
+    """Yields `rows` in each epoch's order: ShuffleBatch, with each seed made by the last call."""
+    b = Builder()
+    inputs = [b.input("rows", np.int64, [len(rows)]), b.input("seed", np.int64, [1])]
+    outputs = b.multi("ShuffleBatch", inputs, 3, domain=DOMAIN)
+    session = runtime.create_session(b.to_model(outputs), threads=1)
+    state = np.array([seed], np.int64)
+    while True:
+        order, state = session.run(outputs[::2], {"rows": rows, "seed": state})
+        yield order
+
+
+@dataclass(frozen=True)
+class Batches:
+    """The batches of a run. Any step's batch follows from the settings and its number alone."""
+
+    examples: Examples
+    rows: np.ndarray
+    size: int
+    settings: Settings
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(len(self.rows) / self.size)
+
+    def windows(self, start: int, stop: int, slots: int) -> Iterator[dict[str, np.ndarray]]:
+        """Yields steps `start` to `stop` in windows, none of which crosses an epoch's end."""
+        first_epoch = start // self.per_epoch
+        orders = itertools.islice(epoch_orders(self.rows, self.settings.seed), first_epoch, None)
+        for epoch in range(first_epoch, math.ceil(stop / self.per_epoch)):
+            order, offset = self._by_length(next(orders)), epoch * self.per_epoch
+            end = min(stop - offset, self.per_epoch)
+            for first in range(max(start - offset, 0), end, slots):
+                yield self._window(order, epoch, np.arange(first, min(first + slots, end)))
+
+    def ends_update(self, step: int) -> bool:
+        done = step % self.per_epoch + 1
+        return done % self.settings.accumulate == 0 or done == self.per_epoch
+
+    def _window(self, order: np.ndarray, epoch: int, steps: np.ndarray) -> dict[str, np.ndarray]:
+        settings, data = self.settings, self.examples.inputs.data
+        assert data.labels is not None and settings.epochs is not None
+        places = steps[:, None] * self.size + np.arange(self.size)
+        rows = order[np.minimum(places, len(order) - 1).ravel()]
+        window = self.examples.feeds(rows)
+        window[LABELS] = data.soft_labels(rows) if data.has_soft_labels else data.labels[rows]
+        window = {
+            name: value.reshape(*places.shape, *value.shape[1:]) for name, value in window.items()
+        }
+
+        # A short last update weighs each row as any other does.
+        update_rows = min(self.size * settings.accumulate, len(order))
+        window[ROW_WEIGHTS] = ((places < len(order)) / update_rows).astype(np.float32)
+        per_epoch = math.ceil(self.per_epoch / settings.accumulate)
+        updates, controls = per_epoch * settings.epochs, []
+        for step in steps.tolist():
+            update, position = divmod(step, settings.accumulate)
+            rate = rate_factor(epoch * per_epoch + update, updates, settings.warmup, settings.decay)
+            controls.append((rate, position == 0, self.ends_update(step)))
+        window[CONTROLS] = np.array(controls, np.float32)
+        return window
+
+    def _by_length(self, order: np.ndarray) -> np.ndarray:
+        lengths = self.examples.lengths
+        if lengths is None:
+            return order
+        whole, span = len(order) // self.size * self.size, self.size * _SORTED_BATCHES
+        for start in range(0, whole, span):
+            rows = order[start : min(start + span, whole)]
+            batches = rows[np.argsort(lengths[rows], kind="stable")].reshape(-1, self.size)
+            # The rows came shuffled, so ranking some of them shuffles the batches.
+            rows[:] = batches[np.argsort(rows[: len(batches)])].ravel()
+        return order

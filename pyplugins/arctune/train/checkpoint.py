@@ -1,0 +1,86 @@
+"""Checkpoints: safetensors files with a format version and a checksum."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from arctune.convert.files import replacing
+from arctune.errors import ArctuneError, InputError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`identity` says which run this is, and `progress` how far it got. Both are JSON."""
+
+    identity: dict[str, Any]
+    progress: dict[str, Any]
+    tensors: dict[str, np.ndarray]
+
+    def save(self, path: Path) -> None:
+        """Replaces `path` in one move, so that it always holds a whole checkpoint."""
+        record = json.dumps({"identity": self.identity, "progress": self.progress})
+        metadata = {
+            "arctune_checkpoint": str(FORMAT_VERSION),
+            "record": record,
+            "crc32": str(checksum(self.tensors, record)),
+        }
+        with replacing(path) as draft:
+            try:
+                save_file(self.tensors, draft, metadata)
+            except SafetensorError as error:
+                raise ArctuneError(f"Cannot write the checkpoint {path}: {error}") from error
+
+    @classmethod
+    def load(cls, path: Path) -> "Checkpoint":
+        if not path.is_file():
+            raise InputError(f"There is no checkpoint to resume at {path}.")
+        try:
+            with safe_open(path, framework="numpy") as file:
+                metadata = file.metadata() or {}
+                _check_version(path, metadata.get("arctune_checkpoint", ""))
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError, TypeError) as error:
+            raise InputError(f"The checkpoint {path} is damaged: {error}") from error
+        record = metadata.get("record", "")
+        if metadata.get("crc32") != str(checksum(tensors, record)):
+            raise InputError(f"The checkpoint {path} is damaged: its checksum does not match.")
+        return cls(**json.loads(record), tensors=tensors)
+
+    def require_run(self, identity: Mapping[str, Any], path: Path) -> None:
+        """Refuses another run. Settings newer than the checkpoint are not compared."""
+        now = json.loads(json.dumps(identity))
+        differences = [
+            f"{name} was {saved} and is now {now.get(name)}"
+            for name, saved in self.identity.items()
+            if saved != now.get(name)
+        ]
+        if differences:
+            raise InputError(f"The checkpoint {path} is of another run: {'; '.join(differences)}.")
+
+
+def checksum(tensors: Mapping[str, np.ndarray], text: str = "") -> int:
+    """The CRC-32 of some text and of tensors' names, types, shapes and values."""
+    crc = zlib.crc32(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name}{tensor.dtype.name}{tensor.shape}".encode(), crc)
+        crc = zlib.crc32(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data, crc)
+    return crc
+
+
+def _check_version(path: Path, version: str) -> None:
+    if not version.isdecimal():
+        raise InputError(f"{path} is not an arctune checkpoint.")
+    if int(version) > FORMAT_VERSION:
+        raise InputError(
+            f"The checkpoint {path} has format {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade arctune."
+        )

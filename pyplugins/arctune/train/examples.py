@@ -1,0 +1,87 @@
+"""Batches for the live part of a network, with the frozen part's results kept on disk."""
+
+import numpy as np
+import onnx
+
+from arctune import runtime
+from arctune.convert.running import run_rows
+from arctune.data import DiskArray
+from arctune.errors import InputError
+from arctune.train.frozen import TOKENS, Cut
+from arctune.train.inputs import Inputs
+from arctune.train.progress import progress_bar
+
+
+class Examples:
+    """The inputs of a cut's live part. Creating it runs the frozen part over the data."""
+
+    def __init__(self, inputs: Inputs, cut: Cut, device: str, show_progress: bool) -> None:
+        self.inputs = inputs
+        self._stores: dict[str, DiskArray] = {}
+        self._ragged: set[str] = set()
+        if cut.frozen is not None:
+            self._fill(cut.frozen, device, show_progress)
+        self._raw = [value.name for value in cut.live.graph.input if value.name not in self._stores]
+        # Tokens per row, where the live part still sees tokens.
+        self.lengths = inputs.lengths if self._ragged or self._raw else None
+
+    def keep_only(self, name: str, values: DiskArray) -> None:
+        """From now on, a batch is rows of `values`, which are in the data's order."""
+        self._stores, self._ragged, self._raw = {name: values}, set(), []
+        self._places, self.lengths = np.arange(len(values)), None
+
+    def feeds(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        raw = self.inputs.feeds(rows) if self._raw else {}
+        feeds = {name: raw[name] for name in self._raw}
+        for name, store in self._stores.items():
+            if name not in self._ragged:
+                feeds[name] = store[self._places[rows]]
+                continue
+            assert self.lengths is not None
+            steps = np.arange(self.lengths[rows].max())
+            present = steps < self.lengths[rows, None]
+            feeds[name] = np.zeros((*present.shape, *store.row_shape), store.dtype)
+            feeds[name][present] = store[(self._first_tokens[rows, None] + steps)[present]]
+        return feeds
+
+    def embed(self, model: onnx.ModelProto, device: str, show_progress: bool) -> DiskArray:
+        """Runs a live part over all rows, and returns its output in the data's order."""
+        session = runtime.create_session(model, device)
+        data, output = self.inputs.data, model.graph.output[0]
+        result = DiskArray(np.float32, (output.type.tensor_type.shape.dim[1].dim_value,))
+        with progress_bar("Embedding", len(data), "rows", show_progress) as bar:
+            for block in data.batches(2048):
+                values = np.empty((block.stop - block.start, *result.row_shape), np.float32)
+                for rows in self.inputs.batches(np.arange(block.start, block.stop)):
+                    values[rows - block.start] = run_rows(session, self.feeds(rows))[0]
+                    bar.update(len(rows))
+                if not (finite := np.isfinite(values).all(1)).all():
+                    place = data.place(block.start + int(finite.argmin()))
+                    raise InputError(f"The backbone's embedding of {place} is not finite.")
+                result.append(values)
+        return result
+
+    def _fill(self, model: onnx.ModelProto, device: str, show_progress: bool) -> None:
+        session = runtime.create_session(model, device)
+        count, lengths = len(self.inputs.data), self.inputs.lengths
+        for value in model.graph.output:
+            sizes = value.type.tensor_type.shape.dim
+            if len(sizes) > 1 and sizes[1].dim_param == TOKENS:
+                self._ragged.add(value.name)
+        self._places = np.empty(count, np.int64)
+        done = 0
+        with progress_bar("Frozen part", count, "rows", show_progress) as bar:
+            for rows in self.inputs.batches():
+                results = run_rows(session, self.inputs.feeds(rows))
+                for value, result in zip(model.graph.output, results, strict=True):
+                    if lengths is not None and value.name in self._ragged:
+                        result = result[np.arange(result.shape[1]) < lengths[rows, None]]
+                    if value.name not in self._stores:
+                        self._stores[value.name] = DiskArray(result.dtype, result.shape[1:])
+                    self._stores[value.name].append(result)
+                self._places[rows] = np.arange(done, done + len(rows))
+                done += len(rows)
+                bar.update(len(rows))
+        if lengths is not None:
+            stored = np.sort(lengths).astype(np.int64)
+            self._first_tokens = (np.cumsum(stored) - stored)[self._places]

@@ -1,0 +1,104 @@
+"""Runs a graph over buffers that stay on the device.
+
+Every input of a step graph is a named buffer. An output called `<input>.next` is that buffer's
+next value, and shares its memory.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import onnx
+
+from arctune import runtime
+
+NEXT = ".next"
+
+
+class Executor(Protocol):
+    """What the trainer needs from a runtime."""
+
+    def write(self, name: str, value: np.ndarray) -> None:
+        """Replaces a buffer's contents. Only a dynamic input may change its shape."""
+
+    def read(self, name: str) -> np.ndarray:
+        """Returns a copy of a buffer."""
+
+    def run(self) -> object:
+        """Executes the graph once. The first call may execute it several times, to capture it."""
+
+
+def open_executor(
+    model: onnx.ModelProto, buffers: Mapping[str, np.ndarray], device: str, capture: bool
+) -> Executor:
+    """Returns the executor for `device`, which takes over the arrays in `buffers`."""
+    return OrtExecutor(model, buffers, device, capture)
+
+
+def session_device(device: str) -> str:
+    """Where the graphs around the step run: the frozen part, validation and the parity check."""
+    return device
+
+
+class OrtExecutor:
+    """An ONNX Runtime session with every input bound to memory on its device."""
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        buffers: Mapping[str, np.ndarray],
+        device: str,
+        capture: bool = False,
+        **session_arguments: Any,
+    ) -> None:
+        self._kind, _, index = device.partition(":")
+        self._index = int(index or 0)
+        self.session = runtime.create_session(
+            model, device, cuda_graph=capture and self._kind == "cuda", **session_arguments
+        )
+        self._binding = self.session.io_binding()
+        self._inputs = {value.name for value in model.graph.input}
+        outputs = [value.name for value in model.graph.output]
+        self._updated = {name.removesuffix(NEXT) for name in outputs if name.endswith(NEXT)}
+        self._results = [name for name in outputs if not name.endswith(NEXT)]
+        self._buffers: dict[str, Any] = {}
+        for name, value in buffers.items():
+            self._bind(name, self._to_device(value))
+
+    def write(self, name: str, value: np.ndarray) -> None:
+        value = np.require(value, requirements="C")
+        if name in self._buffers:
+            self._buffers[name].update_inplace(value)
+        elif name in self._inputs:
+            self._binding.bind_cpu_input(name, value)
+
+    def read(self, name: str) -> np.ndarray:
+        value = self._buffers[name].numpy()
+        return value.copy() if self._kind == "cpu" else value
+
+    def borrow(self, other: Executor, names: Iterable[str]) -> None:
+        """Reads `names` from another executor: in its memory if possible, else from a copy."""
+        for name in self._inputs.intersection(names):
+            if isinstance(other, OrtExecutor):
+                self._bind(name, other._buffers[name])
+            else:
+                self._bind(name, self._to_device(other.read(name)))
+
+    def run(self) -> list[np.ndarray]:
+        """Executes the graph and returns the outputs that update no buffer."""
+        for name in self._results:
+            self._binding.bind_output(name)
+        self.session.run_with_iobinding(self._binding)
+        return self._binding.copy_outputs_to_cpu() if self._results else []
+
+    def _to_device(self, value: np.ndarray) -> Any:
+        return runtime.import_onnxruntime().OrtValue.ortvalue_from_numpy(
+            np.require(value, requirements="CW"), self._kind, self._index
+        )
+
+    def _bind(self, name: str, buffer: Any) -> None:
+        self._buffers[name] = buffer
+        if name in self._inputs:
+            self._binding.bind_ortvalue_input(name, buffer)
+        if name in self._updated:
+            self._binding.bind_ortvalue_output(name + NEXT, buffer)

@@ -1,0 +1,73 @@
+"""The cosine head and its losses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from arctune.autodiff import Builder
+from arctune.convert.export import CENTRES, class_scores
+from arctune.convert.graphs import unit_rows
+from arctune.ops import DOMAIN
+from arctune.train.settings import MARGINS, Settings
+
+
+@dataclass(frozen=True)
+class Head:
+    """Scores are the cosines between an embedding and centres [classes * sub-centres, width]."""
+
+    classes: int
+    scale: float
+    margin1: float = 1.0
+    margin2: float = 0.0
+    margin3: float = 0.0
+    soft_labels: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings, classes: int, soft_labels: bool) -> "Head":
+        assert settings.loss and settings.scale and settings.margin is not None
+        margins = {MARGINS[settings.loss][0]: settings.margin}
+        return cls(classes, settings.scale, soft_labels=soft_labels, **margins)
+
+    def add_loss(
+        self, b: Builder, embedding: str, labels: str, d_loss: str, dtype: type
+    ) -> tuple[str, dict[str, str]]:
+        """Returns each row's loss, and the seeds of the reverse sweep. Products are in `dtype`."""
+        operands = (b.cast(unit_rows(b, name), dtype) for name in (embedding, CENTRES))
+        cosines = class_scores(b, b.op("Gemm", *operands, transB=1), self.classes)
+        if self.soft_labels:
+            return self._add_soft_loss(b, b.cast(cosines, np.float32), labels, d_loss)
+        d_cosines, loss = b.multi(
+            "MarginCrossEntropyGrad",
+            [cosines, labels, d_loss],
+            2,
+            domain=DOMAIN,
+            margin1=self.margin1,
+            margin2=self.margin2,
+            margin3=self.margin3,
+            scale=self.scale,
+        )
+        return loss, {cosines: d_cosines}
+
+    def _add_soft_loss(
+        self, b: Builder, cosines: str, labels: str, d_loss: str
+    ) -> tuple[str, dict[str, str]]:
+        """loss = -sum(y log p) and d logits = p sum(y) - y, with log p straight from the logits."""
+        logits = b.op("Mul", cosines, self.scale)
+        log_p = b.op("LogSoftmax", logits, axis=1)
+        loss = b.op("Neg", b.op("ReduceSum", b.op("Mul", labels, log_p), [1], keepdims=0))
+        expected = b.op("Mul", b.op("Exp", log_p), b.op("ReduceSum", labels, [1]))
+        d_logits = b.op("Mul", b.op("Sub", expected, labels), b.op("Unsqueeze", d_loss, [1]))
+        return loss, {logits: d_logits}
+
+
+def starting_centres(means: np.ndarray, sub_centres: int, seed: int) -> np.ndarray:
+    """Unit class means. Sub-centres start a little apart, and an empty class at random."""
+    random = np.random.default_rng(seed)
+    width = means.shape[1]
+    empty = ~means.any(1)
+    means[empty] = random.standard_normal((empty.sum(), width), np.float32) / width**0.5
+    if sub_centres == 1:
+        return means
+    centres = np.repeat(means, sub_centres, axis=0)
+    centres += random.standard_normal(centres.shape, np.float32) * (0.1 / width**0.5)
+    return centres

@@ -1,0 +1,204 @@
+"""`finetune`: from a user's files to a trained model and a report."""
+
+import sys
+import time
+import zlib
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from arctune import data as reading
+from arctune import runtime
+from arctune.convert.backbone import Backbone, identity_model, open_backbone, probe, read_model
+from arctune.convert.files import check_writable
+from arctune.data import Dataset, PreprocessOptions, ReadOptions
+from arctune.errors import InputError
+from arctune.report import Epoch, Report
+from arctune.train.assessment import assess
+from arctune.train.blocks import choose_weights
+from arctune.train.checkpoint import checksum
+from arctune.train.executor import session_device
+from arctune.train.fitting import Fitting
+from arctune.train.inputs import Inputs
+from arctune.train.loop import Checkpoints, Progress
+from arctune.train.network import Network, assemble
+from arctune.train.settings import Settings
+
+Location = str | PathLike[str]
+
+
+def finetune(
+    train: Any,
+    out: Location,
+    *,
+    backbone: Location | None = None,
+    eval: Any = None,
+    device: str = "cpu",
+    embedding_out: Location | None = None,
+    checkpoint: Location | None = None,
+    checkpoint_seconds: float = 60.0,
+    resume: bool = False,
+    progress: bool = True,
+    read: ReadOptions | None = None,
+    preprocess: PreprocessOptions | None = None,
+    **settings: Any,
+) -> Report:
+    """Trains a model, writes it to `out` as standard ONNX, and reports how good it is.
+
+    Args:
+        train: A file, a folder of images, or a pair (inputs, labels).
+        backbone: An ONNX file, its folder or a Hugging Face id. Without one, `train` holds vectors.
+        eval: Data like `train`. It is scored with the exported file and never steers training.
+        device: "cpu", "cuda" or "cuda:N".
+        embedding_out: Also write the backbone alone, with its own inputs and outputs.
+        checkpoint: Where the run is saved and kept. By default it is beside `out`, until the end.
+        checkpoint_seconds: The time between checkpoints.
+        resume: Go on from the checkpoint, if there is one.
+        progress: Show progress bars on a terminal.
+        read: How to read the files, where they do not make it plain.
+        preprocess: The tokenizer and image settings, where the backbone's own will not do.
+        **settings: `epochs`, `tune`, `margin` and the other flags of `arctune finetune`.
+    """
+    started, asked = time.monotonic(), Settings(**settings)
+    out_path = Path(out).expanduser()
+    embedding_path = Path(embedding_out).expanduser() if embedding_out else None
+    saved_path = Path(checkpoint or out_path.with_name(f"{out_path.name}.checkpoint")).expanduser()
+    check_destinations([out_path, embedding_path, saved_path], sources=[train, eval, backbone])
+    forward_device = session_device(device)
+    runtime.create_session(identity_model((1,)), forward_device)  # refuses a missing device now
+
+    opened, inputs, width = _open(train, backbone, asked, read, preprocess)
+    data = inputs.data
+    held = None
+    if eval is not None:
+        held = reading.open_dataset(eval, kind=data.kind, options=read).like(data)
+    weights = choose_weights(opened.pooled, asked)
+    chosen, notes = _resolve(asked, data, opened)
+    notes = [*data.notes, *(held.notes if held else ()), *inputs.preprocessor.notes, *notes]
+
+    checkpoints = Checkpoints(saved_path, checkpoint_seconds, _identity(chosen, inputs, opened))
+    state, saved = Progress(), dict[str, np.ndarray]()
+    if resume and saved_path.exists():
+        state, saved = checkpoints.load()
+    elif resume:
+        notes.append(f"There was no checkpoint at {saved_path}, so the run started afresh.")
+    elif saved_path.exists() and progress:
+        print(f"Starting afresh. --resume would go on from {saved_path}.", file=sys.stderr)
+
+    network = assemble(opened, weights, inputs, width, chosen, forward_device, progress)
+    fitting = Fitting(network, chosen, device, checkpoints, progress)
+    loop = fitting.fit(state, saved)
+    parity = fitting.export(loop, out_path, embedding_path)
+    if checkpoint:
+        loop.save()
+    elif checkpoints.written:
+        saved_path.unlink(missing_ok=True)
+    del loop
+
+    results = assess(out_path, network, held, state.threshold, forward_device, progress)
+    if state.refitting:
+        notes.append(
+            "The model was trained again with the held-out rows. Validation accuracy and the "
+            "threshold are those of the first run."
+        )
+    facts = _facts(network, chosen, state, backbone, device)
+    facts.update(parity=parity, seconds=round(time.monotonic() - started, 1))
+    return Report(
+        title=out_path.name,
+        facts=facts,
+        history=[Epoch(*epoch) for epoch in state.history],
+        best_epoch=state.best_epoch,
+        losses=state.losses.tolist(),
+        notes=notes,
+        measured_on=held.source if held else None,
+        **results,
+    )
+
+
+def check_destinations(destinations: list[Path | None], sources: list[Any]) -> None:
+    """Refuses files that cannot be written, or that would replace an input or each other."""
+    taken = {Path(s).expanduser().resolve() for s in sources if isinstance(s, str | PathLike)}
+    for path in filter(None, destinations):
+        check_writable(path)
+        if path.resolve() in taken:
+            raise InputError(f"Cannot write {path}: this run already uses that file.")
+        taken.add(path.resolve())
+
+
+def _open(
+    train: Any,
+    location: Location | None,
+    settings: Settings,
+    read: ReadOptions | None,
+    preprocess: PreprocessOptions | None,
+) -> tuple[Backbone, Inputs, int]:
+    """The backbone, the training data as its inputs, and the width of its embedding."""
+    if location is None and (settings.trains_backbone or settings.embedding):
+        raise InputError("tune=last, tune=all, tune_weights and embedding need a backbone.")
+    model = None if location is None else read_model(reading.find_backbone(location))
+    takes_text = model is not None and reading.backbone_kind(model) == "text"
+    data = reading.open_dataset(train, kind="text" if takes_text else None, options=read)
+    if len(data.classes) < 2:
+        raise InputError(
+            f"Training needs two classes or more. {data.source} has {len(data.classes)}."
+        )
+    preprocessor = reading.make_preprocessor(model, data, backbone=location, options=preprocess)
+    model = model or identity_model(data.row_shape)
+    inputs = Inputs(data, preprocessor, model)
+    sample = inputs.feeds(np.arange(min(3, len(data))))
+    backbone = open_backbone(model, settings.embedding, settings.pooling, sample)
+    return backbone, inputs, probe(backbone, sample).shape[1]
+
+
+def _resolve(asked: Settings, data: Dataset, backbone: Backbone) -> tuple[Settings, list[str]]:
+    settings = asked.resolved(len(data), len(data.classes), data.has_soft_labels)
+    assert settings.batch_size is not None
+    notes = []
+    if asked.validation is None and not settings.validation:
+        notes.append("Too few rows to hold some out: there is no best epoch and no threshold.")
+    if (fixed := backbone.fixed_batch) and settings.trains_backbone:
+        accumulate = max(1, settings.batch_size * settings.accumulate // fixed)
+        settings = replace(settings, batch_size=fixed, accumulate=accumulate)
+        notes.append(f"The batch size is fixed at {fixed}; {accumulate} batches make an update.")
+    return settings, notes
+
+
+def _identity(settings: Settings, inputs: Inputs, backbone: Backbone) -> dict[str, Any]:
+    """What must be the same to resume. Of the inputs, an even sample is compared."""
+    data = inputs.data
+    assert data.labels is not None
+    sample = inputs.feeds(np.linspace(0, len(data) - 1, 64).astype(np.int64))
+    weights = 0
+    for tensor in backbone.pooled.graph.initializer:
+        weights = zlib.crc32(tensor.raw_data or tensor.SerializeToString(), weights)
+    return {
+        **asdict(settings),
+        "rows": len(data),
+        "the labels' checksum": checksum({"labels": data.labels}, "\n".join(data.classes)),
+        "the inputs' checksum": checksum(sample),
+        "the backbone's checksum": weights,
+    }
+
+
+def _facts(
+    network: Network, settings: Settings, state: Progress, backbone: Location | None, device: str
+) -> dict[str, Any]:
+    data, rates = network.examples.inputs.data, network.rates(settings)
+    sizes = (int(np.prod(t.dims)) for t in network.model.graph.initializer if t.name in rates)
+    source = {"backbone": str(backbone), "embedding": network.backbone.tensor} if backbone else {}
+    return {
+        **source,
+        "rows": len(data),
+        "classes": len(data.classes),
+        "tune": " ".join([settings.tune, *settings.tune_weights]),
+        "trained_weights": sum(sizes) + len(data.classes) * settings.sub_centres * network.width,
+        **{name: getattr(settings, name) for name in ("loss", "margin", "scale", "epochs")},
+        "batch_size": settings.batch_size,
+        "precision": settings.precision,
+        "device": device,
+        "seed": settings.seed,
+        "skipped_steps": state.skipped,
+    }

@@ -1,0 +1,57 @@
+"""Scores rows with the weights as they are on the device."""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx
+
+from arctune.autodiff import Builder
+from arctune.convert.backbone import fixed_batch
+from arctune.convert.export import CENTRES, class_scores
+from arctune.convert.graphs import unit_rows
+from arctune.train.examples import Examples
+from arctune.train.executor import Executor, OrtExecutor, session_device
+
+MOST_SCORES = 2**25  # in one forward pass
+
+
+class Scorer:
+    """The forward pass of a step, in float32."""
+
+    def __init__(
+        self,
+        network: onnx.ModelProto,
+        weights: Collection[str],
+        centres_shape: tuple[int, ...],
+        classes: int,
+        device: str,
+    ) -> None:
+        b = Builder(network)
+        for name in weights:
+            if name != CENTRES:
+                b.promote(name)
+        embedding = unit_rows(b, network.graph.output[0].name)
+        b.input(CENTRES, np.float32, centres_shape)
+        # Dividing the products by the norms spares a normalised copy of the centres.
+        norms = b.op("Max", b.op("ReduceL2", CENTRES, [1], keepdims=0), 1e-12)
+        cosines = b.op("Div", b.op("Gemm", embedding, CENTRES, transB=1), norms)
+        scores = class_scores(b, cosines, classes)
+        best = [b.op("ArgMax", scores, axis=1, keepdims=0)]
+        best.append(b.op("ReduceMax", scores, [1], keepdims=0))
+        self._outputs = [*best, embedding]
+        self._weights = weights
+        self._fixed = fixed_batch(network)
+        self._most_rows = self._fixed or max(1, MOST_SCORES // centres_shape[0])
+        self._executor = OrtExecutor(b.to_model(self._outputs), {}, session_device(device))
+
+    def score(self, source: Executor, examples: Examples, rows: np.ndarray) -> list[np.ndarray]:
+        """Each row's best class, its score, and the unit embedding, in the order of `rows`."""
+        self._executor.borrow(source, self._weights)
+        seen, pieces = [], []
+        for batch in examples.inputs.batches(rows, self._most_rows):
+            for name, value in examples.feeds(np.resize(batch, self._fixed or len(batch))).items():
+                self._executor.write(name, value)
+            pieces.append([result[: len(batch)] for result in self._executor.run()])
+            seen.append(batch)
+        places = np.argsort(np.concatenate(seen))[np.argsort(np.argsort(rows))]
+        return [np.concatenate(results)[places] for results in zip(*pieces, strict=True)]

@@ -1,0 +1,129 @@
+"""The settings of a training run, their checks, and the defaults that depend on the data."""
+
+import math
+import re
+from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
+from typing import Any
+
+from arctune.errors import InputError
+
+# loss -> (the op's attribute that holds the margin, its default)
+MARGINS = {
+    "arcface": ("margin2", 0.2),
+    "cosface": ("margin3", 0.2),
+    "sphereface": ("margin1", 1.2),
+    "softmax": ("margin3", 0.0),
+}
+_FEWEST_STEPS = 600
+_FEWEST_ROWS_TO_SPLIT = 300
+_MOST_VALIDATION_ROWS = 5000
+
+
+def _setting(default: Any, kind: type, text: str, **rules: Any) -> Any:
+    """A field with its help text. Rules: `choices`, `least`, `above`, `below` and `many`."""
+    return field(default=default, metadata={"kind": kind, "help": text, **rules})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Keyword arguments of `finetune`, and flags of `arctune finetune`. None means automatic."""
+
+    tune: str = _setting("projection", str, "what trains: head, projection, last:N or all")
+    tune_weights: tuple[str, ...] = _setting(
+        (), str, "also train the backbone weights whose name or node matches", many=True
+    )
+    embedding: str | None = _setting(None, str, "the backbone's tensor to use as the embedding")
+    pooling: str = _setting("mean", str, "over tokens or pixels", choices=("mean", "first"))
+    hidden: tuple[int, ...] = _setting(
+        (), int, "widths of hidden layers, which make the projection an MLP", least=1, many=True
+    )
+    width: int | None = _setting(None, int, "width of the projected embedding", least=2)
+
+    loss: str | None = _setting(
+        None, str, "arcface, or softmax for soft labels", choices=tuple(MARGINS)
+    )
+    margin: float | None = _setting(None, float, "0.2, or 1.2 for sphereface", least=0)
+    scale: float | None = _setting(None, float, "7 ln(classes), from 16 to 64", above=0)
+    sub_centres: int = _setting(1, int, "centres per class", least=1)
+
+    epochs: int | None = _setting(None, int, "10, or more for few examples", least=0)
+    batch_size: int | None = _setting(None, int, "128, or 32 when the backbone trains", least=1)
+    accumulate: int = _setting(1, int, "batches per update", least=1)
+    learning_rate: float | None = _setting(None, float, "of the class centres", least=0)
+    projection_rate: float | None = _setting(None, float, "of the projection", least=0)
+    backbone_rate: float = _setting(5e-4, float, "of the backbone's weights", least=0)
+    warmup: float = _setting(0.05, float, "share of the steps that warm up", least=0, below=1)
+    decay: str = _setting("cosine", str, "after warm-up", choices=("cosine", "linear", "none"))
+    clip: float | None = _setting(None, float, "largest gradient norm; off", above=0)
+    precision: str = _setting("float32", str, "of the products", choices=("float32", "float16"))
+    validation: float | None = _setting(
+        None, float, "share held out: 0.1, at most 5,000 rows", least=0, below=1
+    )
+    refit: bool | None = _setting(
+        None, bool, "train again with the held-out rows; on where that is quick and worth it"
+    )
+    seed: int = _setting(0, int, "decides the split, new weights and order", least=0, below=2**63)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if setting.metadata.get("many"):
+                values = [value] if isinstance(value, str | Real) else value
+                value = tuple(_checked(setting.name, one, setting.metadata) for one in values)
+            elif value is not None or setting.default is not None:
+                value = _checked(setting.name, value, setting.metadata)
+            object.__setattr__(self, setting.name, value)
+        if not re.fullmatch(r"head|projection|all|last(:[1-9]\d*)?", self.tune):
+            raise InputError(f"tune must be head, projection, last:N or all, not {self.tune!r}.")
+        if self.tune == "head" and (self.hidden or self.width):
+            raise InputError("hidden and width shape the projection, which tune=head leaves out.")
+        if self.loss == "softmax" and self.margin:
+            raise InputError("The softmax loss has no margin. Choose arcface or cosface.")
+        if self.loss == "sphereface" and self.margin is not None and self.margin < 1:
+            raise InputError("sphereface's margin multiplies the angle, so it is at least 1.")
+
+    @property
+    def trains_backbone(self) -> bool:
+        return self.tune not in ("head", "projection") or bool(self.tune_weights)
+
+    def resolved(self, rows: int, classes: int, soft_labels: bool = False) -> "Settings":
+        """Fills in what was left automatic, but for the rates, which depend on the layers."""
+        loss = self.loss or ("softmax" if soft_labels and not self.margin else "arcface")
+        if soft_labels and loss != "softmax":
+            raise InputError("A margin needs one class per row. Soft labels need loss=softmax.")
+        batch_size = min(rows, self.batch_size or (32 if self.trains_backbone else 128))
+        steps = math.ceil(rows / (batch_size * self.accumulate))
+        usual_epochs = 5 if self.trains_backbone else 10
+        share = min(0.1, _MOST_VALIDATION_ROWS / rows) if rows >= _FEWEST_ROWS_TO_SPLIT else 0.0
+        automatic: dict[str, Any] = {
+            "margin": MARGINS[loss][1],
+            "scale": round(min(max(7 * math.log(classes), 16), 64), 1),
+            "epochs": min(max(usual_epochs, math.ceil(_FEWEST_STEPS / steps)), 10 * usual_epochs),
+            "validation": share,
+            "refit": self.validation is None and share > 0.02 and not self.trains_backbone,
+        }
+        missing = {name: value for name, value in automatic.items() if getattr(self, name) is None}
+        return replace(self, loss=loss, batch_size=batch_size, **missing)
+
+
+def _checked(name: str, value: Any, rules: Any) -> Any:
+    accepted, wording = {
+        int: (Integral, "a whole number"),
+        float: (Real, "a finite number"),
+        str: (str, "text"),
+        bool: (bool, "True or False"),
+    }[rules["kind"]]
+    if not isinstance(value, accepted) or (accepted is Real and not math.isfinite(value)):
+        expected = wording
+    elif "choices" in rules and value not in rules["choices"]:
+        expected = "one of " + ", ".join(rules["choices"])
+    elif "least" in rules and value < rules["least"]:
+        expected = f"at least {rules['least']}"
+    elif "above" in rules and value <= rules["above"]:
+        expected = f"above {rules['above']}"
+    elif "below" in rules and value >= rules["below"]:
+        expected = f"below {rules['below']}"
+    else:
+        return rules["kind"](value)
+    raise InputError(f"{name} must be {expected}, not {value!r}.")

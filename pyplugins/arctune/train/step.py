@@ -1,0 +1,184 @@
+"""One ONNX graph for a whole training step: forward, backward and update.
+
+The device holds a window of batches, and the graph moves a cursor over it, so a step takes nothing
+from the host. Every batch has the same size: a short one is filled up with rows of weight 0.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from arctune import autodiff
+from arctune.autodiff import Builder
+from arctune.autodiff.inference import sizes_of
+from arctune.convert.export import CENTRES
+from arctune.train import update
+from arctune.train.executor import open_executor
+from arctune.train.head import Head
+from arctune.train.ordering import unordered_readers
+from arctune.train.precision import with_half_products
+
+LABELS = "arctune.labels"
+ROW_WEIGHTS = "arctune.row_weights"  # each row's share of the update
+CONTROLS = "arctune.controls"  # the schedule's factor; whether an update starts; whether it ends
+LOSS_SCALE = "arctune.loss_scale"
+_CURSOR = "arctune.cursor"
+_LOSSES = "arctune.losses"
+_WINDOW = ".window"
+_WINDOW_BYTES = 2**24
+_MOST_SLOTS = 128
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    batch_size: int
+    accumulate: bool = False
+    clip: float | None = None
+    half: bool = False
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step graph, the starting value of each of its buffers, and those that a run must save."""
+
+    model: onnx.ModelProto
+    buffers: dict[str, np.ndarray]
+    saved: list[str]
+    slots: int
+    is_static: bool
+
+
+def build_step(
+    network: onnx.ModelProto,
+    head: Head,
+    centres: np.ndarray,
+    rates: Mapping[str, float],
+    options: StepOptions,
+) -> Step:
+    """`network` maps a batch to embeddings. `rates` names what trains: its weights and CENTRES."""
+    b = Builder()
+    state = update.State(b)
+    rows = options.batch_size
+    batch = {value.name: _batch_type(value, rows) for value in network.graph.input}
+    batch[LABELS] = (np.float32, [rows, head.classes]) if head.soft_labels else (np.int64, [rows])
+    batch[ROW_WEIGHTS] = (np.float32, [rows])
+    batch[CONTROLS] = (np.float32, [3])
+    is_static = all(isinstance(size, int) for _, shape in batch.values() for size in shape)
+    slots = _count_slots(batch) if is_static else 1
+
+    network = with_half_products(network) if options.half else network
+    for node in network.graph.node:
+        for name in node.output:
+            b.name(name)
+    for tensor in network.graph.initializer:
+        b.name(tensor.name)
+    slot = _add_window(state, batch, slots)
+    (embedding,) = b.include(network)
+    for name in rates:
+        if name != CENTRES:
+            state.values[name] = np.array(b.promote(name))
+    state.new(CENTRES, centres)
+    schedule, starts, ends = b.multi("Split", [CONTROLS], 3, num_outputs=3)
+
+    loss_scale, d_loss = None, ROW_WEIGHTS
+    if options.half:
+        loss_scale = state.new(LOSS_SCALE, np.full(1, update.FIRST_LOSS_SCALE, np.float32))
+        d_loss = b.op("Mul", ROW_WEIGHTS, loss_scale)
+    dtype = np.float16 if options.half else np.float32
+    losses, seeds = head.add_loss(b, embedding, LABELS, d_loss, dtype)
+    loss = b.op("ReduceSum", b.op("Mul", losses, ROW_WEIGHTS))
+    gradients = autodiff.gradients(
+        b, seeds, list(rates), sparse=not options.accumulate, device=options.device
+    )
+
+    last = None
+    if options.accumulate:
+        gradients = update.accumulate(state, gradients, b.op("Greater", starts, 0.0))
+        last = b.op("Greater", ends, 0.0)
+    squares = [update.squared_norm(b, gradient) for gradient in gradients.values()]
+    finite, scale = update.gradient_scale(b, squares, loss, loss_scale, options.clip)
+    if last:
+        scale = b.op("Where", last, scale, 0.0)
+    if loss_scale:
+        update.adapt_loss_scale(state, loss_scale, finite, last)
+    scheduled = {rate: b.op("Mul", schedule, rate) for rate in sorted(set(rates.values()))}
+    for name, gradient in gradients.items():
+        update.adagrad(state, name, gradient, scheduled[rates[name]], scale)
+
+    record = state.new(_LOSSES, np.zeros(slots, np.float32))
+    here = b.op("Equal", np.arange(slots, dtype=np.int32), slot)
+    b.op("Where", here, b.op("Where", finite, loss, np.nan), record, out=state.next(record))
+
+    model = b.to_model(state.updated, "step")
+    assert not (unordered := unordered_readers(model.graph)), unordered
+    saved = [*rates, *(name + update.MOMENT for name in rates), *filter(None, [loss_scale])]
+    return Step(model, state.values, saved, slots, is_static)
+
+
+class StepRunner:
+    """Feeds windows of batches to a step graph on a device."""
+
+    def __init__(self, step: Step, device: str, capture: bool = True) -> None:
+        """Takes over the step's buffers."""
+        self.slots, self.saved = step.slots, step.saved
+        self._windows = {
+            name.removesuffix(_WINDOW): np.zeros_like(value)
+            for name, value in step.buffers.items()
+            if name.endswith(_WINDOW)
+        }
+        loss_scale = np.array(step.buffers.get(LOSS_SCALE, ()))
+        capture = capture and step.is_static and device != "cpu"
+        self.executor = open_executor(step.model, step.buffers, device, capture)
+        step.buffers.clear()
+        if capture:
+            # Capturing executes the graph more than once. Rows of weight 0 change no weight.
+            self.executor.run()
+            if loss_scale.size:
+                self.executor.write(LOSS_SCALE, loss_scale)
+
+    def load(self, window: Mapping[str, np.ndarray]) -> None:
+        """Takes the next batches: each value is [batches, ...], for at most `slots` batches."""
+        for name, value in window.items():
+            if name in self._windows:
+                self._windows[name][: len(value)] = value
+                self.executor.write(name + _WINDOW, self._windows[name])
+            else:
+                self.executor.write(name, value[0])
+        self.executor.write(_CURSOR, np.full(1, self.slots - 1, np.int32))
+
+    def run(self) -> None:
+        """Trains on the next batch of the window."""
+        self.executor.run()
+
+    def losses(self) -> np.ndarray:
+        """The weighted loss of each batch of the window; NaN where it was not finite."""
+        return self.executor.read(_LOSSES)
+
+
+def _batch_type(value: onnx.ValueInfoProto, rows: int) -> tuple[type, list]:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+    return dtype.type, [rows, *(sizes_of(value.type) or [])[1:]]
+
+
+def _count_slots(batch: Mapping[str, tuple[type, list]]) -> int:
+    size = sum(np.dtype(dtype).itemsize * int(np.prod(shape)) for dtype, shape in batch.values())
+    return min(max(_WINDOW_BYTES // size, 1), _MOST_SLOTS)
+
+
+def _add_window(state: update.State, batch: Mapping[str, tuple[type, list]], slots: int) -> str:
+    """Defines each value of `batch` as the next slot of its window. Returns that slot's number."""
+    b, numbers = state.b, np.arange(slots, dtype=np.int32)
+    cursor = state.new(_CURSOR, np.zeros(1, np.int32))
+    # Lookups always copy, so only the first of them reads the cursor's own memory.
+    slot = b.op("Gather", np.roll(numbers, -1), cursor)
+    b.op("Gather", numbers, slot, out=state.next(cursor))
+    for name, (dtype, shape) in batch.items():
+        if not all(isinstance(size, int) for size in shape):
+            b.input(name, dtype, shape)
+            continue
+        window = state.new(name + _WINDOW, np.zeros([slots, *shape], dtype))
+        b.op("Squeeze", b.op("Gather", window, slot) if slots > 1 else window, [0], out=name)
+    return slot

@@ -1,0 +1,88 @@
+"""The end of a step: accumulation, the check for overflow, clipping and Adagrad."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from arctune.autodiff import Builder, SparseGradient
+from arctune.ops import DOMAIN
+from arctune.train.executor import NEXT
+
+Gradient = str | SparseGradient
+
+MOMENT = ".moment"
+FIRST_LOSS_SCALE = 2.0**12
+_LARGEST_LOSS_SCALE = 2.0**24
+_LOSS_SCALE_GROWTH = 2 ** (1 / 200)  # doubles in 200 good steps; a bad one halves it
+
+
+class State:
+    """The buffers of a step graph, and their starting values."""
+
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        self.values: dict[str, np.ndarray] = {}
+        self.updated: list[str] = []
+
+    def new(self, name: str, value: np.ndarray) -> str:
+        self.values[name] = value
+        return self.b.input(name, value.dtype, value.shape)
+
+    def zeros_like(self, name: str, suffix: str) -> str:
+        return self.new(name + suffix, np.zeros(self.values[name].shape, np.float32))
+
+    def next(self, name: str) -> str:
+        """The name to give to a buffer's next value."""
+        self.updated.append(name + NEXT)
+        return name + NEXT
+
+
+def accumulate(state: State, gradients: Mapping[str, Gradient], first: str) -> dict[str, Gradient]:
+    """Running sums of dense gradients, which start again where `first` is true."""
+    b, sums = state.b, dict[str, Gradient]()
+    for name, gradient in gradients.items():
+        assert isinstance(gradient, str)
+        total = state.zeros_like(name, ".sum")
+        sums[name] = b.op("Add", b.op("Where", first, 0.0, total), gradient, out=state.next(total))
+    return sums
+
+
+def gradient_scale(
+    b: Builder, squares: list[str], loss: str, loss_scale: str | None, clip: float | None
+) -> tuple[str, str]:
+    """Returns whether the step is finite, and the factor that unscales and clips its gradients.
+
+    The factor is 0 for a step that is not finite. It depends on the loss and on every gradient, so
+    an update that reads it also waits for all that read the old weights.
+    """
+    norm = b.op("Sqrt", b.op("Sum", *squares))
+    factor = b.const([1.0], np.float32)
+    if loss_scale:
+        factor = b.op("Reciprocal", loss_scale)
+        norm = b.op("Mul", norm, factor)
+    finite = b.op("Less", b.op("Add", norm, loss), float(np.finfo(np.float32).max))
+    if clip:
+        factor = b.op("Mul", factor, b.op("Div", clip, b.op("Max", norm, clip)))
+    return finite, b.op("Where", finite, factor, 0.0)
+
+
+def squared_norm(b: Builder, gradient: Gradient) -> str:
+    """A table's repeated rows count one by one, not as their sum."""
+    values = gradient if isinstance(gradient, str) else gradient.values
+    return b.op("ReduceSumSquare", values, keepdims=0)
+
+
+def adapt_loss_scale(state: State, loss_scale: str, finite: str, last: str | None) -> None:
+    b = state.b
+    change = b.op("Where", finite, np.float32(_LOSS_SCALE_GROWTH), np.float32(0.5))
+    if last:
+        change = b.op("Where", last, change, 1.0)
+    changed = b.op("Min", b.op("Mul", loss_scale, change), _LARGEST_LOSS_SCALE)
+    b.op("Max", changed, 1 / _LARGEST_LOSS_SCALE, out=state.next(loss_scale))
+
+
+def adagrad(state: State, weight: str, gradient: Gradient, rate: str, scale: str) -> None:
+    moment = state.zeros_like(weight, MOMENT)
+    op, grad = ("Adagrad", [gradient]) if isinstance(gradient, str) else ("SparseAdagrad", gradient)
+    outputs = [state.next(weight), state.next(moment)]
+    state.b.multi(op, [weight, *grad, moment, rate, scale], outputs, domain=DOMAIN)
