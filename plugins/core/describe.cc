@@ -27,7 +27,8 @@ std::string input_json(const Input& input) {
 
 std::string output_json(const Output& output) {
   return text(R"({"name": )", quote(output.name), R"(, "optional": )", boolean(output.optional),
-              R"(, "may_share": )", output.may_share, "}");
+              R"(, "shape_rule": )", output.shape_rule, R"(, "may_share": )", output.may_share,
+              "}");
 }
 
 std::string attribute_json(const Attribute& attribute) {

@@ -1,0 +1,231 @@
+// A row op along the middle axis of [outer, width, inner]. Threads along x and z take adjacent
+// columns, and threads along y share them. The second pass reads from cache where a tile fits.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/row_segment.cuh"
+#include "cuda/thresholds.h"
+
+namespace arctune::cuda {
+
+constexpr int kColumnUnroll = 4;
+constexpr int kMaxColumnBlocks = 2048;  // when columns are split
+
+template <class Op>
+struct Columns {
+  int64_t groups;  // of kGroup adjacent columns, in the whole tensor
+  int64_t width, inner;
+  bool aligned;
+  int parts;  // blocks that share a column
+  int64_t part_width;
+  typename Op::Statistic* partials;  // [parts][groups][kGroup]
+};
+
+enum class ColumnPass { kBoth, kReduce, kApply };
+
+// One thread's view of its group of columns.
+template <class Op, int kGroup>
+class ColumnGroup {
+ public:
+  using T = typename Op::T;
+  using A = typename Op::A;
+  using Elements = Array<T, kGroup>;
+
+  __device__ ColumnGroup(const Op& op, const Columns<Op>& shape, int64_t group, int part)
+      : op_(op), inner_(shape.inner), aligned_(shape.aligned) {
+    const int64_t column = group * kGroup;
+    const int64_t outer = column / inner_;
+    offset_ = column + outer * (shape.width - 1) * inner_;
+    first_ = part * shape.part_width + threadIdx.y;
+    end_ = group < shape.groups ? min(shape.width, (part + 1) * shape.part_width) : 0;
+  }
+
+  __device__ void reduce(typename Op::Statistic (&statistics)[kGroup]) const {
+    for (int64_t at = first_; at < end_; at += kColumnUnroll * blockDim.y) {
+      Tile tile = {};
+      const unsigned skipped = load(at, tile);
+#pragma unroll
+      for (int c = 0; c < kGroup; ++c) {
+        Array<A, kColumnUnroll> values[Op::kInputs];
+        column_of(tile, c, values);
+        op_.add(statistics[c], values, skipped);
+      }
+    }
+  }
+
+  __device__ void apply(const typename Op::Result (&results)[kGroup]) const {
+    for (int64_t at = first_; at < end_; at += kColumnUnroll * blockDim.y) {
+      Tile tile = {};
+      const unsigned skipped = load(at, tile);
+#pragma unroll
+      for (int u = 0; u < kColumnUnroll; ++u) {
+        Elements mapped;
+#pragma unroll
+        for (int c = 0; c < kGroup; ++c) {
+          Array<A, kColumnUnroll> values[Op::kInputs];
+          column_of(tile, c, values);
+          mapped.at[c] = T(apply_at(op_, results[c], values, u));
+        }
+        if (!(skipped >> u & 1)) store(op_.out + index(at, u), mapped);
+      }
+    }
+  }
+
+ private:
+  using Tile = Elements[Op::kInputs][kColumnUnroll];
+
+  __device__ int64_t index(int64_t at, int u) const {
+    return offset_ + (at + u * blockDim.y) * inner_;
+  }
+
+  // Returns a bit for each row past the end.
+  __device__ unsigned load(int64_t at, Tile& tile) const {
+    unsigned skipped = 0;
+#pragma unroll
+    for (int u = 0; u < kColumnUnroll; ++u) {
+      if (at + u * blockDim.y >= end_) {
+        skipped |= 1u << u;
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < Op::kInputs; ++i) tile[i][u] = load(op_.in[i] + index(at, u));
+    }
+    return skipped;
+  }
+
+  __device__ Elements load(const T* from) const {
+    if constexpr (kGroup == 1) {
+      return {*from};
+    } else {
+      return bit_cast<Elements>(aligned_ ? *reinterpret_cast<const Pack*>(from)
+                                         : load_elements(from, 0, kGroup));
+    }
+  }
+
+  __device__ void store(T* to, Elements elements) const {
+    if constexpr (kGroup == 1) {
+      *to = elements.at[0];
+    } else if (aligned_) {
+      *reinterpret_cast<Pack*>(to) = bit_cast<Pack>(elements);
+    } else {
+      store_elements(to, bit_cast<Pack>(elements), 0, kGroup);
+    }
+  }
+
+  static __device__ void column_of(const Tile& tile, int c,
+                                   Array<A, kColumnUnroll> (&values)[Op::kInputs]) {
+#pragma unroll
+    for (int i = 0; i < Op::kInputs; ++i) {
+#pragma unroll
+      for (int u = 0; u < kColumnUnroll; ++u) values[i].at[u] = A(tile[i][u].at[c]);
+    }
+  }
+
+  const Op& op_;
+  int64_t inner_;
+  bool aligned_;
+  int64_t offset_, first_, end_;
+};
+
+// blockDim.y is a power of two.
+template <class Statistic, int kGroup>
+__device__ void across_y(Statistic (&statistics)[kGroup]) {
+  __shared__ Statistic slots[kGroup][kBlock];
+  const int top = threadIdx.z * blockDim.y * blockDim.x + threadIdx.x;
+  const int own = top + threadIdx.y * blockDim.x;
+  for (int step = blockDim.y / 2; step; step /= 2) {
+    const bool sends = threadIdx.y >= step && threadIdx.y < 2 * step;
+#pragma unroll
+    for (int c = 0; c < kGroup && sends; ++c) slots[c][own] = statistics[c];
+    __syncthreads();
+#pragma unroll
+    for (int c = 0; c < kGroup && threadIdx.y < step; ++c) {
+      statistics[c].merge(slots[c][own + step * blockDim.x]);
+    }
+  }
+#pragma unroll
+  for (int c = 0; c < kGroup && threadIdx.y == 0; ++c) slots[c][top] = statistics[c];
+  __syncthreads();
+#pragma unroll
+  for (int c = 0; c < kGroup; ++c) statistics[c] = slots[c][top];
+}
+
+template <class Op, int kGroup>
+__global__ void __launch_bounds__(kBlock)
+    columns_kernel(const __grid_constant__ Op op, Columns<Op> shape, ColumnPass pass) {
+  const int part = blockIdx.x % shape.parts;
+  const int64_t tile = blockIdx.x / shape.parts;
+  const int64_t group = (tile * blockDim.z + threadIdx.z) * blockDim.x + threadIdx.x;
+  const ColumnGroup<Op, kGroup> columns(op, shape, group, part);
+  const auto partials = [&](int of) {
+    return shape.partials + (of * shape.groups + group) * kGroup;
+  };
+
+  typename Op::Statistic statistics[kGroup];
+#pragma unroll
+  for (int c = 0; c < kGroup; ++c) statistics[c] = Op::Statistic::empty();
+  if (pass != ColumnPass::kApply) {
+    columns.reduce(statistics);
+  } else if (group < shape.groups) {
+    for (int other = threadIdx.y; other < shape.parts; other += blockDim.y) {
+#pragma unroll
+      for (int c = 0; c < kGroup; ++c) statistics[c].merge(partials(other)[c]);
+    }
+  }
+  across_y(statistics);
+  if (group >= shape.groups) return;
+
+  if (pass == ColumnPass::kReduce) {
+#pragma unroll
+    for (int c = 0; c < kGroup && threadIdx.y == 0; ++c) partials(part)[c] = statistics[c];
+    return;
+  }
+  typename Op::Result results[kGroup];
+#pragma unroll
+  for (int c = 0; c < kGroup; ++c) results[c] = op.finish(statistics[c], {}, 0, false);
+  columns.apply(results);
+}
+
+// A split tile has at most a warp's width of groups, and a group's statistics fill 64 bytes.
+constexpr size_t kColumnsWorkspace = size_t{kMaxColumnBlocks} * kWarp * 64;
+
+template <class Op, int kGroup>
+void launch_column_groups(const Op& op, int64_t outer, int64_t width, int64_t inner,
+                          Context& context) {
+  const int64_t groups = outer * inner / kGroup;
+  // Long columns get narrow tiles, down to one 128-byte line, so that more of them stay in cache.
+  const int line = 128 / (kGroup * sizeof(typename Op::T));
+  const unsigned x = std::min<int64_t>(inner / kGroup, width > 64 ? std::min(line, kWarp) : kWarp);
+  unsigned y = power_of_two_at_least(ceil_div(width, kColumnUnroll), kBlock);
+  while (x * y > kBlock) y /= 2;
+  const dim3 threads(x, y, std::min(kBlock / (x * y), 64u));
+  const int64_t tiles = ceil_div(groups, x * threads.z);
+
+  constexpr int kMinPartRounds = 8;
+  const int64_t parts = std::min(ceil_div(limits.column_blocks, tiles),
+                                 ceil_div(width, kMinPartRounds * kColumnUnroll * y));
+  Columns<Op> shape{groups,
+                    width,
+                    inner,
+                    pack_aligned(op.in[0], op.in[Op::kInputs - 1], op.out),
+                    static_cast<int>(parts),
+                    ceil_div(width, parts),
+                    nullptr};
+  const auto launch = [&](ColumnPass pass) {
+    context.launch(columns_kernel<Op, kGroup>, {tiles * parts, threads}, op, shape, pass);
+  };
+  if (parts == 1) return launch(ColumnPass::kBoth);
+  shape.partials = context.take<typename Op::Statistic>(parts * groups * kGroup);
+  launch(ColumnPass::kReduce);
+  launch(ColumnPass::kApply);
+}
+
+template <class Op>
+void launch_columns(const Op& op, int64_t outer, int64_t width, int64_t inner, Context& context) {
+  constexpr int kSize = kPackSize<typename Op::T>;
+  if (inner % kSize == 0) return launch_column_groups<Op, kSize>(op, outer, width, inner, context);
+  launch_column_groups<Op, 1>(op, outer, width, inner, context);
+}
+
+}  // namespace arctune::cuda

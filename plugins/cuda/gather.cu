@@ -1,0 +1,105 @@
+#include "cuda/gather.cuh"
+#include "cuda/pack.cuh"
+
+namespace arctune::cuda {
+namespace {
+
+constexpr int kThreadPacks = 4;
+
+__global__ void __launch_bounds__(kBlock)
+    gather_packs_kernel(Pack* __restrict__ to, const Pack* __restrict__ from,
+                        const int64_t* __restrict__ sources, uint64_t size, uint64_t width) {
+  const uint64_t first = uint64_t{blockIdx.x} * kBlock * kThreadPacks + threadIdx.x;
+  int64_t offsets[kThreadPacks];
+#pragma unroll
+  for (int i = 0; i < kThreadPacks; ++i) {
+    const uint64_t at = min(first + i * kBlock, size - 1);
+    const uint64_t row = at / width;
+    offsets[i] = (sources[row] - row) * width + at;
+  }
+  Pack packs[kThreadPacks];
+#pragma unroll
+  for (int i = 0; i < kThreadPacks; ++i) packs[i] = offsets[i] < 0 ? Pack{} : from[offsets[i]];
+#pragma unroll
+  for (int i = 0; i < kThreadPacks; ++i) {
+    if (first + i * kBlock < size) to[first + i * kBlock] = packs[i];
+  }
+}
+
+// The 16 bytes that start `shift` bytes into two adjacent packs.
+__device__ Pack shifted(Pack low, Pack high, unsigned shift) {
+  if (shift & 8) {
+    low = {low.z, low.w, high.x, high.y};
+    high = {high.z, high.w, 0, 0};
+  }
+  if (shift & 4) {
+    low = {low.y, low.z, low.w, high.x};
+    high.x = high.y;
+  }
+  const unsigned bits = shift % 4 * 8;
+  return {__funnelshift_r(low.x, low.y, bits), __funnelshift_r(low.y, low.z, bits),
+          __funnelshift_r(low.z, low.w, bits), __funnelshift_r(low.w, high.x, bits)};
+}
+
+// For rows that are not whole packs. A thread fills one pack of the output: from two aligned packs
+// where it lies within one row, else unit by unit.
+template <class Unit>
+__global__ void __launch_bounds__(kBlock)
+    gather_units_kernel(Unit* __restrict__ to, const Unit* __restrict__ from,
+                        const int64_t* __restrict__ sources, int64_t size, int64_t width,
+                        bool aligned) {
+  constexpr int kSize = kPackSize<Unit>;
+  const int64_t at = thread_index() * kSize;
+  if (at >= size) return;
+  const int count = static_cast<int>(min(size - at, int64_t{kSize}));
+  int64_t row = static_cast<uint64_t>(at) / static_cast<uint64_t>(width);
+  int64_t column = at - row * width;
+  const int64_t start = sources[row] * width + column;
+
+  Pack pack;
+  if (aligned && column + kSize <= width && start >= 0 && start + 2 * kSize <= size) {
+    const Pack* pair = reinterpret_cast<const Pack*>(from) + start / kSize;
+    pack = shifted(pair[0], pair[1], start % kSize * sizeof(Unit));
+  } else {
+    Array<Unit, kSize> units = {};
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const int64_t source = i < count ? sources[row] : -1;
+      if (source >= 0) units.at[i] = from[source * width + column];
+      if (++column == width) column = 0, ++row;
+    }
+    pack = bit_cast<Pack>(units);
+  }
+  if (aligned && count == kSize) {
+    *reinterpret_cast<Pack*>(to + at) = pack;
+  } else {
+    store_elements(to + at, pack, 0, count);
+  }
+}
+
+template <class Unit>
+void gather_units(const Tensor& to, const Tensor& from, const int64_t* sources, int64_t rows,
+                  Context& context) {
+  const int64_t size = to.bytes() / sizeof(Unit);
+  context.launch(gather_units_kernel<Unit>, {ceil_div(size, kBlock * kPackSize<Unit>)},
+                 to.as<Unit>(), from.as<Unit>(), sources, size, size / rows,
+                 pack_aligned(to.data, from.data));
+}
+
+}  // namespace
+
+void gather_rows(const Tensor& to, const Tensor& from, const int64_t* sources, int64_t rows,
+                 Context& context) {
+  if (to.bytes() == 0) return;
+  if (to.bytes() / rows % kPackBytes == 0 && pack_aligned(to.data, from.data)) {
+    const int64_t size = to.bytes() / kPackBytes;
+    context.launch(gather_packs_kernel, {ceil_div(size, kBlock * kThreadPacks)}, to.as<Pack>(),
+                   from.as<Pack>(), sources, size, size / rows);
+  } else if (size_of(to.type) == 2) {
+    gather_units<uint16_t>(to, from, sources, rows, context);
+  } else {
+    gather_units<uint32_t>(to, from, sources, rows, context);
+  }
+}
+
+}  // namespace arctune::cuda
