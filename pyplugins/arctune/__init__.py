@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from arctune import tensorrt
 from arctune.errors import ArctuneError, InputError, SetupError
 from arctune.ops import make_portable
 from arctune.runtime import call, library_path, register
@@ -18,6 +19,7 @@ __all__ = [
     "library_path",
     "make_portable",
     "register",
+    "tensorrt",
 ]
 
 

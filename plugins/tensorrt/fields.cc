@@ -1,0 +1,170 @@
+#include "tensorrt/fields.h"
+
+#include <charconv>
+#include <cstring>
+
+#include "tensorrt/error.h"
+
+namespace arctune::tensorrt {
+namespace {
+
+using nvinfer1::PluginField;
+using nvinfer1::PluginFieldType;
+
+struct OwnField {
+  const char* name;
+  int64_t Settings::* value;
+  bool on_nodes;
+};
+
+constexpr OwnField kOwnFields[] = {{"plugin_format", &Settings::format, false},
+                                   {"plugin_inputs", &Settings::inputs, true},
+                                   {"plugin_outputs", &Settings::outputs, true},
+                                   {"plugin_in_place", &Settings::in_place, true},
+                                   {"plugin_workspace", &Settings::workspace, false}};
+
+[[noreturn]] void reject(const ArctuneOpInfo& op, const std::string& name,
+                         const std::string& problem) {
+  throw std::runtime_error(std::string(op.name) + ": " + name + ": " + problem);
+}
+
+// An engine does not promise to align a field's data.
+template <class T>
+T load(const PluginField& field) {
+  T value;
+  std::memcpy(&value, field.data, sizeof value);
+  return value;
+}
+
+// The ONNX parser cuts integers to 32 bits, so larger ones come as decimal text.
+int64_t read_integer(const ArctuneOpInfo& op, const PluginField& field) {
+  if (field.data && field.length == 1) {
+    if (field.type == PluginFieldType::kINT32) return load<int32_t>(field);
+    if (field.type == PluginFieldType::kINT64) return load<int64_t>(field);
+  }
+  if (field.data && field.length > 0 && field.type == PluginFieldType::kCHAR) {
+    const char* text = static_cast<const char*>(field.data);
+    const char* end = text + strnlen(text, field.length);
+    int64_t value;
+    const auto [stop, error] = std::from_chars(text, end, value);
+    if (error == std::errc() && stop == end) return value;
+  }
+  reject(op, field.name, "expected one integer");
+}
+
+double read_real(const ArctuneOpInfo& op, const PluginField& field) {
+  if (field.data && field.length == 1) {
+    if (field.type == PluginFieldType::kFLOAT32) return load<float>(field);
+    if (field.type == PluginFieldType::kFLOAT64) return load<double>(field);
+  }
+  reject(op, field.name, "expected one float");
+}
+
+void read_field(const PluginField& field, Settings& settings) {
+  const ArctuneOpInfo& op = *settings.info;
+  const std::string name = field.name ? field.name : "";
+  for (const OwnField& own : kOwnFields) {
+    if (name != own.name) continue;
+    settings.*own.value = read_integer(op, field);
+    if (settings.format == kFormat) return;
+    reject(op, name,
+           "expected " + std::to_string(kFormat) + ", got " + std::to_string(settings.format) +
+               "; upgrade arctune or rebuild the engine");
+  }
+  for (int i = 0; i < op.attribute_count; ++i) {
+    if (name != op.attributes[i].name) continue;
+    if (op.attributes[i].is_real) {
+      settings.attributes[i].real = read_real(op, field);
+    } else {
+      settings.attributes[i].integer = read_integer(op, field);
+    }
+    return;
+  }
+  reject(op, name, "unknown field; upgrade arctune or rebuild the engine");
+}
+
+template <class Info>
+int64_t required_mask(const Info* tensors, int count) {
+  int64_t mask = 0;
+  for (int i = 0; i < count; ++i) mask |= int64_t{!tensors[i].optional} << i;
+  return mask;
+}
+
+void check_mask(const ArctuneOpInfo& op, const char* name, int64_t mask, int64_t required,
+                int count) {
+  if (mask >> count == 0 && (mask & required) == required) return;
+  reject(op, name,
+         "expected a mask of " + std::to_string(count) + " bits that includes " +
+             std::to_string(required) + ", got " + std::to_string(mask));
+}
+
+std::vector<int> set_bits(int64_t mask) {
+  std::vector<int> positions;
+  for (int i = 0; mask >> i; ++i) {
+    if (mask >> i & 1) positions.push_back(i);
+  }
+  return positions;
+}
+
+PluginFieldType type_of(const ArctuneAttributeInfo& attribute, PluginFieldType real) {
+  return attribute.is_real ? real : PluginFieldType::kINT64;
+}
+
+}  // namespace
+
+Settings::Settings(int32_t op, const nvinfer1::PluginFieldCollection* fields)
+    : op(op), info(arctune_op_info(op)) {
+  for (int i = 0; i < info->attribute_count; ++i) {
+    attributes.push_back(info->attributes[i].default_value);
+  }
+  for (int i = 0; fields && i < fields->nbFields; ++i) read_field(fields->fields[i], *this);
+
+  const int64_t required_inputs = required_mask(info->inputs, info->input_count);
+  const int64_t required_outputs = required_mask(info->outputs, info->output_count);
+  if (outputs == 0) outputs = required_outputs;
+  if (inputs != 0) check_mask(*info, "plugin_inputs", inputs, required_inputs, info->input_count);
+  check_mask(*info, "plugin_outputs", outputs, required_outputs, info->output_count);
+  check(arctune_check_attributes(op, attributes.data()));
+}
+
+std::vector<PluginField> Settings::node_fields(int32_t op) {
+  const ArctuneOpInfo& info = *arctune_op_info(op);
+  std::vector<PluginField> fields;
+  for (const OwnField& own : kOwnFields) {
+    if (own.on_nodes) fields.emplace_back(own.name, nullptr, PluginFieldType::kINT64, 1);
+  }
+  for (int i = 0; i < info.attribute_count; ++i) {
+    const ArctuneAttributeInfo& attribute = info.attributes[i];
+    fields.emplace_back(attribute.name, nullptr, type_of(attribute, PluginFieldType::kFLOAT32), 1);
+  }
+  return fields;
+}
+
+std::vector<PluginField> Settings::stored_fields() const {
+  std::vector<PluginField> fields;
+  for (const OwnField& own : kOwnFields) {
+    fields.emplace_back(own.name, &(this->*own.value), PluginFieldType::kINT64, 1);
+  }
+  for (int i = 0; i < info->attribute_count; ++i) {
+    const ArctuneAttributeInfo& attribute = info->attributes[i];
+    fields.emplace_back(attribute.name, &attributes[i],
+                        type_of(attribute, PluginFieldType::kFLOAT64), 1);
+  }
+  return fields;
+}
+
+std::vector<int> Settings::input_slots(int count) const {
+  std::vector<int> slots = set_bits(inputs ? inputs : (int64_t{1} << info->input_count) - 1);
+  const int most = static_cast<int>(slots.size());
+  if (count < 1 || count > most || (inputs && count < most)) {
+    reject(*info, "inputs",
+           (inputs ? "expected " : "expected 1 to ") + std::to_string(most) + ", got " +
+               std::to_string(count));
+  }
+  slots.resize(count);
+  return slots;
+}
+
+std::vector<int> Settings::output_slots() const { return set_bits(outputs); }
+
+}  // namespace arctune::tensorrt

@@ -1,0 +1,21 @@
+"""Building and running TensorRT engines that contain arctune ops.
+
+Importing this package needs neither TensorRT nor pycuda.
+"""
+
+from arctune.tensorrt._build import build_engine
+from arctune.tensorrt._engine import load_engine, save_engine
+from arctune.tensorrt._model import prepare_model
+from arctune.tensorrt._provider import provider_options
+from arctune.tensorrt._registry import register
+from arctune.tensorrt._runner import Runner
+
+__all__ = [
+    "Runner",
+    "build_engine",
+    "load_engine",
+    "prepare_model",
+    "provider_options",
+    "register",
+    "save_engine",
+]
