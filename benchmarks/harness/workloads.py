@@ -1,0 +1,189 @@
+"""Each op's inputs, the bytes that it must move, and its best plain PyTorch form."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Shape = tuple[int, ...]
+
+
+@dataclass
+class Workload:
+    op: str
+    inputs: list[Tensor | None]
+    outputs: list[Tensor]  # an output that is also an input is updated in place
+    moved_bytes: int  # each input read once and each output written once
+    in_torch: Callable[..., Tensor]  # takes the inputs and returns output 0
+    attributes: dict[str, int | float] = field(default_factory=dict)
+    # Where PyTorch's own result differs by design, as a random permutation does.
+    expected: Callable[[], Tensor] | None = None
+
+
+def _bytes(*tensors: Tensor) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _logits(shape: Shape, dtype: torch.dtype) -> Tensor:
+    return (3 * torch.randn(shape)).to(dtype)
+
+
+def _probabilities(shape: Shape, dtype: torch.dtype) -> Tensor:
+    # Not normalised: a million float16 probabilities would underflow, and zeros run faster.
+    return (0.01 + 0.98 * torch.rand(shape)).to(dtype)
+
+
+def softmax(shape: Shape, dtype: torch.dtype) -> Workload:
+    x = _logits(shape, dtype)
+    y = torch.empty_like(x)
+    return Workload("Softmax", [x], [y], _bytes(x, y), lambda x: x.softmax(1), {"axis": 1})
+
+
+def softmax_grad(shape: Shape, dtype: torch.dtype) -> Workload:
+    y, dy = _logits(shape, dtype).softmax(1), _logits(shape, dtype)
+    dx = torch.empty_like(y)
+
+    def in_torch(y: Tensor, dy: Tensor) -> Tensor:
+        return torch._softmax_backward_data(dy, y, 1, y.dtype)
+
+    return Workload("SoftmaxGrad", [y, dy], [dx], _bytes(y, dy, dx), in_torch, {"axis": 1})
+
+
+def cross_entropy(shape: Shape, dtype: torch.dtype) -> Workload:
+    x, label = _probabilities(shape, dtype), _probabilities(shape, dtype)
+    loss = torch.empty(shape[0])
+
+    def in_torch(x: Tensor, label: Tensor) -> Tensor:
+        return -torch.xlogy(label, x).sum(1, dtype=torch.float32)
+
+    moved = _bytes(x, label, loss)
+    return Workload("CrossEntropy", [x, label], [loss], moved, in_torch, {"soft_label": 1})
+
+
+def cross_entropy_grad(shape: Shape, dtype: torch.dtype) -> Workload:
+    x, label = _probabilities(shape, dtype), _probabilities(shape, dtype)
+    d_loss, dx = torch.rand(shape[0]), torch.empty_like(x)
+
+    def in_torch(x: Tensor, label: Tensor, d_loss: Tensor) -> Tensor:
+        return (-d_loss[:, None]).to(x.dtype) * label / x
+
+    inputs, moved = [x, label, d_loss], _bytes(x, label, d_loss, dx)
+    return Workload("CrossEntropyGrad", [*inputs], [dx], moved, in_torch, {"soft_label": 1})
+
+
+def arcface_loss(cosines: Tensor, label: Tensor, scale: float = 64, margin: float = 0.5) -> Tensor:
+    cosines = cosines.float()
+    target = cosines.gather(1, label[:, None]).clamp(-1, 1)
+    logits = cosines.scatter(1, label[:, None], (target.acos() + margin).cos())
+    return functional.cross_entropy(logits * scale, label, reduction="none")
+
+
+def _cosines(shape: Shape, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return (0.1 * torch.randn(shape)).to(dtype), torch.randint(shape[1], shape[:1])
+
+
+def margin(shape: Shape, dtype: torch.dtype) -> Workload:
+    cosines, label = _cosines(shape, dtype)
+    loss = torch.empty(shape[0])
+    moved = _bytes(cosines, label, loss)
+    return Workload("MarginCrossEntropy", [cosines, label], [loss], moved, arcface_loss)
+
+
+def margin_grad(shape: Shape, dtype: torch.dtype) -> Workload:
+    cosines, label = _cosines(shape, dtype)
+    inputs = [cosines, label, torch.rand(shape[0])]
+    outputs = [torch.empty_like(cosines), torch.empty(shape[0])]
+
+    def in_torch(cosines: Tensor, label: Tensor, d_loss: Tensor) -> Tensor:
+        return torch.func.grad(lambda c: arcface_loss(c, label) @ d_loss)(cosines)
+
+    moved = _bytes(*inputs, *outputs)
+    return Workload("MarginCrossEntropyGrad", [*inputs], outputs, moved, in_torch)
+
+
+def shuffle(shape: Shape, dtype: torch.dtype) -> Workload:
+    x = _logits(shape, dtype)
+    out, order = torch.empty_like(x), torch.empty(shape[0], dtype=torch.int64)
+    return Workload(
+        "ShuffleBatch",
+        [x],
+        [out, order, torch.empty(1, dtype=torch.int64)],
+        _bytes(x, out, order),
+        lambda x: x[torch.randperm(len(x), device=x.device)],
+        expected=lambda: x[order],
+    )
+
+
+def shuffle_grad(shape: Shape, dtype: torch.dtype) -> Workload:
+    d_out, order = _logits(shape, dtype), torch.randperm(shape[0])
+    dx = torch.empty_like(d_out)
+
+    def in_torch(d_out: Tensor, order: Tensor) -> Tensor:
+        return torch.empty_like(d_out).index_copy_(0, order, d_out)
+
+    return Workload("ShuffleBatchGrad", [d_out, order], [dx], _bytes(d_out, order, dx), in_torch)
+
+
+def _adagrad_step(weight: Tensor, grad: Tensor, moment: Tensor, rate: Tensor) -> Tensor:
+    moment.addcmul_(grad, grad)
+    return weight.addcdiv_(grad, moment.sqrt().add_(1e-6).div_(-rate))
+
+
+def _adagrad_state(shape: Shape, dtype: torch.dtype) -> tuple[list[Tensor], int]:
+    """Param, Moment and, for 16-bit types, MasterParam; and the bytes that one weight moves."""
+    weights = torch.randn(shape)
+    state = [weights.to(dtype), torch.rand(shape)]
+    if dtype == torch.float32:
+        return state, 20
+    return [*state, weights], 2 * dtype.itemsize + 16  # Param is only written
+
+
+def adagrad(shape: Shape, dtype: torch.dtype) -> Workload:
+    state, weight_bytes = _adagrad_state(shape, dtype)
+    inputs = [state[0], _logits(shape, dtype), state[1], torch.tensor(0.5), None, *state[2:]]
+
+    def in_torch(param, grad, moment, rate, _, master=None):
+        if master is None:
+            return _adagrad_step(param, grad, moment, rate)
+        return param.copy_(_adagrad_step(master, grad.float(), moment, rate))
+
+    return Workload("Adagrad", inputs, state, weight_bytes * math.prod(shape), in_torch)
+
+
+def sparse_adagrad(shape: Shape, dtype: torch.dtype) -> Workload:
+    """A tenth as many mentions as rows, drawn with repeats."""
+    state, weight_bytes = _adagrad_state(shape, dtype)
+    rows = torch.randint(shape[0], (shape[0] // 10,))
+    grad = _logits((len(rows), shape[1]), dtype)
+    inputs = [state[0], rows, grad, state[1], torch.tensor(0.5), None, *state[2:]]
+
+    def in_torch(param, rows, grad, moment, rate, _, master=None):
+        named, inverse = rows.unique(return_inverse=True)
+        total = moment.new_zeros(len(named), grad.shape[1]).index_add_(0, inverse, grad.float())
+        moments = moment[named]
+        weights = _adagrad_step((param if master is None else master)[named], total, moments, rate)
+        moment[named] = moments
+        if master is not None:
+            master[named] = weights
+        return param.index_copy_(0, named, weights.to(param.dtype))
+
+    updated = len(rows.unique()) * shape[1]
+    moved = _bytes(rows, grad) + (weight_bytes - dtype.itemsize) * updated
+    return Workload("SparseAdagrad", inputs, state, moved, in_torch)
+
+
+WORKLOADS: dict[str, Callable[[Shape, torch.dtype], Workload]] = {
+    "Softmax": softmax,
+    "SoftmaxGrad": softmax_grad,
+    "CrossEntropy": cross_entropy,
+    "CrossEntropyGrad": cross_entropy_grad,
+    "MarginCrossEntropy": margin,
+    "MarginCrossEntropyGrad": margin_grad,
+    "ShuffleBatch": shuffle,
+    "ShuffleBatchGrad": shuffle_grad,
+    "Adagrad": adagrad,
+    "SparseAdagrad": sparse_adagrad,
+}
