@@ -11,6 +11,10 @@ from arctune.errors import ArctuneError
 _COMMANDS = {
     "finetune": "train a model on your examples, and export it",
     "inspect": "show what can train in a backbone, and the memory it takes",
+    "predict": "classify texts, images or vectors with a trained model",
+    "evaluate": "score a trained model on labelled examples",
+    "enroll": "add or remove classes without training again",
+    "threshold": "show, calibrate or set the score below which an input is unknown",
 }
 
 

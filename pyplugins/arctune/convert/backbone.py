@@ -37,6 +37,10 @@ class Backbone:
         return fixed_batch(self.pooled)
 
     @property
+    def has_weights(self) -> bool:
+        return bool(self.whole.graph.initializer)
+
+    @property
     def is_quantised(self) -> bool:
         return any("Quant" in node.op_type for node in self.pooled.graph.node)
 

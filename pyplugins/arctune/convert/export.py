@@ -105,6 +105,12 @@ def drop_in_model(
             x = b.op("Transpose", x, perm=[0, rank - 1, *range(1, rank - 1)])
         b.op("Identity", b.cast(x, b.dtype(before)), out=tensor)
         model = b.to_model(outputs)
+    resized = bool(projection and linear and projection.width != len(projection.mean))
+    for new, old in zip(model.graph.output, backbone.whole.graph.output, strict=False):
+        if new.name != tensor or not resized:
+            new.CopyFrom(old)
+    for new, old in zip(model.graph.input, backbone.whole.graph.input, strict=True):
+        new.CopyFrom(old)
     helper.set_model_props(model, dict(metadata))
     return model
 

@@ -10,7 +10,7 @@ from arctune.autodiff import Builder
 from arctune.data import DiskArray
 
 _NARROWEST = 32
-_WIDEST = 2048
+_WIDEST = 4096
 _WIDE_INPUT_WIDTH = 512
 
 
@@ -29,7 +29,7 @@ class Projection:
     @property
     def usual_rate(self) -> float:
         """Adagrad's first update moves each weight by the rate, so it follows their size."""
-        return (0.06 if len(self.layers) == 1 else 0.4) / math.sqrt(max(len(self.mean), _NARROWEST))
+        return (0.15 if len(self.layers) == 1 else 0.4) / math.sqrt(max(len(self.mean), _NARROWEST))
 
     def add(self, b: Builder, x: str) -> tuple[str, list[str]]:
         """Applies the layers to the last axis. Returns the result and the weights' names."""
@@ -53,20 +53,20 @@ class Projection:
         return Projection(self.mean, self.gain, layers)
 
 
-def usual_width(size: int) -> int:
-    return _WIDE_INPUT_WIDTH if size > _WIDEST else max(size, _NARROWEST)
+def usual_width(size: int, from_backbone: bool) -> int:
+    """A backbone keeps its width, so that the result can take its place."""
+    if size > _WIDEST:
+        return _WIDE_INPUT_WIDTH
+    return size if from_backbone else max(size, _NARROWEST)
 
 
-def new_projection(
-    inputs: DiskArray, hidden: tuple[int, ...], width: int | None, seed: int
-) -> Projection:
+def new_projection(inputs: DiskArray, hidden: tuple[int, ...], width: int, seed: int) -> Projection:
     """Starts as close to the identity as its shape allows, after centring `inputs`."""
     mean, spread = _moments(inputs)
     # Features in large units are scaled down to the typical one; rare ones are not blown up.
     typical = np.median(spread[spread > 0]) if spread.any() else 1.0
     gain = 1 / np.maximum(spread, typical)
     size = len(mean)
-    width = width or usual_width(size)
     random = np.random.default_rng(seed)
     layers: list[tuple[np.ndarray, np.ndarray | None]] = []
     if hidden:

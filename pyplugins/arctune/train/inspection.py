@@ -51,7 +51,7 @@ def inspect_backbone(
         read = {name for node in model.graph.node if node.output[0] in live for name in reads(node)}
         cached = [name for name in active if name in read and name not in live]
         count = sum(size[name] for name in weights)
-        count += 0 if tune == "head" else width * usual_width(width)
+        count += 0 if tune == "head" else width * usual_width(width, from_backbone=True)
         return {
             "tune": tune,
             "weights": count,

@@ -65,12 +65,13 @@ def finetune(
     started, asked = time.monotonic(), Settings(**settings)
     out_path = Path(out).expanduser()
     embedding_path = Path(embedding_out).expanduser() if embedding_out else None
-    saved_path = Path(checkpoint or out_path.with_name(f"{out_path.name}.checkpoint")).expanduser()
-    check_destinations([out_path, embedding_path, saved_path], sources=[train, eval, backbone])
+    saved_path = Path(checkpoint or f"{out_path}.checkpoint").expanduser()
+    file = None if backbone is None else reading.find_backbone(backbone)
+    check_destinations([out_path, embedding_path, saved_path], sources=[train, eval, file])
     forward_device = session_device(device)
     runtime.create_session(identity_model((1,)), forward_device)  # refuses a missing device now
 
-    opened, inputs, width = _open(train, backbone, asked, read, preprocess)
+    opened, inputs, width = _open(train, backbone, file, asked, read, preprocess)
     data = inputs.data
     held = None
     if eval is not None:
@@ -131,6 +132,7 @@ def check_destinations(destinations: list[Path | None], sources: list[Any]) -> N
 def _open(
     train: Any,
     location: Location | None,
+    file: Path | None,
     settings: Settings,
     read: ReadOptions | None,
     preprocess: PreprocessOptions | None,
@@ -138,7 +140,7 @@ def _open(
     """The backbone, the training data as its inputs, and the width of its embedding."""
     if location is None and (settings.trains_backbone or settings.embedding):
         raise InputError("tune=last, tune=all, tune_weights and embedding need a backbone.")
-    model = None if location is None else read_model(reading.find_backbone(location))
+    model = None if file is None else read_model(file)
     takes_text = model is not None and reading.backbone_kind(model) == "text"
     data = reading.open_dataset(train, kind="text" if takes_text else None, options=read)
     if len(data.classes) < 2:

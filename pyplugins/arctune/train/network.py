@@ -10,7 +10,7 @@ from arctune.autodiff import Builder
 from arctune.convert.backbone import Backbone
 from arctune.convert.export import CENTRES
 from arctune.convert.graphs import with_weights
-from arctune.convert.projection import Projection, new_projection
+from arctune.convert.projection import Projection, new_projection, usual_width
 from arctune.data import DiskArray
 from arctune.runtime import create_session
 from arctune.train.examples import Examples
@@ -42,8 +42,9 @@ class Network:
             rate = settings.projection_rate
             rate = self.projection.usual_rate if rate is None else rate
             rates.update(dict.fromkeys(self.projection_weights, rate))
+        usual = (0.2 if rates else 0.4) / math.sqrt(self.width)  # a unit centre's elements
         rate = settings.learning_rate
-        return {**rates, CENTRES: 0.4 / math.sqrt(self.width) if rate is None else rate}
+        return {**rates, CENTRES: usual if rate is None else rate}
 
     def starting_embeddings(self, rows: np.ndarray) -> DiskArray:
         result, session = DiskArray(np.float32, (self.width,)), None
@@ -97,6 +98,7 @@ def assemble(
         b = Builder()
         live = b.to_model([b.input(backbone.output, np.float32, ["batch", width])])
     if settings.tune != "head":
-        projection = new_projection(untrained, settings.hidden, settings.width, settings.seed)
+        size = settings.width or usual_width(width, backbone.has_weights)
+        projection = new_projection(untrained, settings.hidden, size, settings.seed)
     model, names = projected(live, projection)
     return Network(backbone, projection, model, examples, untrained, weights, names)

@@ -73,8 +73,8 @@ def build_step(
     for node in network.graph.node:
         for name in node.output:
             b.name(name)
-    for tensor in network.graph.initializer:
-        b.name(tensor.name)
+    for value in (*network.graph.input, *network.graph.initializer):
+        b.name(value.name)
     slot = _add_window(state, batch, slots)
     (embedding,) = b.include(network)
     for name in rates:

@@ -1,0 +1,22 @@
+"""Exported files."""
+
+import json
+
+import numpy as np
+import onnx
+
+from arctune.convert import export
+from arctune.convert.backbone import identity_model
+from support.training import run_stock
+
+
+def test_large_centres_go_to_an_external_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "LARGEST_BYTES", 0)
+    path, classes = tmp_path / "m.onnx", ['a "quoted" name', "Größe"]
+    centres = np.array([[3, 4], [-1, 0], [0, -2], [4, 3]], "f")
+    export.save_classifier(path, identity_model((2,)), centres, classes, {})
+    assert (tmp_path / "m.onnx.data").stat().st_size == 32
+    embedding, scores = run_stock(path, x=np.array([[0, 5], [0, 0]], "f"))
+    np.testing.assert_allclose(embedding, [[0, 1], [0, 0]])
+    np.testing.assert_allclose(scores, [[0.8, 0.6], [0, 0]], atol=1e-6)
+    assert json.loads(onnx.load(path).metadata_props[0].value) == classes

@@ -1,0 +1,208 @@
+"""`finetune` with a backbone."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import arctune
+from arctune.autodiff import Builder
+from arctune.convert.backbone import open_backbone, read_model
+from arctune.data import make_preprocessor, open_dataset
+from arctune.train.blocks import choose_weights
+from arctune.train.frozen import cut_backbone
+from arctune.train.inputs import Inputs
+from arctune.train.settings import Settings
+from support import training
+from support.training import changed, cnn, run_stock, saved, sentences, stripes, weights
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.onnx"
+
+
+@pytest.fixture
+def encoder(tmp_path):
+    pytest.importorskip("tokenizers")
+    return training.transformer(tmp_path)
+
+
+def named(path, prefix):
+    return {name for name in weights(path) if name.startswith(prefix)}
+
+
+def text_inputs(encoder):
+    data, model = open_dataset(sentences()), read_model(encoder)
+    return Inputs(data, make_preprocessor(model, data, backbone=encoder), model)
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "prefixes"),
+    [
+        ({}, ()),
+        ({"tune": "last"}, ("layer1",)),
+        ({"tune": "last:2"}, ("layer",)),
+        ({"tune": "head", "tune_weights": "*.norm?.gain"}, None),
+        ({"tune": "all", "accumulate": 2}, ("layer", "table")),
+    ],
+    ids=str,
+)
+def test_only_the_chosen_weights_change(encoder, out, settings, prefixes):
+    arctune.finetune(sentences(), out, backbone=encoder, epochs=1, **settings)
+    gains = {f"layer{i}.norm{j}.gain" for i in (0, 1) for j in (1, 2)}
+    assert changed(encoder, out) == (gains if prefixes is None else named(encoder, prefixes))
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_transformer_learns(encoder, out, device, precision):
+    settings = {"tune": "all", "epochs": 8, "backbone_rate": 0.05, "precision": precision}
+    held = sentences(seed=1)
+    report = arctune.finetune(
+        sentences(192), out, backbone=encoder, eval=held, device=device, **settings
+    )
+    assert report.accuracy > 0.95 and report.baselines.nearest_class_mean < 0.85
+    np.testing.assert_array_equal(weights(out)["table"][0], weights(encoder)["table"][0])
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_cnn_learns(tmp_path, out, device, precision):
+    settings = {"tune": "all", "epochs": 10, "backbone_rate": 0.03, "precision": precision}
+    path = saved(cnn(), tmp_path / "cnn.onnx")
+    report = arctune.finetune(
+        stripes(), out, backbone=path, eval=stripes(seed=1), device=device, **settings
+    )
+    assert report.accuracy > 0.95 and report.baselines.nearest_class_mean < 0.85
+
+
+def test_the_frozen_layers_are_not_in_the_step(encoder):
+    backbone = open_backbone(read_model(encoder))
+    chosen = choose_weights(backbone.pooled, Settings(tune="last"))
+    frozen, live = cut_backbone(backbone, chosen, text_inputs(encoder), 16)
+    assert len(frozen.graph.output) == 1
+    assert {v.name for v in live.graph.input} == {"attention_mask", frozen.graph.output[0].name}
+    assert not any(t.name.startswith(("layer0", "table")) for t in live.graph.initializer)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "first"])
+@pytest.mark.parametrize("tune", ["projection", "last"])
+def test_the_embedding_alone_has_the_backbones_interface(encoder, out, pooling, tune):
+    alone = out.with_name("alone.onnx")
+    arctune.finetune(
+        sentences(),
+        out,
+        backbone=encoder,
+        embedding_out=alone,
+        epochs=2,
+        pooling=pooling,
+        tune=tune,
+    )
+    feeds = text_inputs(encoder).feeds(np.arange(9))
+    (tokens,) = run_stock(alone, **feeds)
+    pooled = (
+        tokens[:, 0] if pooling == "first" else (tokens * feeds["attention_mask"][..., None]).sum(1)
+    )
+    for side in ("input", "output"):
+        assert getattr(onnx.load(alone).graph, side) == getattr(onnx.load(encoder).graph, side)
+    np.testing.assert_allclose(unit(pooled), run_stock(out, **feeds)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("hidden", [(), (16,)])
+def test_the_embedding_alone_of_a_feature_map(tmp_path, out, hidden):
+    path, alone = saved(cnn(pooled=False), tmp_path / "cnn.onnx"), tmp_path / "alone.onnx"
+    x, y = stripes()
+    arctune.finetune(
+        (x, y), out, backbone=path, embedding_out=alone, epochs=2, tune="last", hidden=hidden
+    )
+    features, *added = run_stock(alone, image=x)
+    assert features.shape == (len(x), 8, 8, 8)
+    embedding = added[0] if hidden else unit(features.mean((2, 3)))
+    np.testing.assert_allclose(embedding, run_stock(out, image=x)[0], atol=1e-5)
+
+
+def test_external_data_and_a_batch_of_one_give_the_same_model(tmp_path, out):
+    plain = saved(cnn(), tmp_path / "plain.onnx")
+    odd = saved(cnn(batch=1), tmp_path / "odd.onnx", save_as_external_data=True, size_threshold=64)
+    x, y = stripes()
+    scores = []
+    for path in (plain, odd):
+        arctune.finetune((x, y), out, backbone=path, epochs=2, tune="last")
+        scores.append(run_stock(out, image=x)[1])
+    np.testing.assert_allclose(*scores, atol=1e-4)
+
+
+@pytest.mark.parametrize("tune", ["projection", "last"])
+def test_a_batch_size_that_cannot_be_freed(tmp_path, out, tune):
+    b = Builder(cnn(batch=1))
+    model = b.to_model([b.op("ReduceSum", "features", [0])])  # mixes the rows of a larger batch
+    x, y = stripes(12)
+    path = saved(model, tmp_path / "one.onnx")
+    report = arctune.finetune(
+        (x, y), out, backbone=path, eval=(x, y), epochs=2, tune=tune, validation=0.25
+    )
+    predicted = [run_stock(out, image=image[None])[1].argmax() for image in x]
+    assert report.accuracy == np.mean(predicted == y)
+    assert changed(path, out) == named(path, "unit2" if tune == "last" else ())
+
+
+def test_an_int8_frozen_part(encoder, out):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    small = encoder.with_name("int8.onnx")
+    quantization.quantize_dynamic(encoder, small, op_types_to_quantize=["MatMul"])
+    report = arctune.finetune(sentences(), out, backbone=small, eval=sentences(), epochs=30)
+    assert report.accuracy > report.baselines.nearest_class_mean
+    assert "MatMulInteger" in {node.op_type for node in onnx.load(out).graph.node}
+
+
+def test_ops_without_a_rule_are_listed_before_training(tmp_path, out):
+    model = cnn()
+    relu = next(node for node in model.graph.node if node.op_type == "Relu")
+    relu.op_type = "LRN"
+    relu.attribute.append(helper.make_attribute("size", 3))
+    path = saved(model, tmp_path / "cnn.onnx")
+    with pytest.raises(arctune.InputError, match=r"LRN \(1\).* 2,336 of 2,560"):
+        arctune.finetune(stripes(), out, backbone=path, tune="all")
+    arctune.finetune(stripes(), out, backbone=path, tune="last:2", epochs=1)
+    assert changed(path, out) == named(path, "unit")
+
+
+def test_a_trained_model_is_a_backbone_too(encoder, out):
+    again = out.with_name("again.onnx")
+    arctune.finetune(sentences(), out, backbone=encoder, epochs=1)
+    report = arctune.finetune(sentences(), again, backbone=out, epochs=1, tune="all")
+    assert report.facts["embedding"] == "embedding"
+    onnx.checker.check_model(again, full_check=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"embedding": "feature"}, "Close names: features"),
+        ({"tune": "last:4"}, "last 4 blocks of the 3"),
+        ({"tune_weights": "decoder"}, "No weight matches 'decoder'"),
+    ],
+)
+def test_bad_choices_are_named(tmp_path, out, arguments, message):
+    with pytest.raises(arctune.InputError, match=message):
+        arctune.finetune(stripes(), out, backbone=saved(cnn(), tmp_path / "cnn.onnx"), **arguments)
+
+
+def test_bad_backbones_are_named(tmp_path, out):
+    path = tmp_path / "cnn.onnx"
+    saved(cnn(), path, save_as_external_data=True, location="cnn.data")
+    with pytest.raises(arctune.InputError, match="already uses"):
+        arctune.finetune(stripes(), path, backbone=path)
+    with (tmp_path / "cnn.data").open("r+b") as file:
+        file.truncate(2**31)
+    with pytest.raises(arctune.InputError, match="limit is 2 GiB"):
+        arctune.finetune(stripes(), out, backbone=path)
+    (tmp_path / "cnn.data").unlink()
+    with pytest.raises(arctune.InputError, match=r"cnn\.data: No such file"):
+        arctune.finetune(stripes(), out, backbone=path)
+    path.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(arctune.InputError, match="not a whole ONNX model"):
+        arctune.finetune(stripes(), out, backbone=path)

@@ -1,0 +1,136 @@
+"""Interrupted runs, and the checkpoint format."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import arctune
+from arctune.train import checkpoint
+from arctune.train.checkpoint import Checkpoint
+from arctune.train.step import StepRunner
+from support import training
+from support.training import run_stock, sentences
+
+FORMAT_1 = Path(__file__).with_name("checkpoint_format_1.safetensors")
+ROWS = np.arange(40)
+DATA = np.stack([ROWS % 3, ROWS % 5, ROWS % 7], axis=1).astype("f"), ROWS % 3
+SETTINGS = {"epochs": 4, "batch_size": 8, "width": 4, "validation": 0.25, "refit": True}
+SETTINGS |= {"learning_rate": 0.1, "projection_rate": 0.03, "scale": 16, "margin": 0.2}
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.onnx"
+
+
+def interrupt(monkeypatch, after, data, out, **settings):
+    """Presses Ctrl-C during step number `after`. Returns the checkpoint's path."""
+    steps, run = iter(range(1, 10**6)), StepRunner.run
+
+    def counted(self):
+        run(self)
+        if next(steps) == after:
+            signal.raise_signal(signal.SIGINT)
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="--resume"):
+        patch.setattr(StepRunner, "run", counted)
+        arctune.finetune(data, out, **settings)
+    signal.signal(signal.SIGINT, usual)
+    return out.with_name(f"{out.name}.checkpoint")
+
+
+def assert_resumes_exactly(monkeypatch, after, data, out, **settings):
+    expected = arctune.finetune(data, out, **settings)
+    unbroken = out.read_bytes()
+    out.write_bytes(b"old")
+    path = interrupt(monkeypatch, after, data, out, **settings)
+    assert out.read_bytes() == b"old" and Checkpoint.load(path).progress["step"] > 0
+    report = arctune.finetune(data, out, resume=True, **settings)
+    assert out.read_bytes() == unbroken and not path.exists()
+    assert (report.losses, report.history) == (expected.losses, expected.history)
+
+
+@pytest.mark.parametrize("after", [1, 4, 7, 16, 18], ids="step {}".format)
+def test_resuming_gives_the_same_bits(monkeypatch, out, after):
+    assert_resumes_exactly(monkeypatch, after, DATA, out, **SETTINGS)
+
+
+def test_resuming_a_backbone_gives_the_same_bits(monkeypatch, out):
+    pytest.importorskip("tokenizers")
+    settings = {"backbone": training.transformer(out.parent), "tune": "last", "accumulate": 2}
+    settings.update(epochs=2, batch_size=16, validation=0.2, precision="float16")
+    assert_resumes_exactly(monkeypatch, 6, sentences(), out, **settings)
+
+
+def test_resuming_after_a_kill(out):
+    data, path = out.with_name("data.npz"), out.with_name("out.onnx.checkpoint")
+    np.savez(data, x=DATA[0], y=DATA[1])
+    flags = f"finetune --train {data} --out {out} --epochs 40 --batch-size 2 --checkpoint-seconds 0"
+    with subprocess.Popen([sys.executable, "-m", "arctune", *flags.split()]) as process:
+        while not path.exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert 0 < Checkpoint.load(path).progress["step"] < 800
+    arctune.finetune(data, out, epochs=40, batch_size=2, resume=True)
+    resumed = out.read_bytes()
+    arctune.finetune(data, out, epochs=40, batch_size=2)
+    assert resumed == out.read_bytes()
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(monkeypatch, out):
+    path = interrupt(monkeypatch, 3, DATA, out, **SETTINGS)
+    good = path.read_bytes()
+
+    def fill_up(tensors, draft, metadata):
+        draft.write_bytes(good[:100])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(checkpoint, "save_file", fill_up)
+    with pytest.raises(arctune.ArctuneError, match="No space left"):
+        arctune.finetune(DATA, out, resume=True, checkpoint_seconds=0, **SETTINGS)
+    assert path.read_bytes() == good and list(out.parent.iterdir()) == [path]
+
+
+def test_another_run_is_refused(monkeypatch, out):
+    interrupt(monkeypatch, 3, DATA, out, **SETTINGS)
+    for data, change, message in [
+        (DATA, {"epochs": 5}, "epochs was 4 and is now 5"),
+        ((DATA[0] + 1, DATA[1]), {}, "the inputs' checksum"),
+        ((DATA[0], DATA[1][::-1]), {}, "the labels' checksum"),
+    ]:
+        with pytest.raises(arctune.InputError, match=message):
+            arctune.finetune(data, out, resume=True, **SETTINGS | change)
+
+
+def test_damage_is_found(tmp_path):
+    good, path = FORMAT_1.read_bytes(), tmp_path / "bad"
+    flipped = good[:-5] + bytes([good[-5] ^ 1]) + good[-4:]
+    for bad in (b"", good[:50], good[:-1], flipped, good.replace(b'step\\": 7', b'step\\": 6')):
+        path.write_bytes(bad)
+        with pytest.raises(arctune.InputError, match="is damaged"):
+            Checkpoint.load(path)
+    for metadata, message in [({}, "not an arctune"), ({"arctune_checkpoint": "99"}, "Upgrade")]:
+        save_file({"w": np.zeros(1)}, path, metadata or None)
+        with pytest.raises(arctune.InputError, match=message):
+            Checkpoint.load(path)
+
+
+def test_format_1_still_resumes(out):
+    """The fixture is this run, interrupted in step 7. It must never be written again."""
+    path = out.with_name("saved")
+    path.write_bytes(FORMAT_1.read_bytes())
+    saved = Checkpoint.load(path)
+    report = arctune.finetune(DATA, out, checkpoint=path, resume=True, **SETTINGS)
+    assert report.losses[:7] == saved.tensors["losses"].tolist() and len(report.losses) == 16
+    resumed = run_stock(out, x=DATA[0])[1]
+    arctune.finetune(DATA, out, **SETTINGS)
+    np.testing.assert_allclose(resumed, run_stock(out, x=DATA[0])[1], atol=1e-3)
