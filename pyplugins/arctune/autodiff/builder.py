@@ -134,9 +134,7 @@ class Builder:
         known = {name: self._known.info.pop(name) for name in node.output if name}
         shape_nodes, self._shape_nodes = self._shape_nodes, {}
         yield
-        for name, info in known.items():
-            if info.shape is not None:
-                self._known.restore(name, info, unused=set(node.input) - set(self.inputs))
+        self._known.info.update(item for item in known.items() if item[1].shape is not None)
         self._shape_nodes = shape_nodes
         self.nodes.extend(later)
 

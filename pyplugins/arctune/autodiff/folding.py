@@ -1,11 +1,6 @@
-"""Folding frozen BatchNormalization into the filter of the Conv before it, while both train.
-
-The fold is part of the graph, so the sweep differentiates through it. The gradients of scale and
-bias then come from the filter's own, and no pass over the activations is spent on normalization.
-"""
+"""Folding frozen BatchNormalization into the Conv before it, without giving up its weights."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
 
 import onnx
 
@@ -14,21 +9,28 @@ from arctune.autodiff.nodes import attribute, attributes, qualified, reads
 from arctune.autodiff.rules.normalization import inverse_deviation
 
 
-def fold_batch_normalization(
-    b: Builder, nodes: Sequence[onnx.NodeProto], active: Collection[str], kept: Collection[str]
-) -> None:
-    """Folds where the filter trains. The Conv itself stays, for anything that reads it later."""
-    readers = Counter(name for node in b.nodes for name in reads(node))
-    convs = {n.output[0]: n for n in nodes if qualified(n.op_type, n.domain) == "Conv"}
-    for node in nodes:
+def fold_batch_normalization(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Returns a normalized model whose graph scales each such filter, and not its output.
+
+    All weights remain, and train as before. The gradients of scale and bias then come from the
+    filter's own, and neither pass spends any time on normalizing the activations.
+    """
+    if not any(node.op_type == "BatchNormalization" for node in model.graph.node):
+        return model
+    b = Builder(model)
+    outputs = [value.name for value in model.graph.output]
+    readers = Counter([*outputs, *(name for node in b.nodes for name in reads(node))])
+    convs = {n.output[0]: n for n in b.nodes if qualified(n.op_type, n.domain) == "Conv"}
+    for node in list(b.nodes):
         if qualified(node.op_type, node.domain) != "BatchNormalization":
             continue
-        x, *_, mean, variance = node.input
-        frozen = not attribute(node, "training_mode") and mean not in kept and variance not in kept
-        alone = x in convs and readers[x] == 1 and x not in kept
-        if frozen and alone and convs[x].input[1] in active and b.info(convs[x].input[1]).shape:
+        conv = convs.get(node.input[0])
+        if conv is None or attribute(node, "training_mode") or readers[node.input[0]] > 1:
+            continue
+        if b.info(conv.input[1]).shape:
             with b.replacing(node):
-                _fold(b, convs[x], node)
+                _fold(b, conv, node)
+    return b.to_model(outputs, model.graph.name)
 
 
 def _fold(b: Builder, conv: onnx.NodeProto, norm: onnx.NodeProto) -> None:

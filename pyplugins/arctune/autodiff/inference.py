@@ -1,7 +1,7 @@
 """Types, shapes and small integer values, inferred one node at a time."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -82,13 +82,6 @@ class Inference:
                 self.origin.setdefault(size, (name, axis))
             shape.append(size if isinstance(size, str) else int(size))
         self.info[name] = Info(element_type, tuple(shape))
-
-    def restore(self, name: str, info: Info, unused: Container[str]) -> None:
-        """Gives a redefined value its old sizes, and reads from it those that `unused` supplied."""
-        self.info[name] = info
-        for axis, size in enumerate(info.shape or ()):
-            if isinstance(size, str) and self.origin[size][0] in unused:
-                self.origin[size] = (name, axis)
 
     def entries(self, name: str) -> np.ndarray | None:
         """The elements of a small integer tensor, as far as they are known."""

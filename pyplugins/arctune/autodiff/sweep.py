@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 
 from arctune.autodiff.builder import Builder, UnknownShapeError
-from arctune.autodiff.folding import fold_batch_normalization
 from arctune.autodiff.nodes import attribute, qualified, reads
 from arctune.autodiff.registry import RULES, Call, NoRuleError
 from arctune.autodiff.rules.common import FLOAT_TYPES, non_negative, zeros
@@ -93,15 +92,13 @@ def gradients(
 
     `seeds` maps values to their own gradients. `sparse` names the tables (True: all) that get a
     `SparseGradient` if they are only read by Gather on axis 0. `device` picks the formulations
-    that are fastest there; any graph runs on any device. A value on which no seed depends gets
-    zeros. Two gradients may be the same value.
+    that suit it. A value on which no seed depends gets zeros. Two gradients may be the same value.
     """
     for name in wrt:
         if b.info(name).element_type not in FLOAT_TYPES:
             raise InputError(f"'{name}' is {b.dtype(name)}; only floating point has a gradient")
     for name, seed in seeds.items():
         _conform(b, seed, name, "the seed")
-    fold_batch_normalization(b, *active_nodes(b.nodes, seeds, wrt), kept={*seeds, *wrt})
     nodes, active = active_nodes(b.nodes, seeds, wrt)
     tables = _tables(b, nodes, set(wrt if sparse is True else sparse or ()) & set(wrt) - set(seeds))
     terms = {name: [seed] for name, seed in seeds.items()}
