@@ -1,11 +1,9 @@
-import platform
-
 import pytest
 
+from arctune.runtime import _native
 from support.backends import DirectBackend, SessionBackend, instruction_set
 
-_ISAS = ["baseline", "avx2", "avx512"] if platform.machine() == "x86_64" else ["baseline"]
-_DIRECT = [*(f"direct-{isa}" for isa in _ISAS), "direct-cuda"]
+_DIRECT = [*(f"direct-{isa}" for isa in _native.describe()["isas"]), "direct-cuda"]
 _SESSIONS = {
     "ort-cpu": SessionBackend("cpu"),
     "ort-cuda": SessionBackend("cuda"),

@@ -6,14 +6,10 @@ import pytest
 from support import cases
 from support.backends import FLOATS, INDICES
 from support.cases import KERNELS, MARGINS, generator
-from support.compare import assert_outputs, assert_same_bits
+from support.compare import assert_outputs, assert_same_bits, check
 
 each_type = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)
-
-
-def check(backend, case, **settings):
-    assert_outputs(case, backend.run(case, **settings), note=str(settings))
 
 
 @each_kernel

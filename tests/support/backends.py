@@ -11,7 +11,6 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import onnx
-import pytest
 from onnx import helper
 
 import arctune
@@ -267,14 +266,12 @@ class DirectBackend:
 
 @contextlib.contextmanager
 def instruction_set(name):
-    description = _native.describe()
-    if name not in description["isas"]:
-        pytest.skip(f"this processor or build has no {name}")
+    before = _native.describe()["isa"]
     _native.run("select_isa", name.encode())
     try:
         yield
     finally:
-        _native.run("select_isa", description["isa"].encode())
+        _native.run("select_isa", before.encode())
 
 
 @contextlib.contextmanager

@@ -67,3 +67,8 @@ def assert_same_bits(results, expected, what=""):
         assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), what
         bits = f"u{actual.itemsize}"
         np.testing.assert_array_equal(actual.view(bits), wanted.view(bits), err_msg=str(what))
+
+
+def check(backend, case, **settings):
+    """Runs a case and compares it with the reference."""
+    assert_outputs(case, backend.run(case, **settings), note=str(settings or ""))

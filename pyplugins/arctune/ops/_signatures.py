@@ -1,6 +1,5 @@
 """Each op's tensors and attributes, for the code that must work without the native library."""
 
-import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 from arctune.errors import InputError
 
 _FLAGS = {"soft_label", "detach_margin"}
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def typed_attributes(op_type: str, attributes: Mapping[str, Any]) -> dict[str, i
 def check_attribute_values(op_type: str, attributes: Mapping[str, int | float]) -> None:
     """Rejects the values that the kernels reject whatever the tensors are."""
     for name, value in attributes.items():
-        if isinstance(value, float) and not math.isfinite(value):
+        if isinstance(value, float) and not abs(value) <= _LARGEST_FLOAT:
             expected = "a finite number"
         elif name == "epsilon" and value < 0:
             expected = "at least 0"

@@ -77,7 +77,7 @@ def shuffle_batch(b: Body, x: Value, seed: Value) -> list[Value]:
 
 def shuffle_batch_grad(b: Body, dout: Value, shuffle_idx: Value) -> list[Value]:
     rows = _as_rows(b, dout)
-    sources = last_positions(b, shuffle_idx, rows.shape(end=1))
+    sources = last_positions(b, shuffle_idx.to(INT64), rows.shape(end=1))
     zeros = b.ConstantOfShape(b.Concat([1], rows.shape(start=1), axis=0)).to(dout)
     # A row that nothing names has source -1: the row of zeros.
     return [b.Gather(b.Concat(rows, zeros, axis=0), sources).reshape(dout.shape())]

@@ -1,0 +1,109 @@
+"""Building graphs with onnx.helper and with onnxscript."""
+
+import inspect
+import re
+
+import numpy as np
+import pytest
+from onnx import helper
+from onnxscript import FLOAT, INT64, script
+from onnxscript import opset18 as op
+
+import arctune
+from arctune import ops, runtime
+from arctune.ops import reference
+from arctune.ops._signatures import SIGNATURES
+from arctune.script import ops as fused
+from support.cases import generator
+
+
+def attributes(node):
+    return {a.name: helper.get_attribute_value(a) for a in node.attribute}
+
+
+@pytest.mark.parametrize("op_type", SIGNATURES)
+def test_builder_and_reference_follow_the_signature(op_type):
+    signature, name = SIGNATURES[op_type], re.sub(r"(?<=.)([A-Z])", r"_\1", op_type).lower()
+    builder = getattr(ops, name)
+    parameters = inspect.signature(builder).parameters
+    by_letters = {key.replace("_", ""): key for key in parameters}
+    tensors = {by_letters[t.lower()]: t for t in (*signature.inputs, *signature.outputs)}
+    defaults = {key: value for key, value in signature.attributes.items() if key in parameters}
+    assert set(signature.attributes) - set(defaults) <= {
+        "rank",
+        "nranks",
+        "ring_id",
+        "class_offset",
+    }
+    for function in (builder, getattr(reference, name)):
+        assert {k: inspect.signature(function).parameters[k].default for k in defaults} == defaults
+
+    given = {
+        key: 1 - value if value in (0, 1) else value + index + 2
+        for index, (key, value) in enumerate(defaults.items())
+    }
+    node = builder(**tensors, **given, name="n")
+    assert (node.op_type, node.domain, node.name) == (op_type, "ai.arctune", "n")
+    assert (tuple(node.input), tuple(node.output)) == (signature.inputs, signature.outputs)
+    assert {key: attributes(node)[key] for key in given} == pytest.approx(given)
+
+
+def test_attributes_get_their_declared_types():
+    node = ops.margin_cross_entropy_grad("x", "l", "d", dlogits="g", scale=30, detach_margin=True)
+    values = attributes(node)
+    assert (type(values["scale"]), type(values["detach_margin"])) == (float, int)
+    assert values["plugin_namespace"] == b"ai.arctune"
+    assert "plugin_outputs" not in values
+
+
+def test_optional_tensors():
+    outputs = {"param_out": "a", "moment_out": "b", "master_param_out": "c"}
+    node = ops.adagrad("p", "g", "m", "lr", master_param="w", **outputs)
+    assert list(node.input) == ["p", "g", "m", "lr", "", "w"]
+    assert attributes(node)["plugin_outputs"] == 0b111
+    assert list(ops.margin_cross_entropy("x", "l", loss="y").output) == ["y"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "attrs", "message"),
+    [
+        (["x", "l"], {"margin": 0.5}, "unknown attribute 'margin'.*margin1"),
+        (["x", "l"], {"scale": "64"}, "scale: expected a number, got '64'"),
+        (["x", "l"], {"scale": 1e39}, "scale: expected a finite number"),
+        (["x", "l"], {"ignore_index": 2**63}, "ignore_index: expected a 64-bit integer"),
+        (["x"], {}, "Label: expected a tensor"),
+        ("xl", {}, "expected a list of tensor names"),
+    ],
+)
+def test_mistakes_are_reported_as_the_node_is_made(inputs, attrs, message):
+    with pytest.raises(arctune.InputError, match=f"MarginCrossEntropy: {message}"):
+        ops.make_node("MarginCrossEntropy", inputs, ["loss"], **attrs)
+
+
+def test_onnxscript_graph_and_eager_mode():
+    @script()
+    def step(x: FLOAT[3, 4], label: INT64[3], dloss: FLOAT[3]) -> (FLOAT[3, 4], FLOAT[3]):
+        grad, loss = fused.MarginCrossEntropyGrad(x, label, dloss, scale=8, detach_margin=True)
+        new_x, _moment, _master = fused.Adagrad(x, grad, op.Abs(x), 0.5, None, x + x)
+        return fused.Softmax(new_x, axis=0), loss
+
+    x = generator().uniform(-0.9, 0.9, (3, 4)).astype(np.float32)
+    feeds = {"x": x, "label": np.array([1, 0, 3]), "dloss": np.ones(3, np.float32)}
+    grad, loss = reference.margin_cross_entropy_grad(*feeds.values(), scale=8, detach_margin=True)
+    y = reference.softmax(reference.adagrad(x, grad, abs(x), 0.5, None, 2 * x)[0], axis=0)
+
+    model = step.to_model_proto()
+    for results in (
+        runtime.create_session(model).run(None, feeds),
+        runtime.create_session(arctune.make_portable(model), kernels=False).run(None, feeds),
+        step(*feeds.values()),
+    ):
+        np.testing.assert_allclose(results[0], y, rtol=1e-4)
+        np.testing.assert_allclose(results[1], loss, rtol=1e-4)
+
+
+def test_onnxscript_knows_every_op():
+    for op_type, signature in SIGNATURES.items():
+        assert tuple(x.name for x in getattr(fused, op_type).op_schema.inputs) == signature.inputs
+    with pytest.raises(AttributeError, match="no op 'Relu'"):
+        fused.Relu(0)
