@@ -152,9 +152,11 @@ const nvinfer1::PluginFieldCollection* Plugin::getFieldsToSerialize() noexcept {
   return status == 0 ? &collection_ : nullptr;
 }
 
-// The device is set up here, since the first onShapeChange may come during a graph capture.
+// The device is set up here, since the first onShapeChange may come during a graph capture. A
+// failure is left for enqueue to report: builders attach too, and may have no GPU.
 nvinfer1::IPluginV3* Plugin::attachToContext(nvinfer1::IPluginResourceContext*) noexcept {
-  return guarded([] { check(arctune_prepare_cuda()); }) == 0 ? clone() : nullptr;
+  arctune_prepare_cuda();
+  return clone();
 }
 
 int32_t Plugin::onShapeChange(const Desc* inputs, int32_t input_count, const Desc*,

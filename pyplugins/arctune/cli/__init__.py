@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -15,30 +17,46 @@ _COMMANDS = {
     "evaluate": "score a trained model on labelled examples",
     "enroll": "add or remove classes without training again",
     "threshold": "show, calibrate or set the score below which an input is unknown",
+    "build-engine": "build a TensorRT engine from an ONNX model",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = _run(sys.argv[1:] if arguments is None else list(arguments))
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `arctune predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (ArctuneError, OSError) as error:
+        return _fail(str(error))
+    except MemoryError as error:
+        return _fail(f"Out of memory. {error}")
+    except KeyboardInterrupt as interrupt:
+        return _fail(f"Interrupted. {interrupt}", status=130)
+    return status
+
+
+def _run(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="arctune", description="Fine-tune ONNX models where they are deployed."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description)
         if arguments[:1] == [name]:
             module = importlib.import_module(f"arctune.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
-    args = parser.parse_args(arguments)
-    try:
-        return args.run(args) or 0
-    except ArctuneError as error:
-        print(f"arctune: {error}", file=sys.stderr)
-        return 1
-    except MemoryError as error:
-        print(f"arctune: Out of memory. {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt as interrupt:
-        print(f"arctune: Interrupted. {interrupt}".rstrip(), file=sys.stderr)
-        return 130
+            return module.run(command.parse_intermixed_args(arguments[1:])) or 0
+    parser.parse_args(arguments)  # prints the help or the mistake, and exits
+    parser.error("the command must come first")
+
+
+def _fail(message: str, status: int = 1) -> int:
+    from arctune.report import printable
+
+    print("arctune:", "\n".join(map(printable, message.strip().splitlines())), file=sys.stderr)
+    return status

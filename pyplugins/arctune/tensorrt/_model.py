@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 
 from arctune.errors import InputError
 from arctune.ops import DOMAIN
+from arctune.ops._portable import _import_domain, _inline_callers
 from arctune.ops._portable._graphs import all_nodes
 from arctune.tensorrt._fields import mask_of, op_table
 
@@ -31,14 +32,17 @@ def prepare_model(model: Model, *, in_place: bool = False) -> onnx.ModelProto:
     for position in reversed(range(len(result.functions))):
         if result.functions[position].domain == DOMAIN:
             del result.functions[position]
-    for node in arctune_nodes(result):
+    # Within a function, the parser takes our Softmax for its own whatever the attributes say.
+    result = _inline_callers(result)
+    if nodes := arctune_nodes(result):
+        _import_domain(result)
+    for node in nodes:
         _rewrite(node, in_place)
     return result
 
 
 def arctune_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    scopes = (model.graph, *model.functions)
-    return [node for scope in scopes for node in all_nodes(scope.node) if node.domain == DOMAIN]
+    return [node for node in all_nodes(model.graph.node) if node.domain == DOMAIN]
 
 
 def _read(model: Model) -> onnx.ModelProto:

@@ -1,5 +1,6 @@
 """The plugins for a TensorRT that came without headers. Importing this module imports TensorRT."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,6 +50,8 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
     def __init__(self, layer: Layer) -> None:
         for base in Plugin.__bases__:
             base.__init__(self)  # type: ignore[misc]
+        # The binding frees a plugin twice if TensorRT's reference to it is the last one.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self._layer, self._settings = layer, layer.settings
         self.plugin_name = layer.settings.op["name"]
         self.plugin_version = VERSION
@@ -124,13 +127,14 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
             else trt.PluginField(name, np.array([value], np.int64), _FIELDS.INT64)
             for name, value in values.items()
         ]
-        self._collection = trt.PluginFieldCollection(self._fields)
+        # The binding can convert a plain PluginFieldCollection only within a call from Python.
+        self._collection = trt.PluginFieldCollection_(trt.PluginFieldCollection(self._fields))
         return self._collection
 
-    @_reported
     def attach_to_context(self, context: Any) -> "Plugin":
         # The device is set up here, since the first on_shape_change may come during a capture.
-        _native.run("prepare_cuda")
+        # A failure is left for enqueue to report: builders attach too, and may have no GPU.
+        _native.ask("prepare_cuda")
         return self.clone()
 
     def set_tactic(self, tactic: int) -> None:

@@ -4,13 +4,17 @@ Every input of a step graph is a named buffer. An output called `<input>.next` i
 next value, and shares its memory.
 """
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
 import onnx
 
 from arctune import runtime
+from arctune.tensorrt import _executor as tensorrt
+from arctune.errors import SetupError
 
 NEXT = ".next"
 
@@ -32,12 +36,34 @@ def open_executor(
     model: onnx.ModelProto, buffers: Mapping[str, np.ndarray], device: str, capture: bool
 ) -> Executor:
     """Returns the executor for `device`, which takes over the arrays in `buffers`."""
+    try:
+        if str(device).startswith("tensorrt"):
+        return tensorrt.TensorRtExecutor(model, buffers, device, capture, NEXT)
     return OrtExecutor(model, buffers, device, capture)
+    except Exception as error:  # ONNX Runtime's errors have no common base
+        if not capture or "graph capture feature" not in str(error):
+            raise
+        # A backbone with control flow, or with an op that the GPU lacks, still trains.
+        return OrtExecutor(model, buffers, device)
 
 
 def session_device(device: str) -> str:
     """Where the graphs around the step run: the frozen part, validation and the parity check."""
-    return device
+    return tensorrt.session_device(device) if str(device).startswith("tensorrt") else device
+
+
+@contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    """Turns the runtime's failure to allocate into advice."""
+    try:
+        yield
+    except Exception as error:
+        if not re.search("Failed to allocate|out of memory|bad_alloc|ALLOC_FAILED", str(error)):
+            raise
+        raise SetupError(
+            "The device ran out of memory. Lower the batch size (and accumulate batches to make "
+            "up for it), or train fewer blocks; `arctune inspect` shows what each choice takes."
+        ) from error
 
 
 class OrtExecutor:
@@ -53,8 +79,9 @@ class OrtExecutor:
     ) -> None:
         self._kind, _, index = device.partition(":")
         self._index = int(index or 0)
+        self.captured = capture and self._kind == "cuda"
         self.session = runtime.create_session(
-            model, device, cuda_graph=capture and self._kind == "cuda", **session_arguments
+            model, device, cuda_graph=self.captured, **session_arguments
         )
         self._binding = self.session.io_binding()
         self._inputs = {value.name for value in model.graph.input}
@@ -93,7 +120,7 @@ class OrtExecutor:
 
     def _to_device(self, value: np.ndarray) -> Any:
         return runtime.import_onnxruntime().OrtValue.ortvalue_from_numpy(
-            np.require(value, requirements="CW"), self._kind, self._index
+            np.require(value, requirements=["C", "W"]), self._kind, self._index
         )
 
     def _bind(self, name: str, buffer: Any) -> None:
