@@ -206,3 +206,21 @@ def test_bad_backbones_are_named(tmp_path, out):
     path.write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(arctune.InputError, match="not a whole ONNX model"):
         arctune.finetune(stripes(), out, backbone=path)
+
+
+def test_a_classifiers_embedding_is_the_input_of_its_last_layer():
+    b = Builder(cnn())
+    logits = b.op("Add", b.op("MatMul", "features", np.ones((8, 2), "f")), np.ones(2, "f"))
+    probabilities = b.op("Identity", b.op("Reshape", b.op("Softmax", logits), [-1, 2]))
+    assert open_backbone(b.to_model([probabilities])).tensor == "features"
+    assert open_backbone(b.to_model([logits])).tensor == logits
+
+
+def test_a_float16_backbone_trains_through_float32_masters(tmp_path, out):
+    b, start = Builder(), np.eye(12, dtype="f2") + 1
+    product = b.op("MatMul", b.input("x", "f2", ["n", 12]), b.initializer("w", start))
+    path = saved(b.to_model([product]), tmp_path / "half.onnx")
+    # No single update reaches half of float16's spacing at 1.
+    settings = {"tune": "all", "backbone_rate": 2e-4, "batch_size": 8, "epochs": 5}
+    arctune.finetune(training.blobs(), out, backbone=path, **settings)
+    assert weights(out)["w"].dtype == np.float16 and changed(path, out) == {"w"}

@@ -53,6 +53,7 @@ def make_window(steps, soft=False):
 
 def train(step, window, device, capture=True):
     runner = StepRunner(step, device, capture)
+    assert runner.executor.captured == (capture and device == "cuda")
     runner.load(window)
     for _ in window["x"]:
         runner.run()

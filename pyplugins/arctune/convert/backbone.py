@@ -16,7 +16,7 @@ from arctune.errors import InputError
 
 LARGEST_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB
 _EMBEDDING_OUTPUTS = ("embedding", "sentence_embedding", "last_hidden_state", "token_embeddings")
-_AFTER_A_CLASSIFIER = {"Add", "Identity", "LogSoftmax", "Softmax"}
+_AFTER_A_CLASSIFIER = {"Add", "Flatten", "Identity", "LogSoftmax", "Reshape", "Softmax"}
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,6 @@ class Backbone:
     @property
     def has_weights(self) -> bool:
         return bool(self.whole.graph.initializer)
-
-    @property
-    def is_quantised(self) -> bool:
-        return any("Quant" in node.op_type for node in self.pooled.graph.node)
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -127,21 +123,26 @@ def probe(backbone: Backbone, sample: Mapping[str, np.ndarray]) -> np.ndarray:
 
 def classifier_input(model: onnx.ModelProto) -> str | None:
     """The value that enters the model's last matrix product, if that ends the model."""
+    tail = _tail(model)
+    return tail[-1].input[0] if tail and tail[-1].op_type in ("Gemm", "MatMul") else None
+
+
+def _tail(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """From the first output back to the nearest node that is not a bias, softmax or reshape."""
     producers = {name: node for node in model.graph.node for name in node.output}
-    node = producers.get(model.graph.output[0].name)
-    while node is not None and node.op_type in _AFTER_A_CLASSIFIER:
-        node = next((producers[name] for name in node.input if name in producers), None)
-    if node is not None and node.op_type in ("Gemm", "MatMul") and node.input[0] in producers:
-        return node.input[0]
-    return None
+    tail: list[onnx.NodeProto] = []
+    sources = [model.graph.output[0].name]
+    while node := next((producers[name] for name in sources if name in producers), None):
+        tail.append(node)
+        sources = list(node.input) if node.op_type in _AFTER_A_CLASSIFIER else []
+    return tail if tail and tail[-1].input[0] in producers else []
 
 
 def _usual_embedding(model: onnx.ModelProto) -> str:
     outputs = [value.name for value in model.graph.output]
     if known := next((name for name in _EMBEDDING_OUTPUTS if name in outputs), None):
         return known
-    last_ops = {node.op_type for node in model.graph.node[-2:]}
-    classifies = "logits" in outputs[0] or not last_ops.isdisjoint({"Softmax", "LogSoftmax"})
+    classifies = "logits" in outputs[0] or any("Softmax" in node.op_type for node in _tail(model))
     return (classifies and classifier_input(model)) or outputs[0]
 
 
@@ -160,7 +161,7 @@ def _pool(model: onnx.ModelProto, tensor: str, pooling: str) -> Backbone:
     x, rank = b.cast(tensor, np.float32), b.rank(tensor)
     mask = mask_input(model)
     if rank == 3 and pooling == "first":
-        x = b.op("Gather", x, np.int64(0), axis=1)
+        x = b.op("Gather", x, b.const(0, np.int64), axis=1)
     elif rank == 3 and mask and b.rank(mask) == 2:
         present = b.op("Unsqueeze", b.cast(mask, np.float32), [2])
         count = b.op("Max", b.op("ReduceSum", present, [1], keepdims=0), 1.0)

@@ -4,17 +4,19 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from arctune import runtime
 from arctune.convert.running import run_rows
 from arctune.errors import ArctuneError
 
 
-def parity_tolerance(device: str, quantised: bool) -> float:
+def parity_tolerance(backbone: onnx.ModelProto, device: str) -> float:
     """The largest difference allowed in a cosine, or in an element of a unit embedding."""
-    if quantised:
+    if any("Quant" in node.op_type for node in backbone.graph.node):
         return 0.1  # int8 ranges are taken per batch, and the batches differ
-    return 1e-4 if device == "cpu" else 1e-2  # a GPU multiplies float32 with 10 mantissa bits
+    half = any(t.data_type == onnx.TensorProto.FLOAT16 for t in backbone.graph.initializer)
+    return 1e-2 if half or device != "cpu" else 1e-4  # a GPU's products have 10 mantissa bits
 
 
 def check_parity(

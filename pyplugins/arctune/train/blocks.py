@@ -26,8 +26,8 @@ class Block:
     output: str = ""
 
     @property
-    def has_product(self) -> bool:
-        return bool(self.weights) and not (_PRODUCTS | _INTEGER_PRODUCTS).isdisjoint(self.ops)
+    def products(self) -> set[str]:
+        return (_PRODUCTS | _INTEGER_PRODUCTS).intersection(self.ops) if self.weights else set()
 
 
 def sizes(model: onnx.ModelProto) -> dict[str, int]:
@@ -134,13 +134,15 @@ def _shared_by_layers(nodes: list[onnx.NodeProto]) -> set[str]:
 
 
 def _join(stretches: list[Block]) -> list[Block]:
-    """A norm or an activation joins the product before it, and an MLP its attention."""
+    """A norm or an activation joins the product before it, an MLP its attention, a table a table."""
     blocks: list[Block] = []
     after_attention = False
     for stretch in stretches:
-        if not blocks or (stretch.has_product and blocks[-1].has_product and not after_attention):
+        before = blocks[-1].products if blocks else set()
+        both_tables = before == stretch.products == {"Gather"}
+        if not blocks or (before and stretch.products and not (after_attention or both_tables)):
             blocks.append(Block())
-        if stretch.has_product:
+        if stretch.products:
             after_attention = "Softmax" in stretch.ops
         blocks[-1].weights += stretch.weights
         blocks[-1].ops += stretch.ops

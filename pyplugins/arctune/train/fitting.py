@@ -92,7 +92,7 @@ class Fitting:
         count = max(1, min(_PARITY_ROWS, len(inputs.data), MOST_SCORES // len(centres)))
         rows = np.linspace(0, len(inputs.data) - 1, count).astype(np.int64)
         _, best_scores, embeddings = loop.scorer.score(executor, network.examples, rows)
-        tolerance = parity_tolerance(self.device, network.backbone.is_quantised)
+        tolerance = parity_tolerance(network.backbone.pooled, self.device)
 
         backbone, projection = network.trained(weights)
         metadata = {entry.key: entry.value for entry in backbone.whole.metadata_props}

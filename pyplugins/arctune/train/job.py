@@ -17,10 +17,11 @@ from arctune.convert.files import check_writable
 from arctune.data import Dataset, PreprocessOptions, ReadOptions
 from arctune.errors import InputError
 from arctune.report import Epoch, Report
+from arctune.report.accuracy import unseen_class_notes
 from arctune.train.assessment import assess
 from arctune.train.blocks import choose_weights
 from arctune.train.checkpoint import checksum
-from arctune.train.executor import session_device
+from arctune.train.executor import explaining_exhaustion, session_device
 from arctune.train.fitting import Fitting
 from arctune.train.inputs import Inputs
 from arctune.train.loop import Checkpoints, Progress
@@ -78,7 +79,9 @@ def finetune(
         held = reading.open_dataset(eval, kind=data.kind, options=read).like(data)
     weights = choose_weights(opened.pooled, asked)
     chosen, notes = _resolve(asked, data, opened)
-    notes = [*data.notes, *(held.notes if held else ()), *inputs.preprocessor.notes, *notes]
+    notes = [*data.notes, *inputs.preprocessor.notes, *notes]
+    if held is not None:
+        notes += [*held.notes, *unseen_class_notes(held, data.classes)]
 
     checkpoints = Checkpoints(saved_path, checkpoint_seconds, _identity(chosen, inputs, opened))
     state, saved = Progress(), dict[str, np.ndarray]()
@@ -89,9 +92,10 @@ def finetune(
     elif saved_path.exists() and progress:
         print(f"Starting afresh. --resume would go on from {saved_path}.", file=sys.stderr)
 
-    network = assemble(opened, weights, inputs, width, chosen, forward_device, progress)
-    fitting = Fitting(network, chosen, device, checkpoints, progress)
-    loop = fitting.fit(state, saved)
+    with explaining_exhaustion():
+        network = assemble(opened, weights, inputs, width, chosen, forward_device, progress)
+        fitting = Fitting(network, chosen, device, checkpoints, progress)
+        loop = fitting.fit(state, saved)
     parity = fitting.export(loop, out_path, embedding_path)
     if checkpoint:
         loop.save()

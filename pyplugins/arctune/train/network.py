@@ -16,6 +16,7 @@ from arctune.runtime import create_session
 from arctune.train.examples import Examples
 from arctune.train.frozen import cut_backbone
 from arctune.train.inputs import Inputs
+from arctune.train.precision import with_single_weights
 from arctune.train.settings import Settings
 
 
@@ -92,7 +93,7 @@ def assemble(
     cut = cut_backbone(backbone, weights, inputs, width)
     examples = Examples(inputs, cut, device, show_progress)
     untrained = examples.embed(cut.live, device, show_progress)
-    live, projection = cut.live, None
+    live, projection = with_single_weights(cut.live, weights), None
     if not weights:
         examples.keep_only(backbone.output, untrained)
         b = Builder()

@@ -7,9 +7,11 @@ from collections.abc import Collection
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 
 from arctune.autodiff import Builder
 from arctune.autodiff.nodes import reads
+from arctune.convert.graphs import rename
 
 _PRODUCTS = {"Conv", "Gemm", "MatMul"}
 # Safe in float16, so they keep the type that reaches them.
@@ -18,6 +20,30 @@ _FOLLOWERS = {
     *("Identity", "LeakyRelu", "MaxPool", "PRelu", "Relu", "Reshape", "Shape", "Sigmoid"),
     *("Slice", "Split", "Squeeze", "Tanh", "Transpose", "Unsqueeze"),
 }
+
+
+def with_single_weights(model: onnx.ModelProto, weights: Collection[str]) -> onnx.ModelProto:
+    """Gives each of `weights` that has another type a float32 master, under the same name."""
+    others = [
+        tensor
+        for tensor in model.graph.initializer
+        if tensor.name in weights and tensor.data_type != onnx.TensorProto.FLOAT
+    ]
+    if not others:
+        return model
+    rounded = {tensor.name: f"{tensor.name}.rounded" for tensor in others}
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    graph = result.graph
+    rename(graph, rounded)
+    kept = [tensor for tensor in model.graph.initializer if tensor.name not in rounded]
+    del graph.initializer[:]
+    graph.initializer.extend(kept)
+    for tensor in others:
+        name, master = tensor.name, numpy_helper.to_array(tensor).astype(np.float32)
+        graph.initializer.append(numpy_helper.from_array(master, name))
+        graph.node.insert(0, helper.make_node("Cast", [name], [rounded[name]], to=tensor.data_type))
+    return result
 
 
 def with_half_products(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -114,7 +114,8 @@ def _checked(name: str, value: Any, rules: Any) -> Any:
         str: (str, "text"),
         bool: (bool, "True or False"),
     }[rules["kind"]]
-    if not isinstance(value, accepted) or (accepted is Real and not math.isfinite(value)):
+    fits = isinstance(value, accepted)
+    if not fits or (isinstance(value, Real) and not math.isfinite(value)):
         expected = wording
     elif "choices" in rules and value not in rules["choices"]:
         expected = "one of " + ", ".join(rules["choices"])

@@ -69,6 +69,7 @@ def build_step(
     is_static = all(isinstance(size, int) for _, shape in batch.values() for size in shape)
     slots = _count_slots(batch) if is_static else 1
 
+    network = autodiff.fold_batch_normalization(network)
     network = with_half_products(network) if options.half else network
     for node in network.graph.node:
         for name in node.output:

@@ -74,7 +74,7 @@ def squared_norm(b: Builder, gradient: Gradient) -> str:
 
 def adapt_loss_scale(state: State, loss_scale: str, finite: str, last: str | None) -> None:
     b = state.b
-    change = b.op("Where", finite, np.float32(_LOSS_SCALE_GROWTH), np.float32(0.5))
+    change = b.op("Where", finite, b.const(_LOSS_SCALE_GROWTH, np.float32), 0.5)
     if last:
         change = b.op("Where", last, change, 1.0)
     changed = b.op("Min", b.op("Mul", loss_scale, change), _LARGEST_LOSS_SCALE)
