@@ -36,10 +36,10 @@ def open_executor(
     model: onnx.ModelProto, buffers: Mapping[str, np.ndarray], device: str, capture: bool
 ) -> Executor:
     """Returns the executor for `device`, which takes over the arrays in `buffers`."""
-    try:
-        if str(device).startswith("tensorrt"):
+    if str(device).startswith("tensorrt"):
         return tensorrt.TensorRtExecutor(model, buffers, device, capture, NEXT)
-    return OrtExecutor(model, buffers, device, capture)
+    try:
+        return OrtExecutor(model, buffers, device, capture)
     except Exception as error:  # ONNX Runtime's errors have no common base
         if not capture or "graph capture feature" not in str(error):
             raise
