@@ -134,7 +134,7 @@ def _shared_by_layers(nodes: list[onnx.NodeProto]) -> set[str]:
 
 
 def _join(stretches: list[Block]) -> list[Block]:
-    """A norm or an activation joins the product before it, an MLP its attention, a table a table."""
+    """A norm joins the product before it, an MLP its attention, and a table the table before."""
     blocks: list[Block] = []
     after_attention = False
     for stretch in stretches:

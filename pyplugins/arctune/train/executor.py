@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 
 from arctune import runtime
-from arctune.tensorrt import _executor as tensorrt
 from arctune.errors import SetupError
+from arctune.tensorrt import _executor as tensorrt
 
 NEXT = ".next"
 
