@@ -133,3 +133,7 @@ def test_thread_count_does_not_change_the_bits(direct, kernel):
     for shape in [(200, 301), (2, 50001)]:
         case = KERNELS[kernel](generator(kernel), shape, np.float32)
         assert_same_bits(direct.run(case, threads=5), direct.run(case, threads=1), case)
+
+
+def test_sort_of_many_tiles_and_three_digits(direct):
+    check(direct, cases.sparse_adagrad(generator(), (70000,), np.float32, count=270000))
