@@ -1,0 +1,59 @@
+import pytest
+
+from arctune import ArctuneError, SetupError, library_path, tensorrt
+from arctune.tensorrt._module import import_tensorrt, release
+from arctune.tensorrt._registry import unregister
+from support.backends import parse_model
+
+
+@pytest.fixture(scope="session")
+def trt():
+    try:
+        return import_tensorrt()
+    except SetupError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def plugin_library():
+    try:
+        return library_path("tensorrt")
+    except SetupError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def builder(trt):
+    """Skips unless TensorRT can build here."""
+    try:
+        return tensorrt.build_engine(parse_model("g (float[2] x) => (float[2] y) {y = Neg(x)}"))
+    except SetupError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def engines(trt, builder):
+    """Skips unless TensorRT can run an engine of its own layers on this GPU."""
+    try:
+        tensorrt.Runner(builder).run({"x": [1.0, 2.0]})
+    except ArctuneError as error:
+        pytest.skip(f"{release(trt)} runs no engine here: {error}")
+
+
+@pytest.fixture
+def use_adapter(trt, request):
+    """A function that registers one adapter in place of the other."""
+
+    def use(name):
+        if name == "cpp":
+            request.getfixturevalue("plugin_library")
+        unregister()
+        return tensorrt.register(name)
+
+    yield use
+    unregister()
+
+
+@pytest.fixture(params=["cpp", "python"])
+def adapter(use_adapter, request):
+    return use_adapter(request.param)

@@ -1,0 +1,56 @@
+"""Nodes of every op and type, and the fields that they give a plugin."""
+
+from functools import partial
+
+import numpy as np
+
+from arctune.tensorrt import prepare_model
+from support import cases
+from support.backends import BFLOAT16, INDICES, Case
+
+FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BFLOAT16]
+
+
+def _seedless(rng, shape, dtype):
+    x = cases.shuffle(rng, shape, dtype).inputs[0]
+    return Case("ShuffleBatch", [x], {"startup_seed": -(2**40) - 5})
+
+
+MAKERS = cases.KERNELS | {
+    "softmax_first_axis": partial(cases.softmax, axis=0),
+    "margin_grad_only": partial(cases.margin_grad, outputs=1, **cases.MARGINS["combined"]),
+    "shuffle_seedless": _seedless,
+    "adagrad_gap": partial(cases.adagrad, master=True),
+    "sparse_gap": partial(cases.sparse_adagrad, master=True),
+}
+
+
+def types_of(kind):
+    return FLOATS + INDICES if kind.startswith("shuffle") else FLOATS
+
+
+def make_case(kind, shape, dtype=np.float32):
+    return MAKERS[kind](cases.generator(kind, shape), shape, np.dtype(dtype))
+
+
+def node_fields(case, in_place=False):
+    """The node's attributes, in the types that TensorRT's parser hands to a creator."""
+    (node,) = prepare_model(case.model(), in_place=in_place).graph.node
+    fields = {}
+    for attribute in node.attribute:
+        if attribute.type == attribute.FLOAT:
+            fields[attribute.name] = np.array([attribute.f], np.float32)
+        elif attribute.type == attribute.INT:
+            fields[attribute.name] = np.array([attribute.i], np.int32)
+        elif attribute.name != "plugin_namespace":
+            fields[attribute.name] = np.frombuffer(attribute.s + b"\0", np.int8)
+    return fields
+
+
+def profile_of(*calls):
+    """Shapes for `build_engine` that span these calls; the first is the usual one."""
+    profile = {}
+    for name, usual in calls[0].feeds.items():
+        shapes = np.array([call.feeds[name].shape for call in calls], np.int64)
+        profile[name] = (shapes.min(0).tolist(), usual.shape, shapes.max(0).tolist())
+    return profile

@@ -1,0 +1,184 @@
+"""Engines built by a real TensorRT. TensorRT-RTX does that without a GPU."""
+
+import numpy as np
+import onnx
+import pytest
+
+import arctune
+from arctune import InputError, tensorrt
+from arctune.convert.export import save_classifier
+from arctune.ops import DOMAIN
+from arctune.tensorrt._executor import build_step_engine
+from arctune.tensorrt._module import logger
+from arctune.train.head import Head
+from support.backends import Case, parse_model
+from train.test_step import ARCFACE, CLASSES, make_step
+from trt.nodes import MAKERS, make_case, profile_of, types_of
+
+pytestmark = pytest.mark.usefixtures("builder")
+
+SOFTMAX = "g (float[batch, 8] x) => (float[batch, 8] y) {y = ai.arctune.Softmax(x)}"
+
+
+def plugins_of(network):
+    """The name of each of our plugins in a network."""
+    trt, names = tensorrt._module.import_tensorrt(), []
+    for layer in map(network.get_layer, range(network.num_layers)):
+        if layer.type == trt.LayerType.PLUGIN_V3:
+            layer.__class__ = trt.IPluginV3Layer
+            core = layer.plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
+            assert core.plugin_namespace == DOMAIN
+            names.append(core.plugin_name)
+    return names
+
+
+def build(model, shapes=None, **options):
+    """Returns the engine, its plugins, and the shape and type of each output."""
+    seen = []
+
+    def inspect(network, config):
+        outputs = map(network.get_output, range(network.num_outputs))
+        seen.extend([plugins_of(network), [(tuple(y.shape), y.dtype.name) for y in outputs]])
+
+    engine = tensorrt.build_engine(model, shapes, configure=inspect, **options)
+    # The layers outlived the optimiser, since the engine holds their fields.
+    assert engine.count(b"plugin_format") >= len(seen[0])
+    return engine, *seen
+
+
+def layouts(case):
+    names = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16"}
+    return [(shape, names.get(t.name, t.name.upper())) for shape, t in case.output_layouts()]
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_every_op_and_type_builds(adapter, kind):
+    for dtype in types_of(kind):
+        case, larger = (make_case(kind, shape, dtype) for shape in [(5, 33), (64, 1000)])
+        for convert in (lambda model: model, arctune.make_portable):
+            _, plugins, outputs = build(convert(case.model(static=True)))
+            assert (plugins, outputs) == ([case.op], layouts(case))
+            _, plugins, outputs = build(convert(case.model()), profile_of(case, larger))
+            assert plugins == [case.op]
+            assert [kind for _, kind in outputs] == [kind for _, kind in layouts(case)]
+
+
+@pytest.mark.parametrize("kind", ["margin_grad", "hard", "shuffle", "adagrad"])
+@pytest.mark.parametrize("shape", [(7,), (2, 3, 4, 5), (0, 4)])
+def test_other_ranks_and_empty_batches_build(adapter, kind, shape):
+    case = make_case(kind, shape)
+    assert build(case.model(static=True))[1:] == ([case.op], layouts(case))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in MAKERS if not kind.endswith("_gap")])
+def test_the_parser_takes_nodes_as_they_are_made(adapter, trt, kind):
+    """What trtexec and ONNX Runtime's provider do: no `prepare_model`."""
+    case = make_case(kind, (5, 33))
+    builder = trt.Builder(logger())
+    network = builder.create_network(tensorrt._build._strongly_typed(trt))
+    parser = trt.OnnxParser(network, logger())
+    assert parser.parse(case.model(static=True).SerializeToString())
+    assert plugins_of(network) == [case.op]
+    assert builder.build_serialized_network(network, builder.create_builder_config())
+
+
+@pytest.mark.parametrize("kind", ["adagrad", "adagrad_gap", "sparse", "sparse_master"])
+def test_updates_build_in_place(adapter, kind):
+    case = make_case(kind, (5, 33), np.float16)
+    assert build(case.model(static=True), in_place=True)[1] == [case.op]
+
+
+def test_a_64_bit_attribute_reaches_the_engine(adapter):
+    case = make_case("shuffle_seedless", (5, 3))
+    assert np.int64(case.attrs["startup_seed"]).tobytes() in build(case.model(static=True))[0]
+
+
+def test_an_int64_output_feeds_an_int64_add(adapter):
+    model = parse_model("""g (float[4, 3] x, int64[4] k) => (int64[4] y) {
+        out, order, seed = ai.arctune.ShuffleBatch(x)
+        y = Add(order, k)}""")
+    assert build(model)[1:] == (["ShuffleBatch"], [((4,), "INT64")])
+
+
+def test_nodes_in_functions_and_branches_are_plugins_too(adapter):
+    model = parse_model("""g (float[4, 3] x, bool c) => (float[4, 3] y) {
+        y = If(c) <then_branch = a () => (float[4, 3] p) {p = local.F(x)},
+                   else_branch = b () => (float[4, 3] q) {q = ai.arctune.Softmax<axis = 0>(x)}>}
+        <domain: "local", opset_import: ["ai.arctune": 1]>
+        F (u) => (v) {v = ai.arctune.Softmax(u)}""")
+    assert build(model)[1] == ["Softmax", "Softmax"]
+
+
+@pytest.mark.parametrize(
+    ("head", "options"),
+    [
+        (ARCFACE, {}),
+        (ARCFACE, {"half": True, "clip": 1.0}),
+        (ARCFACE, {"accumulate": True, "sub_centres": 2}),
+        (Head(CLASSES, 8.0, soft_labels=True), {}),
+    ],
+    ids=["plain", "half", "accumulated", "soft"],
+)
+def test_a_training_step_builds(adapter, head, options):
+    model = make_step(head, device="tensorrt", **options).model
+    ours = sorted(node.op_type for node in model.graph.node if node.domain == DOMAIN)
+    assert any("Adagrad" in op for op in ours)
+    assert sorted(build(model)[1]) == ours
+
+
+def test_a_step_of_varying_shape_says_what_to_do():
+    with pytest.raises(InputError, match="use --device cuda"):
+        build_step_engine(parse_model(SOFTMAX))
+
+
+def test_an_exported_model_builds_with_no_plugin(tmp_path):
+    embedder = parse_model("g (float[n, 6] x) => (float[n, 6] y) {y = Tanh(x)}")
+    del embedder.opset_import[1:]
+    centres = np.random.default_rng(0).standard_normal((3, 6)).astype("f")
+    save_classifier(tmp_path / "model.onnx", embedder, centres, list("abc"), {})
+    _, plugins, outputs = build(tmp_path / "model.onnx", {"batch": (1, 8, 64)})
+    assert (plugins, outputs) == ([], [((-1, 6), "FLOAT"), ((-1, 3), "FLOAT")])
+
+
+def test_weights_in_external_files_are_found(tmp_path):
+    model = parse_model("g (float[2, 64] x) => (float[2, 64] y) {y = Mul(x, w)}")
+    weights = np.random.default_rng(0).standard_normal((2, 64)).astype("f")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    assert weights.tobytes() in tensorrt.build_engine(tmp_path / "m.onnx")
+
+
+def test_several_profiles(adapter):
+    counts = []
+    tensorrt.build_engine(
+        parse_model(SOFTMAX),
+        [{"batch": 1}, {"x": [(2, 8), (16, 8), (64, 8)]}],
+        configure=lambda network, config: counts.append(config.num_optimization_profiles),
+    )
+    assert counts == [2]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "attrs", "message"),
+    [
+        ([np.zeros((4, 3), "i4"), np.zeros(4, "i8")], {}, "X: expected float32"),
+        ([np.zeros((4, 3), "f"), np.zeros(4, "?")], {}, "Label: expected float32, float16, bf"),
+        ([np.zeros((4, 3), "f"), np.zeros(5, "i8")], {}, r"Label: expected shape \[4\]"),
+        ([np.zeros((), "f"), np.zeros((), "i8")], {}, "X: expected rank 1 or more"),
+        ([np.zeros((4, 3), "f"), np.zeros(4, "i8")], {"soft_label": 1}, "Label: expected float32"),
+    ],
+)
+def test_a_bad_node_is_explained(adapter, inputs, attrs, message):
+    with pytest.raises(InputError, match=f"CrossEntropy: {message}"):
+        tensorrt.build_engine(Case("CrossEntropy", inputs, attrs).model(static=True))
+
+
+def test_an_unknown_op_is_explained():
+    with pytest.raises(InputError, match=r"(?s)cannot parse.*Mystery"):
+        tensorrt.build_engine(parse_model("g (float[2] x) => (float[2] y) {y = local.Mystery(x)}"))
+
+
+def test_an_input_that_decides_a_shape_is_explained():
+    model = parse_model("g (float[4] x, int64[2] s) => (float[a, b] y) {y = Reshape(x, s)}")
+    with pytest.raises(InputError, match="'s' decide a shape"):
+        tensorrt.build_engine(model)
