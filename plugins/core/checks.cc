@@ -10,6 +10,8 @@ std::string unmet_type(Accepts accepts, DType type, DType data) {
   switch (accepts) {
     case Accepts::kFloat:
       return is_float(type) ? "" : "float32, float64, float16 or bfloat16";
+    case Accepts::kFloat32:
+      return type == DType::kFloat32 ? "" : "float32";
     case Accepts::kFloatOrIndex:
       if (is_float(type) || is_index(type)) return "";
       return "float32, float64, float16, bfloat16, int32 or int64";

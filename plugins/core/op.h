@@ -17,7 +17,7 @@ namespace cuda {
 struct Context;
 }
 
-constexpr int kMaxInputs = 8;
+constexpr int kMaxInputs = 10;
 constexpr int kMaxOutputs = 4;
 constexpr int kMaxAttributes = 12;
 
@@ -35,7 +35,16 @@ struct Call {
 };
 
 // What an input may hold. "Data" is the type of input 0.
-enum class Accepts { kFloat, kFloatOrIndex, kData, kAccumulator, kIndex, kInt64, kDataOrIndex };
+enum class Accepts {
+  kFloat,
+  kFloat32,
+  kFloatOrIndex,
+  kData,
+  kAccumulator,
+  kIndex,
+  kInt64,
+  kDataOrIndex
+};
 
 enum Presence { kRequired, kOptional };
 
