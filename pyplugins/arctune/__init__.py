@@ -8,10 +8,12 @@ from arctune.ops import make_portable
 from arctune.runtime import call, library_path, register
 
 if TYPE_CHECKING:
+    from arctune.inference import Classifier
     from arctune.train.job import finetune
 
 __all__ = [
     "ArctuneError",
+    "Classifier",
     "InputError",
     "SetupError",
     "call",
@@ -29,4 +31,8 @@ def __getattr__(name: str) -> Any:
         from arctune.train.job import finetune
 
         return finetune
+    if name == "Classifier":
+        from arctune.inference import Classifier
+
+        return Classifier
     raise AttributeError(f"module 'arctune' has no attribute {name!r}")

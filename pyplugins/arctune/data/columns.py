@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from arctune.data.labels import clean_name, listed, shown
@@ -36,7 +37,7 @@ ID_NAMES = _tiers("id index idx row rowid unnamed0 uuid")
 
 def column_key(name: str) -> str:
     """Drop what people vary in a header: case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", clean_name(name).casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def is_named(name: str, tiers: Sequence[frozenset[str]]) -> bool:

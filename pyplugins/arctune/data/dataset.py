@@ -92,6 +92,16 @@ class Dataset:
             _read_soft=None if read_soft is None else lambda rows: read_soft(kept[rows]),
         )
 
+    def _without_empty_classes(self) -> Dataset:
+        """Drop the classes that have no rows, as after `subset`. Soft labels keep them all."""
+        if self.labels is None or self.has_soft_labels:
+            return self
+        used = np.bincount(self.labels, minlength=len(self.classes)) > 0
+        if used.all():
+            return self
+        classes = [self.classes[number] for number in np.flatnonzero(used).tolist()]
+        return replace(self, classes=classes, labels=(used.cumsum() - 1)[self.labels])
+
     def with_classes(self, classes: Sequence[str]) -> Dataset:
         """Renumber the labels to match another list of classes, by name.
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
@@ -19,13 +20,16 @@ from arctune.data.limits import MAX_IMAGE_SIDE
 from arctune.data.model_inputs import ModelInput, only_input
 from arctune.data.options import PreprocessOptions
 from arctune.data.preprocessor import Preprocessor
+from arctune.data.repeat_cache import RepeatCache
+from arctune.data.storage import row_indices
 from arctune.errors import InputError
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _USUAL_SIDE = 224
 # In the order of Pillow's numbers, which Hugging Face's settings use.
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
-_MAX_THREADS = 8
+_MAX_THREADS = 16
+_PART_VALUES = 2**17  # what one thread prepares at a time
 
 
 @dataclass
@@ -51,6 +55,7 @@ class ImagePreprocessor(Preprocessor):
     std: Sequence[float]
 
     def __post_init__(self) -> None:
+        self._caches: WeakKeyDictionary[Dataset, RepeatCache] = WeakKeyDictionary()
         count = 1 if self.channels == "grey" else 3
         checks = (
             (self.channels in ("rgb", "bgr", "grey"), "--image-channels must be rgb, bgr or grey"),
@@ -87,6 +92,7 @@ class ImagePreprocessor(Preprocessor):
         """Options come first, then the model's own shape and record, then the files beside it."""
         value = only_input(model, "images")
         layout, count, fixed = image_layout(value)
+        known: dict[str, Any]
         if isinstance(recorded, ImagePreprocessor):
             known = asdict(recorded) | {"size": (recorded.height, recorded.width)}
         else:
@@ -159,20 +165,28 @@ class ImagePreprocessor(Preprocessor):
         return pixels[..., ::-1] if self.channels == "bgr" else pixels
 
     def _feeds(self, data: Dataset, rows: Rows, length: int | None) -> dict[str, np.ndarray]:
-        paths, count = data.inputs(rows), 1 if self.channels == "grey" else 3
-        first = self.layout == "NCHW"
-        shape = (count, self.height, self.width) if first else (self.height, self.width, count)
-        batch = np.empty((len(paths), *shape), self.dtype)
-        mean, std = (np.array(values, np.float32) for values in (self.mean, self.std))
+        indices, count = row_indices(rows, len(data)), 1 if self.channels == "grey" else 3
+        shape, first = (self.height, self.width, count), self.layout == "NCHW"
+        if data not in self._caches:
+            self._caches[data] = RepeatCache(len(data), np.uint8, shape)
+        cache = self._caches[data]
+        batch = np.empty((len(indices), *(np.roll(shape, 1) if first else shape)), self.dtype)
+        axes = (-1, 1, 1) if first else (-1,)
+        mean, std = (np.array(v, np.float32).reshape(axes) for v in (self.mean, self.std))
 
-        def fill(row: int) -> None:
-            values = self._pixels(paths[row])
-            if batch.dtype.kind not in "iu":
-                values = (values / np.float32(255) - mean) / std
-            batch[row] = values.transpose(2, 0, 1) if first else values
+        def decode(chosen: np.ndarray) -> np.ndarray:
+            return np.stack([self._pixels(path) for path in data.inputs(chosen)])
 
+        def fill(part: slice) -> None:
+            values = cache.get(indices[part], decode)
+            values = np.ascontiguousarray(values.transpose(0, 3, 1, 2)) if first else values
+            integers = batch.dtype.kind in "iu"
+            batch[part] = values if integers else (values / np.float32(255) - mean) / std
+
+        step = max(1, _PART_VALUES // math.prod(shape))
+        parts = [slice(start, start + step) for start in range(0, len(indices), step)]
         with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
-            list(pool.map(fill, range(len(paths))))
+            list((pool.map if len(parts) > 1 else map)(fill, parts))
         return {self.input: batch}
 
     def _description(self) -> dict[str, Any]:

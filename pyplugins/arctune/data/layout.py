@@ -11,7 +11,7 @@ from arctune.data import columns
 from arctune.data.dataset import Kind
 from arctune.data.images import IMAGE_SUFFIXES
 from arctune.data.labels import listed, shown
-from arctune.data.numbers import is_number, mostly_numbers
+from arctune.data.numbers import is_number, meant_as_numbers
 from arctune.data.options import ReadOptions
 from arctune.data.table import Table
 from arctune.errors import InputError
@@ -35,8 +35,7 @@ def vector_items(cell: Any) -> list[Any] | None:
 
 
 def _is_vector(cell: Any) -> bool:
-    items = vector_items(cell)
-    return bool(items and is_number(str(items[0])))
+    return any(is_number(str(item)) for item in (vector_items(cell) or ())[:9])
 
 
 def _is_image(cell: Any) -> bool:
@@ -71,7 +70,7 @@ class _Finder:
         return [i for i, cells in samples.items() if 2 * sum(map(test, cells)) > len(cells)]
 
     def numeric(self) -> list[int]:
-        return [i for i in self.free if mostly_numbers(self.table.column(i))]
+        return [i for i in self.free if meant_as_numbers(self.table.column(i))]
 
     def is_id(self, index: int) -> bool:
         name = self.table.names[index]

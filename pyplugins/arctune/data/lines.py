@@ -18,7 +18,8 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
+# Bytes that did not decode, or UTF-16 with no mark, in which every other byte is zero.
+_NOT_TEXT = re.compile("[\udc80-\udcff]|[^\0]\0[^\0]\0[^\0]")
 _BEYOND_ASCII = re.compile("[\x80-\udc7f\udd00-\U0010ffff]")
 FALLBACK_ENCODING = "cp1252"
 
@@ -61,10 +62,10 @@ def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
                         f"{path}, line {number} is past the limit of "
                         f"{MAX_LINE_CHARACTERS:,} characters"
                     )
-                if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+                if ("\0" in line or not line.isascii()) and _NOT_TEXT.search(line):
                     raise UnicodeError
-                # Files that were joined keep their marks, and DOS ends a file with Ctrl-Z.
-                yield number, line.lstrip("\ufeff\x1a")
+                # Joined files keep their marks, DOS ends with Ctrl-Z, and databases pad with zeros.
+                yield number, line.lstrip("\ufeff\x1a").replace("\0", "")
         except UnicodeError:
             raise InputError(
                 f"{path}, line {max(number, 1)} is not {encoding} text. Save the file as UTF-8, "

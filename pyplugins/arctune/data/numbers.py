@@ -12,6 +12,7 @@ from arctune.data.labels import shown
 from arctune.errors import InputError
 
 _SPELLINGS = {"true": "1", "false": "0"}
+_DECORATION = re.compile(r"^\W{1,4}|\W{1,4}$")
 _MINUS = {0x2212: "-"}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -29,6 +30,13 @@ def is_number(cell: Any) -> bool:
     return isinstance(cell, str) and (
         any(pattern.fullmatch(cell) for pattern in _PATTERNS.values()) or cell.lower() in _SPELLINGS
     )
+
+
+def meant_as_numbers(cells: Sequence[Any]) -> bool:
+    """Whether a column is a feature, so that a cell such as `n/a` or `(3)` in it is an error."""
+    some = cells[:: len(cells) // 50 + 1]
+    bare = (_DECORATION.sub("", cell) if isinstance(cell, str) else None for cell in some)
+    return 5 * sum(map(is_number, bare)) > len(some)
 
 
 def mostly_numbers(cells: Sequence[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
@@ -34,7 +35,7 @@ _UNREAD_FORMATS = {
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth", ".joblib"), _PICKLE),
     **dict.fromkeys((".parquet", ".arrow", ".feather"), "a binary table; save it as JSON Lines"),
 }
-_CASE_CHECK_CLASSES = 100_000
+_LOOKALIKE_CLASSES = 100_000
 
 
 def open_dataset(
@@ -57,13 +58,13 @@ def open_dataset(
         InputError: The data is missing, damaged or ambiguous. The message names the row.
     """
     if isinstance(source, Dataset):
-        data = source
+        data = source._without_empty_classes()
     elif isinstance(source, str | PathLike):
         try:
             data = _read_path(Path(source).expanduser(), kind, labelled, options or ReadOptions())
         except OSError as error:
             raise InputError(f"cannot read {error.filename or source}: {error.strerror}") from error
-        data = replace(data, notes=(*data.notes, *_case_notes(data)))
+        data = replace(data, notes=(*data.notes, *_lookalike_notes(data)))
     else:
         data = _from_memory(source, kind, labelled)
     if kind not in (None, data.kind):
@@ -170,11 +171,12 @@ def _from_memory(source: Any, kind: Kind | None, labelled: bool) -> Dataset:
     return arrays.with_labels(data, arrays.as_array(y, "y")) if labelled and y is not None else data
 
 
-def _case_notes(data: Dataset) -> list[str]:
+def _lookalike_notes(data: Dataset) -> list[str]:
     spellings: dict[str, str] = {}
-    for name in data.classes[:_CASE_CHECK_CLASSES]:
-        other = spellings.setdefault(name.casefold(), name)
+    for name in data.classes[:_LOOKALIKE_CLASSES]:
+        key = unicodedata.normalize("NFKC", name).casefold().rstrip(".").replace("_", " ")
+        other = spellings.setdefault(key, name)
         if other != name:
             pair = f"{shown(other)} and {shown(name)}"
-            return [f"{data.source}: classes that differ only in case are kept apart: {pair}."]
+            return [f"{data.source}: classes that look alike are kept apart: {pair}."]
     return []

@@ -29,7 +29,7 @@ def checked_text(cell: Any, allow_empty: bool) -> str:
     if not cell and not allow_empty:
         raise InputError("the text is empty")
     # JSON can spell half of a surrogate pair, which no tokenizer accepts.
-    return cell if cell.isascii() else cell.encode("utf-8", "replace").decode()
+    return cell if cell.isascii() else cell.encode("utf-8", "replace").decode().replace("\xa0", " ")
 
 
 def label_of(cell: Any) -> str:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from arctune.data.dataset import Dataset
+from arctune.data.labels import listed
 from arctune.report.similarity import BLOCK_ROWS, Embeddings, class_means, nearest
 
 _CONFUSIONS = 10
@@ -116,3 +118,9 @@ def baselines(
     return Baselines(
         accuracy(means, present), accuracy(train_embeddings, train_labels), len(rows), sampled
     )
+
+
+def unseen_class_notes(data: Dataset, classes: Sequence[str]) -> list[str]:
+    """Name the classes of `data.with_classes(classes)` that are new, in case they are misspelt."""
+    unseen = data.classes[len(classes) :]
+    return [f"{data.source} has classes that the model lacks: {listed(unseen, 5)}."] * bool(unseen)

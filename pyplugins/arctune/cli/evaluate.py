@@ -1,0 +1,26 @@
+"""`arctune evaluate`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+
+from arctune.cli import data_flags, model_flags
+from arctune.convert.files import replacing
+from arctune.train.job import check_destinations
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model_flags.add_model_flags(parser, "labelled examples; new classes may occur", required=True)
+    parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a web page")
+
+
+def run(args: argparse.Namespace) -> None:
+    check_destinations([args.report], [args.model, args.data])
+    model = model_flags.open_model(args)
+    report = model.evaluate(model.open(args.data, read=data_flags.read_options(args)))
+    print(json.dumps(report.to_dict()) if args.json else report.to_text())
+    if args.report:
+        with replacing(args.report) as draft:
+            draft.write_text(report.to_html(), encoding="ascii")

@@ -1,0 +1,37 @@
+"""What the commands that use a trained model share."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from arctune.cli import data_flags
+from arctune.data import Dataset
+from arctune.inference import Classifier
+from arctune.report import printable
+
+
+def add_model_flags(parser: argparse.ArgumentParser, data: str, required: bool = False) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL.onnx", help="written by `arctune finetune`")
+    add("data", nargs=None if required else "?", metavar="DATA", help=data)
+    add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
+    add("--json", action="store_true", help="print JSON")
+    add("--quiet", action="store_true", help="show no progress bars")
+    data_flags.add_data_flags(parser)
+
+
+def open_model(args: argparse.Namespace) -> Classifier:
+    return Classifier(args.model, args.device, progress=not args.quiet)
+
+
+def open_data(
+    args: argparse.Namespace, model: Classifier, labelled: bool = True, source: Any = None
+) -> Dataset:
+    """Open DATA, and tell the user on standard error what was guessed or skipped."""
+    data = model.open(source or args.data, labelled=labelled, read=data_flags.read_options(args))
+    for note in data.notes:
+        print(f"arctune: {printable(note)}", file=sys.stderr)
+    return data
