@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.24)
 project(arctune LANGUAGES CXX)
 
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "arctune builds on Linux only, not on ${CMAKE_SYSTEM_NAME}")
+endif()
+
 option(ARCTUNE_WERROR "Treat compiler warnings as errors" OFF)
 option(ARCTUNE_SANITIZE "Build the host code with AddressSanitizer and UBSan" OFF)
 option(ARCTUNE_NATIVE_TESTS "Build the programs in tests/native" OFF)
@@ -51,9 +55,7 @@ include(cmake/cuda.cmake)
 install(TARGETS arctune LIBRARY DESTINATION arctune/lib)
 install(FILES plugins/core/arctune.h DESTINATION arctune/include)
 
-if(EXISTS ${PROJECT_SOURCE_DIR}/plugins/tensorrt/CMakeLists.txt)
-  add_subdirectory(plugins/tensorrt)
-endif()
+add_subdirectory(plugins/tensorrt)
 
 if(ARCTUNE_NATIVE_TESTS)
   enable_testing()

@@ -1,23 +1,6 @@
-# Adds the CUDA kernels: for the GPUs that CMAKE_CUDA_ARCHITECTURES names (as a definition or in
-# the environment), else for those present. With neither, or with the value OFF, CUDA is skipped.
+# Adds the CUDA kernels, or what stands for them in a build without CUDA.
 
-function(arctune_present_gpus result)
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                  OUTPUT_VARIABLE listing RESULT_VARIABLE failed ERROR_QUIET)
-  set(found "")
-  if(NOT failed)
-    string(REGEX MATCHALL "[0-9]+\\.[0-9]" found "${listing}")
-    string(REPLACE "." "" found "${found}")
-    list(REMOVE_DUPLICATES found)
-  endif()
-  set(${result} "${found}" PARENT_SCOPE)
-endfunction()
-
-if(NOT "$ENV{CMAKE_CUDA_ARCHITECTURES}" STREQUAL "")
-  string(REGEX REPLACE "[, ]+" ";" CMAKE_CUDA_ARCHITECTURES "$ENV{CMAKE_CUDA_ARCHITECTURES}")
-elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  arctune_present_gpus(CMAKE_CUDA_ARCHITECTURES)
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/choose_cuda.cmake)
 
 if(NOT CMAKE_CUDA_ARCHITECTURES)
   message(STATUS "arctune: building without CUDA")

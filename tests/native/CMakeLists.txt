@@ -1,0 +1,43 @@
+# What Python cannot reach. `make test` builds the target native_tests and runs ctest.
+add_custom_target(native_tests)
+
+# Exits with 77, before running any of the code under test, on a machine without the instructions.
+add_library(isa_test_main OBJECT isa_test_main.cc ${PROJECT_SOURCE_DIR}/plugins/cpu/isa.cc)
+target_link_libraries(isa_test_main PRIVATE arctune_options)
+
+foreach(isa IN LISTS ARCTUNE_ISAS)
+  add_library(vector_checks_${isa} OBJECT vector_math.cc vector_memory.cc)
+  target_compile_options(vector_checks_${isa} PRIVATE ${ARCTUNE_FLAGS_${isa}})
+  target_link_libraries(vector_checks_${isa} PRIVATE arctune_options)
+
+  list(TRANSFORM ARCTUNE_ISAS PREPEND arctune_ OUTPUT_VARIABLE kernel_tables)
+  add_executable(vectors_${isa})
+  target_link_libraries(vectors_${isa}
+                        PRIVATE isa_test_main vector_checks_${isa} ${kernel_tables} arctune_options)
+  add_dependencies(native_tests vectors_${isa})
+  add_test(NAME vectors_${isa} COMMAND vectors_${isa} ${isa})
+  set_tests_properties(vectors_${isa} PROPERTIES SKIP_RETURN_CODE 77)
+
+  if(NOT ARCTUNE_SANITIZE)
+    add_test(NAME symbols_${isa}
+             COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/one_symbol.sh ${CMAKE_NM}
+                     $<TARGET_OBJECTS:arctune_${isa}> ${isa}_kernels)
+  endif()
+endforeach()
+
+find_path(ONNXRUNTIME_INCLUDE onnxruntime_c_api.h HINTS ENV ONNXRUNTIME_ROOT
+          PATH_SUFFIXES include include/onnxruntime include/onnxruntime/core/session)
+if(ONNXRUNTIME_INCLUDE)
+  add_executable(onnxruntime_api onnxruntime_api.cc)
+  target_include_directories(onnxruntime_api SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE})
+  target_link_libraries(onnxruntime_api PRIVATE arctune_options)
+  set_source_files_properties(onnxruntime_api.cc PROPERTIES COMPILE_OPTIONS -Wno-ignored-attributes)
+  add_dependencies(native_tests onnxruntime_api)
+  add_test(NAME onnxruntime_api COMMAND onnxruntime_api)
+elseif(DEFINED ENV{ONNXRUNTIME_ROOT})
+  message(FATAL_ERROR "onnxruntime_c_api.h is not under ONNXRUNTIME_ROOT, $ENV{ONNXRUNTIME_ROOT}")
+else()
+  add_test(NAME onnxruntime_api
+           COMMAND sh -c "echo needs the official header under ONNXRUNTIME_ROOT; exit 77")
+  set_tests_properties(onnxruntime_api PROPERTIES SKIP_RETURN_CODE 77)
+endif()
