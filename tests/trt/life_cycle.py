@@ -28,6 +28,9 @@ class Layer:
     calls: list
     in_place: bool = False
     fields: dict | None = None
+    """In place of the node's attributes."""
+    stored: dict = field(default_factory=dict)
+    """In place of the fields that the build phase serialises."""
 
 
 @dataclass
@@ -101,13 +104,18 @@ def _code(types, array):
     return next(code for code, dtype in types.items() if array.dtype == dtype)
 
 
+def _fields(fields):
+    return [(k.encode(), _code(FIELD_TYPES, x), x.size, x.tobytes()) for k, x in fields.items()]
+
+
 def _layer(layer):
     first = layer.calls[0]
     fields = node_fields(first, layer.in_place) if layer.fields is None else layer.fields
     return (
         layer.title.encode(),
         first.op.encode(),
-        [(k.encode(), _code(FIELD_TYPES, x), x.size, x.tobytes()) for k, x in fields.items()],
+        _fields(fields),
+        _fields(layer.stored),
         [
             [(_code(TENSOR_TYPES, x), list(x.shape), x.tobytes()) for x in call.feeds.values()]
             for call in layer.calls

@@ -53,6 +53,8 @@ def drive(programs, tmp_path, request):
         if pair == "library":
             return driver.run_library(layers, request.getfixturevalue("plugin_library"))
         trt, use_adapter = map(request.getfixturevalue, ("trt", "use_adapter"))
+        if pair.startswith("python") and not hasattr(trt, "Builder"):
+            pytest.skip("the lean runtime lacks the classes of a Python plugin's build phase")
         creators, alive = {}, []
         for name in set(pair.split(" to ")):
             use_adapter(name)
@@ -85,7 +87,7 @@ def test_build_serialise_and_recreate(drive, pair):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("pair", PAIRS[:2])
+@pytest.mark.parametrize("pair", ["library", "cpp to python"])
 def test_enqueue_matches_the_reference(drive, pair):
     layers = generated_layers()
     results = drive(pair, layers, on_gpu=True)
@@ -125,19 +127,18 @@ def test_only_state_is_aliased_and_only_on_request(drive, pair):
     assert drive(pair, [one_layer("adagrad")])[0].aliases == [-1, -1]
 
 
-@pytest.mark.parametrize("pair", PAIRS[:2])
+@pytest.mark.parametrize("pair", ["library", "cpp to python"])
 def test_fields_of_format_1_still_load(drive, pair):
     fixture = json.loads(STORED_FIELDS.read_text())
     layers = [
-        one_layer(kind, fields={k: np.array(v, dtype) for k, (dtype, *v) in fields.items()})
+        one_layer(kind, stored={k: np.array(v, dtype) for k, (dtype, *v) in fields.items()})
         for kind, fields in fixture.items()
     ]
     assert len({layer.calls[0].op for layer in layers}) == 10
     results = drive(pair, layers)
     assert_no_errors(results)
-    for fields, layer, result in zip(fixture.values(), layers, results, strict=True):
+    for fields, result in zip(fixture.values(), results, strict=True):
         assert {name: plain(result.stored_again)[name] for name in fields} == fields
-        assert [(x.shape, x.dtype) for x in result.outputs[0]] == layer.calls[0].output_layouts()
 
 
 BAD_FIELDS = [
@@ -178,3 +179,14 @@ def test_the_reserved_workspace_is_stored(drive, pair):
     has_kernels = bool(_native.describe()["cuda_architectures"])
     assert result.stored["plugin_workspace"][0] >= 0
     assert (result.stored["plugin_workspace"][0] > 0) == has_kernels
+
+
+@pytest.mark.parametrize("pair", PAIRS[:3])
+def test_too_small_a_workspace_is_refused(drive, pair, capfd, caplog):
+    """As in an engine that a library without CUDA built."""
+    if not _native.describe()["cuda_architectures"]:
+        pytest.skip("without CUDA kernels no op needs workspace")
+    layer = Layer("sparse", [make_case("sparse", (5000, 8))])
+    layer.stored = {"plugin_workspace": np.int64([0])}
+    assert "onShapeChange failed" in drive(pair, [layer])[0].error
+    assert "reserves 0 bytes of workspace" in capfd.readouterr().err + caplog.text

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,8 +32,11 @@ def _pycuda() -> Any:
 
 
 @functools.cache
-def _primary_context(index: int) -> Any:
-    """The context that TensorRT, arctune's kernels, PyTorch and CuPy use too."""
+def _primary_context(index: int, thread: int) -> Any:
+    """The context that TensorRT, arctune's kernels, PyTorch and CuPy use too.
+
+    pycuda frees memory only in the thread that asked for the context, so each asks for itself.
+    """
     return _pycuda().Device(index).retain_primary_context()
 
 
@@ -46,7 +50,7 @@ class Gpu:
         if index >= count:
             raise InputError(f"There is no GPU {index}; the driver shows {count}, from 0.")
         self.index = index
-        self._context = _primary_context(index)
+        self._context = _primary_context(index, threading.get_ident())
         with self.current():
             self.stream = _pycuda().Stream()
 

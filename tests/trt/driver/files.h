@@ -31,6 +31,7 @@ struct Field {
 struct Layer {
   std::string title, op;
   std::vector<Field> fields;
+  std::vector<Field> stored;  // if any, these are loaded in place of the serialised fields
   std::vector<Tensors> calls;
 };
 
@@ -40,7 +41,7 @@ class Reader {
 
   std::vector<Layer> layers() {
     return list([&] {
-      return Layer{bytes(), bytes(), list([&] { return field(); }),
+      return Layer{bytes(), bytes(), list([&] { return field(); }), list([&] { return field(); }),
                    list([&] { return list([&] { return tensor(); }); })};
     });
   }

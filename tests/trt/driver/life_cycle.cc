@@ -56,6 +56,7 @@ extern "C" int drive(Creators builders, int32_t builder_count, Creators loaders,
     for (const Layer& layer : Reader(layers).layers()) {
       try {
         Plan plan = build_plan(find(builders, builder_count, layer.op), layer);
+        if (!layer.stored.empty()) plan.fields = layer.stored;
         const Plugin plugin = load(find(loaders, loader_count, layer.op), plan);
         on_gpu ? run_plan(plugin, layer, plan) : change_shapes(plugin, layer, plan);
         const std::vector<Field> stored_again = serialised(plugin);
