@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 
-@dataclass
+@dataclass(eq=False)
 class Case:
-    """Each input is a shape or `Values`, which get a gradient; an array, which does not; or None."""
+    """An input is a shape or `Values`, which get a gradient; an array, which does not; or None."""
 
     op: str
     inputs: tuple

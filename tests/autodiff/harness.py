@@ -12,8 +12,8 @@ from autodiff.cases import Values
 
 
 def session(model, device="cpu", **options):
-    custom = any(node.domain for node in model.graph.node)
-    return runtime.create_session(model, device, kernels=custom, threads=1, **options)
+    exact = {"use_tf32": False} if device == "cuda" else {}
+    return runtime.create_session(model, device, threads=1, provider_options=exact, **options)
 
 
 def run(model, feeds, device="cpu"):

@@ -1,5 +1,6 @@
 """Which weights of a model can train, and which ops stand in the way of the others."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from arctune.autodiff.registry import NoRuleError
 from arctune.autodiff.rules.common import FLOAT_TYPES
 from arctune.autodiff.sweep import active_nodes, apply_rule, carriers
 
+# Even a one-element operand of these is a weight.
+_LAYERS = ("PRelu", "Conv", "ConvTranspose", "Gemm", "BatchNormalization", "InstanceNormalization")
+
 
 @dataclass(frozen=True)
 class Coverage:
@@ -21,19 +25,28 @@ class Coverage:
     missing: dict[str, int]  # Each such op, with its number of nodes.
 
 
+def _weights(b: Builder) -> list[str]:
+    of_layers = {name for node in b.nodes if node.op_type in _LAYERS for name in node.input[1:]}
+    return [
+        name
+        for name, tensor in b.initializers.items()
+        if tensor.data_type in FLOAT_TYPES and (math.prod(tensor.dims) > 1 or name in of_layers)
+    ]
+
+
 def coverage(
     model: onnx.ModelProto, outputs: Sequence[str] | None = None, wrt: Sequence[str] | None = None
 ) -> Coverage:
     """Finds every missing rule between the weights and the outputs of a normalized model.
 
-    The weights are `wrt`, by default all floating-point initializers but scalars. Those that get no
-    gradient, such as the statistics of BatchNormalization, are in neither list.
+    The weights are `wrt`, by default all floating-point initializers but lone numbers in formulas.
+    Those that get no gradient, such as the statistics of BatchNormalization, are in neither list.
     """
     b = Builder(model)
     if outputs is None:
         outputs = [value.name for value in model.graph.output]
     if wrt is None:
-        wrt = [name for name, t in b.initializers.items() if t.data_type in FLOAT_TYPES and t.dims]
+        wrt = _weights(b)
     for name in (*outputs, *wrt):
         b.info(name)
     nodes, active = active_nodes(b.nodes, outputs, wrt)

@@ -35,7 +35,8 @@ def free_batch(model: onnx.ModelProto, size: str = "batch") -> onnx.ModelProto:
         if inputs is None:
             b.add(node)
         else:
-            settings = attributes(node) | {"allowzero": None}
+            settings = attributes(node)
+            settings.pop("allowzero", None)
             b.multi(node.op_type, inputs, list(node.output), **settings)
     result = b.to_model([value.name for value in model.graph.output], model.graph.name)
     result.metadata_props.extend(model.metadata_props)

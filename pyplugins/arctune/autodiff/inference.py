@@ -14,8 +14,8 @@ from arctune.autodiff.symbolic import Entry, Shape
 from arctune.errors import InputError
 from arctune.ops import DOMAIN
 
-# For each output of these ops, the input whose type and shape it has.
-_SHAPED_LIKE = {
+# For each output of these ops, the input whose type and shape it has, or its kind.
+_SHAPED_LIKE: dict[str, tuple[int | str, ...]] = {
     f"{DOMAIN}.Softmax": (0,),
     f"{DOMAIN}.SoftmaxGrad": (0,),
     f"{DOMAIN}.CrossEntropy": ("loss",),
@@ -75,9 +75,7 @@ class Inference:
         shape = []
         for axis, size in enumerate(sizes):
             if size is None:
-                size = f"size.{len(self.origin)}"
-                while size in self.origin:
-                    size += "_"
+                size = f"{name}[{axis}]".replace("*", "%2A")
             if isinstance(size, str):
                 self.origin.setdefault(size, (name, axis))
             shape.append(size if isinstance(size, str) else int(size))

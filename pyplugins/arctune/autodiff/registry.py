@@ -1,8 +1,8 @@
 """The table of gradient rules."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import onnx
 
@@ -21,7 +21,7 @@ class Call:
 
     node: onnx.NodeProto
     grads: Sequence[str | None]  # The gradient of each output; None where it is zero.
-    wanted: Container[int]  # The positions of the inputs that need a gradient.
+    wanted: Sequence[int]  # The positions of the inputs that need a gradient.
     device: str
 
     @property
@@ -62,11 +62,12 @@ class Entry(NamedTuple):
 
 
 RULES: dict[str, Entry] = {}
+AnyRule = TypeVar("AnyRule", bound=Rule)
 
 
 def register_rule(
     op_type: str, *, domain: str = "", inputs: Sequence[int] | None = None
-) -> Callable[[Rule], Rule]:
+) -> Callable[[AnyRule], AnyRule]:
     """A decorator that sets the gradient rule of an op, replacing any that it had.
 
     The rule takes the builder and a `Call`, adds nodes, and returns one gradient per input, in
@@ -74,7 +75,7 @@ def register_rule(
     positions that can have a gradient; by default all can.
     """
 
-    def register(rule: Rule) -> Rule:
+    def register(rule: AnyRule) -> AnyRule:
         RULES[qualified(op_type, domain)] = Entry(rule, inputs)
         return rule
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import onnx
@@ -29,9 +30,7 @@ def expand_functions(b: Builder, version: int) -> None:
                     _inline(b, node, schema, body)
 
 
-def _definition(
-    b: Builder, node: onnx.NodeProto, schema: onnx.defs.OpSchema, version: int
-) -> onnx.FunctionProto:
+def _definition(b: Builder, node: onnx.NodeProto, schema: Any, version: int) -> onnx.FunctionProto:
     if not schema.has_context_dependent_function:
         newest = max(v for v in schema.function_opset_versions if v <= version)
         return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(newest))

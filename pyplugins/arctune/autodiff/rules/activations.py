@@ -7,6 +7,8 @@ from arctune.autodiff.rules.common import masked, scaled, summed, unbroadcast
 
 @register_rule("Relu")
 def relu(b: Builder, call: Call) -> list[str]:
+    if call.device == "cpu":  # Where Sign is not vectorised.
+        return [masked(b, call.dy, b.op("Greater", call.y, 0))]
     return [b.op("Mul", call.dy, b.op("Sign", call.y))]
 
 

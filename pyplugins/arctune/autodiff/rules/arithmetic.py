@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from arctune.autodiff.builder import Builder
+from arctune.autodiff.builder import Builder, Operand
 from arctune.autodiff.registry import Call, register_rule
 from arctune.autodiff.rules.common import masked, scaled, unbroadcast
 
@@ -98,7 +98,7 @@ def extremum(b: Builder, call: Call) -> list[str | None]:
 
 @register_rule("Where", inputs=[1, 2])
 def where(b: Builder, call: Call) -> list[str | None]:
-    branches = {1: (call.dy, 0), 2: (0, call.dy)}
+    branches: dict[int, list[Operand]] = {1: [call.dy, 0], 2: [0, call.dy]}
     return [
         _to_input(b, call, i, b.op("Where", call.x, *branches[i])) if i in call.wanted else None
         for i in range(3)

@@ -99,9 +99,11 @@ def by_product(b: Builder, x: str, dy: str, shape: Sequence[int], window: Window
     first = 1
     if symbolic.is_concrete(b.shape(x)[2:] + b.shape(dy)[2:]):
         split = window.strides[0] == 1 and filters <= 2 * channels
-        sizes = (static(b.shape(value)[2:], "an image") for value in (x, dy))
-        of_x, of_dy = tap_tables(window, *sizes, split)
+        inputs, outputs = (static(b.shape(value)[2:], "an image") for value in (x, dy))
+        of_x, of_dy = tap_tables(window, inputs, outputs, split)
         first = of_dy.shape[1]
     product = b.op("Gemm", _patches(b, dy, of_dy), _patches(b, x, of_x), transA=1)
     product = b.reshape(product, [first, filters, math.prod(window.kernel) // first, channels])
-    return b.reshape(transposed(b, product, [1, 3, 0, 2]), shape)
+    # Two simple transposes are far faster than the one that they amount to.
+    product = b.reshape(transposed(b, product, [1, 0, 2, 3]), [filters, -1, channels])
+    return b.reshape(transposed(b, product, [0, 2, 1]), shape)

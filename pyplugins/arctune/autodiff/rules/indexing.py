@@ -54,7 +54,8 @@ def slice_(b: Builder, call: Call) -> list[str]:
         return by_position(b, call)
     shape = b.shape(call.x)
     offsets = {}
-    for axis, start in zip(given[0] if axes else range(len(starts)), starts.tolist(), strict=True):
+    named = given[0].tolist() if axes else range(len(starts))
+    for axis, start in zip(named, starts.tolist(), strict=True):
         size = shape[axis]
         offsets[axis % len(shape)] = (
             max(-size, min(start, size)) if isinstance(size, int) else start

@@ -16,6 +16,21 @@ def _as_matrix(b: Builder, x: str) -> str:
     return b.reshape(x, [size_product(rows), width])
 
 
+def _copied_transpose(b: Builder, x: str) -> str:
+    """Goes through rank 3, or the runtime would fold the Transpose back into its Gemm."""
+    return b.op("Squeeze", swapped(b, b.op("Unsqueeze", x, [0])), [0])
+
+
+def over_rows(b: Builder, left: str, right: str, device: str) -> str:
+    """left.T @ right. The CPU's Gemm is up to a third slower with transA than after a copy."""
+    if device != "cpu":
+        return b.op("Gemm", left, right, transA=1)
+    wide, narrow = b.shape(left)[1], b.shape(right)[1]
+    if isinstance(wide, int) and isinstance(narrow, int) and wide > 2 * narrow:
+        return _copied_transpose(b, over_rows(b, right, left, device))
+    return b.op("Gemm", _copied_transpose(b, left), right)
+
+
 @register_rule("MatMul")
 def matmul(b: Builder, call: Call) -> list[str | None]:
     left, right = call.inputs
@@ -27,7 +42,7 @@ def matmul(b: Builder, call: Call) -> list[str | None]:
     if b.rank(right) == 2:
         # A weight: one product over all rows, not one per sample and then a sum.
         left, dy = _as_matrix(b, left), _as_matrix(b, dy)
-        d_left, d_right = b.op("Gemm", dy, right, transB=1), b.op("Gemm", left, dy, transA=1)
+        d_left, d_right = b.op("Gemm", dy, right, transB=1), over_rows(b, left, dy, call.device)
     else:
         d_left = unbroadcast(b, b.op("MatMul", dy, swapped(b, right)), b.shape(left))
         d_right = unbroadcast(b, b.op("MatMul", swapped(b, left), dy), b.shape(right))

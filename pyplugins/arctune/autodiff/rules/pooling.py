@@ -14,7 +14,8 @@ from arctune.autodiff.rules.windows import Window, spread, window_of
 @register_rule("MaxPool")
 def max_pool(b: Builder, call: Call) -> list[str]:
     """The first largest entry of each window gets its gradient."""
-    settings = attributes(call.node) | {"storage_order": None}
+    settings = attributes(call.node)
+    settings.pop("storage_order", None)
     if len(call.node.output) == 1:
         with b.replacing(call.node):
             _, winners = b.multi("MaxPool", [call.x], [call.y, None], **settings)

@@ -1,0 +1,198 @@
+"""Times a whole training step of a backbone beside PyTorch eager, once their gradients agree.
+
+python benchmarks/backbone_step.py minilm --device cpu
+python benchmarks/backbone_step.py resnet18 --device cuda --batch 128 [--half]
+
+A step is forward, ArcFace loss, backward and Adagrad. minilm trains the last block of
+all-MiniLM-L6-v2 on cached inputs; resnet18 trains every weight, with frozen BatchNorm statistics.
+"""
+
+import argparse
+import statistics
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from harness import clock
+from torch.nn import functional
+
+from arctune.autodiff import Builder, coverage, normalize
+from arctune.autodiff.nodes import needed
+from arctune.convert.export import CENTRES
+from arctune.train import step as steps
+from arctune.train.head import Head
+from arctune.train.update import MOMENT
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from autodiff import networks
+
+CLASSES, SCALE, MARGIN, RATE = 100, 30.0, 0.2, 1e-4
+ROUNDS = 5
+
+
+@dataclass
+class Workload:
+    model: onnx.ModelProto
+    inputs: dict[str, np.ndarray]
+    peer: torch.nn.Module
+    width: int
+    weights: dict[str, tuple[torch.nn.Parameter, bool]]  # The peer's, and whether it is transposed.
+
+
+def resnet18(batch: int, size: int) -> Workload:
+    peer, x = networks.resnet18(), torch.randn(batch, 3, size, size)
+    model = normalize(networks.exported(peer, x[:1]))
+    weights = {name: (weight, False) for name, weight in peer.named_parameters()}
+    return Workload(model, {"x": x.numpy()}, peer, 512, weights)
+
+
+class PooledBlock(torch.nn.Module):
+    def __init__(self, block: torch.nn.Module) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        shares = (mask / mask.sum(1, keepdim=True))[:, None]
+        return (shares @ self.block(hidden, mask))[:, 0]
+
+
+def minilm(batch: int, size: int) -> Workload:
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    whole = normalize(onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")))
+    hidden = [n.output[0] for n in whole.graph.node if n.op_type == "LayerNormalization"][-3]
+    output = whole.graph.output[0].name
+    b = Builder()
+    b.input(hidden, np.float32, ["batch", "tokens", 384])
+    b.input("attention_mask", np.int64, ["batch", "tokens"])
+    for tensor in whole.graph.initializer:
+        b.initializer(tensor.name, tensor)
+    b.reserve(name for node in whole.graph.node for name in node.output)
+    for node in needed(whole.graph.node, [output], given=[hidden]):
+        b.add(node)
+    mask = b.op("Unsqueeze", b.cast("attention_mask", np.float32), [1])
+    shares = b.op("Div", mask, b.op("ReduceSum", mask, [2]))
+    model = b.to_model([b.op("Squeeze", b.op("MatMul", shares, output), [1])])
+
+    checkpoint = hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    peer = PooledBlock(networks.MiniLM(load_file(checkpoint)).encoder.layer[-1])
+    # The export drops the names of matrices, so pair the weights by value.
+    by_value = {w.detach().t().numpy().tobytes(): (w, w.ndim == 2) for w in peer.parameters()}
+    weights = {name: by_value[b.value(name).tobytes()] for name in coverage(model).trainable}
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(size // 2, size + 1, (batch, 1))
+    inputs = {
+        hidden: rng.standard_normal((batch, size, 384), np.float32) / 2,
+        "attention_mask": (np.arange(size) < lengths).astype(np.int64),
+    }
+    return Workload(model, inputs, peer, 384, weights)
+
+
+WORKLOADS = {"minilm": (minilm, 32), "resnet18": (resnet18, 224)}
+
+
+def our_runner(
+    work: Workload, centres: np.ndarray, labels: np.ndarray, device: str, half: bool
+) -> steps.StepRunner:
+    options = steps.StepOptions(len(labels), half=half, device=device)
+    rates = dict.fromkeys([*work.weights, CENTRES], RATE)
+    head = Head(CLASSES, SCALE, margin2=MARGIN)
+    runner = steps.StepRunner(steps.build_step(work.model, head, centres, rates, options), device)
+    batch = work.inputs | {
+        steps.LABELS: labels,
+        steps.ROW_WEIGHTS: np.full(len(labels), 1 / len(labels), np.float32),
+        steps.CONTROLS: np.ones(3, np.float32),
+    }
+    runner.load({name: np.repeat(x[None], runner.slots, axis=0) for name, x in batch.items()})
+    return runner
+
+
+class PeerStep:
+    def __init__(
+        self, work: Workload, centres: np.ndarray, labels: np.ndarray, device: str
+    ) -> None:
+        self.device, self.network = device, work.peer.to(device)
+        self.inputs = [torch.tensor(x, device=device) for x in work.inputs.values()]
+        self.labels = torch.tensor(labels, device=device)
+        self.centres = torch.tensor(centres, device=device, requires_grad=True)
+        self.optimizer = torch.optim.Adagrad(
+            [*work.peer.parameters(), self.centres], RATE, eps=1e-6
+        )
+        self.scaler = torch.amp.GradScaler(device, 2.0**12, enabled=device == "cuda")
+
+    def loss(self, half: bool) -> torch.Tensor:
+        with torch.autocast(self.device, torch.float16, enabled=half):
+            embedding = functional.normalize(self.network(*self.inputs))
+            cosines = (embedding @ functional.normalize(self.centres).T).float()
+        target = cosines.gather(1, self.labels[:, None]).clamp(-1, 1).acos().add(MARGIN).cos()
+        logits = cosines.scatter(1, self.labels[:, None], target) * SCALE
+        return functional.cross_entropy(logits, self.labels)
+
+    def run(self, half: bool) -> None:
+        self.optimizer.zero_grad()
+        if half:
+            self.scaler.scale(self.loss(half)).backward()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            self.loss(half).backward()
+            self.optimizer.step()
+
+
+def gradient_error(work: Workload, runner: steps.StepRunner, peer: PeerStep) -> float:
+    """The worst relative error of any weight's gradient, read back from a first Adagrad update."""
+    peer.loss(half=False).backward()
+    before = {name: runner.executor.read(name) for name in work.weights}
+    runner.run()
+    errors = []
+    for name, (weight, transposed) in work.weights.items():
+        if name.endswith("key.bias"):  # Softmax ignores it, so its gradient is only rounding.
+            continue
+        sign = np.sign(before[name] - runner.executor.read(name))
+        ours = sign * np.sqrt(runner.executor.read(name + MOMENT))
+        theirs = (weight.grad.T if transposed else weight.grad).cpu().numpy()
+        errors.append(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+    return float(np.max(errors))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", choices=WORKLOADS)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--size", type=int, help="tokens, or pixels a side (default: 32, 224)")
+    parser.add_argument("--half", action="store_true", help="mixed precision, on both sides")
+    args = parser.parse_args()
+    make, default_size = WORKLOADS[args.model]
+    work = make(args.batch, args.size or default_size)
+    rng = np.random.default_rng(1)
+    centres = rng.standard_normal((CLASSES, work.width), np.float32)
+    labels = rng.integers(0, CLASSES, args.batch)
+    torch.backends.cuda.matmul.allow_tf32 = True  # As in ONNX Runtime.
+
+    peer = PeerStep(work, centres, labels, args.device)
+    runner = our_runner(work, centres, labels, args.device, args.half)
+    error = gradient_error(work, runner, peer)
+    # TF32 and float16 keep 11 bits, and each Relu that rounding flips changes a whole term.
+    if not error < (0.1 if args.half or args.device == "cuda" else 0.01):
+        sys.exit(f"the gradients differ from PyTorch's by {error:.1e}")
+
+    contenders = {"arctune": runner.run, "torch eager": lambda: peer.run(args.half)}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):  # In turns, so that a drift of the machine hits both.
+        for name, run in contenders.items():
+            times[name].append(clock.wall_time("cpu", run) / 1000)
+    ours, theirs = (statistics.median(values) for values in times.values())
+    print(
+        f"{args.model}, batch {args.batch}, size {args.size or default_size}, {args.device}, "
+        f"{'float16' if args.half else 'float32'}: arctune {ours:.2f} ms, torch eager "
+        f"{theirs:.2f} ms, ratio {ours / theirs:.2f}; worst gradient error {error:.1e}"
+    )
+
+
+if __name__ == "__main__":
+    main()
