@@ -82,6 +82,7 @@ def test_resuming_after_a_kill(out):
     assert 0 < Checkpoint.load(path).progress["step"] < 800
     arctune.finetune(data, out, epochs=40, batch_size=2, resume=True)
     resumed = out.read_bytes()
+    assert set(out.parent.iterdir()) == {data, out}
     arctune.finetune(data, out, epochs=40, batch_size=2)
     assert resumed == out.read_bytes()
 

@@ -1,5 +1,6 @@
 """Writing files so that a failure leaves what was there before."""
 
+import glob
 import os
 import shutil
 import tempfile
@@ -18,6 +19,13 @@ def check_writable(path: Path) -> None:
         raise InputError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"Cannot write {path}: the folder {path.parent} is read-only.")
+
+
+def remove_drafts(path: Path) -> None:
+    """Removes what a killed process left of its attempts to write `path`."""
+    path = path.resolve()
+    for folder in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.draft"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from arctune import runtime
+from arctune.convert.backbone import Backbone, open_backbone, probe
 from arctune.convert.running import run_rows
 from arctune.errors import ArctuneError
 
@@ -29,7 +30,26 @@ def check_parity(
     """Runs the file on the CPU in stock ONNX Runtime, and returns the largest difference."""
     session = runtime.create_session(path, kernels=False)
     embedding, scores = run_rows(session, feeds, ["embedding", "scores"])
-    difference = float(np.abs(np.c_[embedding - embeddings, scores.max(1) - best_scores]).max())
+    return _largest(np.c_[embedding - embeddings, scores.max(1) - best_scores], tolerance)
+
+
+def check_drop_in(
+    model: onnx.ModelProto,
+    trained: Backbone,
+    pooling: str,
+    feeds: Mapping[str, np.ndarray],
+    embeddings: np.ndarray,
+    tolerance: float,
+) -> float:
+    """Pools the embedding-only model as its user would, and compares directions."""
+    added = model.graph.output[len(trained.whole.graph.output) :]
+    got = probe(open_backbone(model, added[0].name if added else trained.tensor, pooling), feeds)
+    norms = np.maximum(np.linalg.norm(got, axis=1, keepdims=True), 1e-12)
+    return _largest(got / norms - embeddings, tolerance)
+
+
+def _largest(differences: np.ndarray, tolerance: float) -> float:
+    difference = float(np.abs(differences).max())
     if not difference <= tolerance:
         raise ArctuneError(
             f"The exported model differs from the trained one by {difference:.2g}, and the limit "

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from arctune.convert.export import CENTRES, drop_in_model, save_classifier, save_model
-from arctune.convert.parity import check_parity, parity_tolerance
+from arctune.convert.parity import check_drop_in, check_parity, parity_tolerance
 from arctune.errors import ArctuneError
 from arctune.report import class_means
 from arctune.train.batches import Batches
@@ -100,7 +100,7 @@ class Fitting:
             metadata.pop(key, None)
         metadata.update(inputs.preprocessor.metadata())
         threshold = loop.progress.threshold
-        differences = []
+        feeds, differences = inputs.feeds(rows), []
         save_classifier(
             out,
             projected(backbone.pooled, projection)[0],
@@ -108,11 +108,16 @@ class Fitting:
             inputs.data.classes,
             metadata if threshold is None else {**metadata, "threshold": repr(float(threshold))},
             check=lambda draft: differences.append(
-                check_parity(draft, inputs.feeds(rows), embeddings, best_scores, tolerance)
+                check_parity(draft, feeds, embeddings, best_scores, tolerance)
             ),
         )
         if embedding_out:
             norms = np.linalg.norm(network.untrained[rows], axis=1)
             unit_length = np.allclose(norms, 1, atol=1e-2)
-            save_model(embedding_out, drop_in_model(backbone, projection, metadata, unit_length))
-        return differences[0]
+            model = drop_in_model(backbone, projection, metadata, unit_length)
+            pooling = self.settings.pooling
+            differences.append(
+                check_drop_in(model, backbone, pooling, feeds, embeddings, tolerance)
+            )
+            save_model(embedding_out, model)
+        return max(differences)

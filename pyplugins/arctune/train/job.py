@@ -13,7 +13,7 @@ import numpy as np
 from arctune import data as reading
 from arctune import runtime
 from arctune.convert.backbone import Backbone, identity_model, open_backbone, probe, read_model
-from arctune.convert.files import check_writable
+from arctune.convert.files import check_writable, remove_drafts
 from arctune.data import Dataset, PreprocessOptions, ReadOptions
 from arctune.errors import InputError
 from arctune.report import Epoch, Report
@@ -85,6 +85,8 @@ def finetune(
 
     checkpoints = Checkpoints(saved_path, checkpoint_seconds, _identity(chosen, inputs, opened))
     state, saved = Progress(), dict[str, np.ndarray]()
+    if resume:
+        remove_drafts(saved_path)
     if resume and saved_path.exists():
         state, saved = checkpoints.load()
     elif resume:
