@@ -1,6 +1,7 @@
 #include "tensorrt/call.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "tensorrt/error.h"
@@ -87,7 +88,7 @@ std::vector<DataType> Call::output_types() {
 bool Call::can_complete(int known) {
   if (known == static_cast<int>(input_slots_.size())) return !arctune_infer_types(&call_);
   // Every kind of input accepts one of these.
-  for (const int32_t type : {tensors_[0].type, kFloat32, kInt64}) {
+  for (const int32_t type : std::set{tensors_[0].type, kFloat32, kInt64}) {
     tensors_[input_slots_[known]].type = type;
     if (can_complete(known + 1)) return true;
   }

@@ -103,10 +103,10 @@ def test_an_int64_output_feeds_an_int64_add(adapter):
 def test_nodes_in_functions_and_branches_are_plugins_too(adapter):
     model = parse_model("""g (float[4, 3] x, bool c) => (float[4, 3] y) {
         y = If(c) <then_branch = a () => (float[4, 3] p) {p = local.F(x)},
-                   else_branch = b () => (float[4, 3] q) {q = ai.arctune.Softmax<axis = 0>(x)}>}
+                   else_branch = b () => (float[4, 3] q) {q = ai.arctune.SoftmaxGrad(x, x)}>}
         <domain: "local", opset_import: ["ai.arctune": 1]>
         F (u) => (v) {v = ai.arctune.Softmax(u)}""")
-    assert build(model)[1] == ["Softmax", "Softmax"]
+    assert build(model)[1] == ["Softmax", "SoftmaxGrad"]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ import pytest
 import arctune
 from arctune import InputError, runtime, tensorrt
 from arctune.runtime import DeviceArray
+from arctune.train.step import StepRunner
 from support.backends import parse_model
 from support.compare import assert_outputs, assert_same_bits
-from train.test_step import make_step, make_window, train
+from train.test_step import make_step, make_window
 from trt.nodes import MAKERS, make_case, profile_of, types_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engines")]
@@ -100,13 +101,16 @@ def test_bad_feeds_are_explained_and_do_no_harm():
 
 
 def test_the_trainers_step_equals_onnx_runtimes():
-    window = make_window(5)
-    expected, expected_losses = train(make_step(), window, "cpu")
-    state, losses = train(make_step(device="tensorrt"), window, "tensorrt")
-    # Matrix products use TF32, which keeps 10 bits.
-    np.testing.assert_allclose(losses[:5], expected_losses[:5], rtol=1e-2)
-    for name, value in expected.items():
-        np.testing.assert_allclose(state[name], value, atol=1e-2 * np.abs(value).max())
+    results = []
+    for device in ("cpu", "tensorrt"):
+        runner = StepRunner(make_step(device=device), device)
+        runner.load(make_window(5))
+        for _ in range(5):
+            runner.run()
+        results.append([runner.losses()[:5], *map(runner.executor.read, runner.saved)])
+    for expected, actual in zip(*results, strict=True):
+        # Matrix products use TF32, which keeps 10 bits.
+        np.testing.assert_allclose(actual, expected, atol=1e-2 * np.abs(expected).max())
 
 
 def test_onnx_runtimes_provider_runs_a_plugin(trt, plugin_library):

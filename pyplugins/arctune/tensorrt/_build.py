@@ -39,7 +39,7 @@ def build_engine(
         configure: Called with TensorRT's network and builder configuration before the build.
     """
     prepared = prepare_model(model, in_place=in_place)
-    wanted = [shapes or {}] if isinstance(shapes, Mapping) or not shapes else shapes
+    wanted: Sequence[Any] = [shapes or {}] if isinstance(shapes, Mapping) or not shapes else shapes
     if not all(isinstance(given, Mapping) for given in wanted):
         raise InputError(f"shapes: expected a mapping, or a list of mappings, got {shapes!r}")
     profiles = [resolve_profile(input_dims(prepared.graph), given) for given in wanted]

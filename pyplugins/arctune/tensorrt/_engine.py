@@ -44,9 +44,11 @@ def load_engine(engine: EngineSource) -> Any:
     if count == 0:  # Some releases crash when their runtime finds no driver.
         raise SetupError(f"Loading an engine needs a GPU: {reason}.")
     trt_runtime = _runtime()
-    # An engine without our plugins loads without our library.
-    with contextlib.suppress(() if has_plugins(data) else SetupError):
+    try:
         register()
+    except SetupError:
+        if has_plugins(data):  # Other engines load without our library.
+            raise
     with collected_errors() as errors:
         loaded = trt_runtime.deserialize_cuda_engine(data)
     if loaded is None:

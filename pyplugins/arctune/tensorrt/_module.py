@@ -101,7 +101,8 @@ def logger() -> Any:
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(severities.ERROR):
                 report_error(message)
-            elif severity == severities.WARNING:
+            # The parser reminds of every int64 input, for the sake of code from TensorRT 8.
+            elif severity == severities.WARNING and "has Int64 binding" not in message:
                 _log.warning("%s", message)
             else:
                 _log.debug("%s", message)

@@ -26,7 +26,7 @@ _ONNX_TYPES = {
     trt.DataType.INT32: TensorProto.INT32,
     trt.DataType.INT64: TensorProto.INT64,
 }
-_TENSORRT_TYPES = {onnx: ours for ours, onnx in _ONNX_TYPES.items()}
+_TENSORRT_TYPES: dict[int, Any] = {onnx: ours for ours, onnx in _ONNX_TYPES.items()}
 _FIELDS = trt.PluginFieldType
 _NUMBER_FIELDS = (_FIELDS.INT32, _FIELDS.INT64, _FIELDS.FLOAT32, _FIELDS.FLOAT64)
 _SAME, _LEADING, _ROW_COUNT, _ONE = range(4)  # ARCTUNE_SHAPE_*

@@ -129,6 +129,10 @@ class Runner:
         return context
 
     def _dtype(self, name: str) -> np.dtype:
+        if self._engine.get_tensor_location(name).name != "DEVICE":
+            raise InputError(f"{name}: the runner does not support a tensor that holds a shape")
+        if self._engine.get_tensor_vectorized_dim(name) != -1:
+            raise InputError(f"{name}: the runner does not support a vectorised format")
         kind = self._engine.get_tensor_dtype(name).name
         if kind not in _DTYPES:
             raise InputError(f"{name}: the runner does not support TensorRT's type {kind}")
