@@ -104,8 +104,8 @@ def _first_table_row(rows: Sequence[list[str]], options: ReadOptions) -> int:
     """Count the title rows: those above a known header, or much emptier than the table's."""
     filled = _usual(sum(map(bool, cells)) for cells in rows)
     for index, cells in enumerate(rows[:_TITLE_ROWS] if options.header is not False else ()):
-        roles = len(_roles(cells, options))
-        if roles == 2 or (roles and index == 0 and sum(map(bool, cells)) >= filled):
+        roles, count = len(_roles(cells, options)), sum(map(bool, cells))
+        if roles == 2 or (roles and index == 0 and count >= max(2, filled - 1)):
             return index
     for index, cells in enumerate(rows[:_TITLE_ROWS]):
         count = sum(map(bool, cells))
