@@ -50,6 +50,7 @@ def test_gaps_close_and_bodies_go():
         (parse_model(SOFTMAX), r"x \[batch, 8\] is dynamic.*--shape x=1x8:32x8:256x8"),
         (b"", "not an ONNX model"),
         (b"PK\3\4 an archive", "not an ONNX model"),
+        (parse_model(SOFTMAX).SerializeToString().replace(b"\1y", b"\1\xfa"), "is damaged"),
         ("absent.onnx", "Cannot read absent.onnx"),
         (7, "Expected an ONNX model or its path"),
     ],

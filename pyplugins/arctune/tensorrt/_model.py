@@ -61,6 +61,11 @@ def _read(model: Model) -> onnx.ModelProto:
         raise InputError(f"{source} is not an ONNX model, or is cut short.") from error
     if not result.graph.output:
         raise InputError(f"{source} is not an ONNX model, or has no outputs.")
+    # Protobuf gives bytes for a name that is not UTF-8.
+    names = [value.name for value in (*result.graph.input, *result.graph.output)]
+    names += [name for node in all_nodes(result.graph.node) for name in (*node.input, *node.output)]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"{source} is damaged: a tensor's name is not UTF-8.")
     return result
 
 
