@@ -1,5 +1,6 @@
 // Offers every op of the table to ONNX Runtime.
 #include <climits>
+#include <cstdio>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -20,9 +21,10 @@ constexpr int kLastDataType = static_cast<int>(DType::kBFloat16);
 constexpr bool is_complex(int type) { return type == 14 || type == 15; }
 
 struct Variant : CustomOp {
-  Variant(const Api& api, const Op& op, DType type, bool on_cuda);
+  Variant(const Api& api, int release, const Op& op, DType type, bool on_cuda);
 
   const Api& api;
+  int release;
   const Op& op;
   DType type;
   bool on_cuda;
@@ -32,8 +34,8 @@ const Variant& variant(const CustomOp* self) { return *static_cast<const Variant
 
 int characteristic(bool optional) { return optional ? kOptionalTensor : kRequiredTensor; }
 
-Variant::Variant(const Api& api, const Op& op, DType type, bool on_cuda)
-    : CustomOp{}, api(api), op(op), type(type), on_cuda(on_cuda) {
+Variant::Variant(const Api& api, int release, const Op& op, DType type, bool on_cuda)
+    : CustomOp{}, api(api), release(release), op(op), type(type), on_cuda(on_cuda) {
   version = kApiVersion;
   GetName = [](const CustomOp* self) { return variant(self).op.name; };
   GetExecutionProviderType = [](const CustomOp* self) -> const char* {
@@ -62,9 +64,10 @@ Variant::Variant(const Api& api, const Op& op, DType type, bool on_cuda)
   InferOutputShapeFn = [](const CustomOp* self, InferContext* context) -> Status* {
     const Variant& v = variant(self);
     // The runtime ignores, and leaks, a status returned here. Bad shapes are refused when run.
-    succeeded(v.api, guarded(v.api, [&] { infer_shapes(v.api, v.op, context); }));
+    succeeded(v.api, guarded(v.api, [&] { infer_shapes(v.api, v.op, v.release, context); }));
     return nullptr;
   };
+  if (!can_infer_shapes(op, release)) InferOutputShapeFn = nullptr;
   CreateKernelV2 = [](const CustomOp* self, const Slot*, const KernelInfo* info, void** kernel) {
     const Variant& v = variant(self);
     return guarded(v.api, [&] { *kernel = new Kernel(v.api, v.op, v.on_cuda, info); });
@@ -78,7 +81,7 @@ Variant::Variant(const Api& api, const Op& op, DType type, bool on_cuda)
 
 // The domain as one copy of ONNX Runtime sees it.
 struct Registry {
-  explicit Registry(const Api& runtime) : api(runtime) {
+  Registry(const Api& runtime, int release) : api(runtime), release(release) {
     check(api, api.CreateCustomOpDomain("ai.arctune", &domain));
     for (const Op& op : op_table()) {
       add(op, false);
@@ -89,22 +92,31 @@ struct Registry {
   void add(const Op& op, bool on_cuda) {
     for (int type = 1; type <= kLastDataType; ++type) {
       if (is_complex(type)) continue;
-      const Variant& added = variants.emplace_back(api, op, static_cast<DType>(type), on_cuda);
+      const Variant& added =
+          variants.emplace_back(api, release, op, static_cast<DType>(type), on_cuda);
       check(api, api.CustomOpDomain_Add(domain, &added));
     }
   }
 
   const Api api;
+  const int release;
   Domain* domain = nullptr;
   std::deque<Variant> variants;
 };
 
-Domain* domain_for(const Api& api) {
+// The N of ONNX Runtime 1.N.
+int release_of(const ApiBase& base) {
+  int release = INT_MAX;
+  std::sscanf(base.GetVersionString(), "1.%d", &release);
+  return release;
+}
+
+Domain* domain_for(const Api& api, int release) {
   static std::mutex mutex;
   // Never freed: sessions may outlive static destructors.
   static auto& registries = *new std::map<const Slot*, Registry>;
   const std::lock_guard lock(mutex);
-  return registries.try_emplace(api.slots, api).first->second.domain;
+  return registries.try_emplace(api.slots, api, release).first->second.domain;
 }
 
 }  // namespace
@@ -116,7 +128,8 @@ extern "C" ARCTUNE_EXPORT Status* RegisterCustomOps(SessionOptions* options, con
     return create_status(kInvalidArgument, "arctune needs ONNX Runtime 1.23 or newer");
   }
   const Api api(slots);
-  return guarded(api, [&] { check(api, api.AddCustomOpDomain(options, domain_for(api))); });
+  return guarded(
+      api, [&] { check(api, api.AddCustomOpDomain(options, domain_for(api, release_of(*base)))); });
 }
 
 }  // namespace arctune::ort

@@ -1,5 +1,6 @@
 #include "onnxruntime/shape_inference.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "core/checks.h"
@@ -7,6 +8,11 @@
 
 namespace arctune::ort {
 namespace {
+
+// The first releases whose inference survives an input named "", and an output that a node lacks.
+// Nothing tells us which tensors a node has, so older ones go without those shapes.
+constexpr int kSkippedInputRelease = 24;
+constexpr int kMissingOutputRelease = 28;
 
 struct Dim {
   int64_t value;  // negative where only the symbol is known
@@ -57,12 +63,19 @@ std::vector<Dim> output_dims(const Output& output, const std::vector<Dim>& dims)
 
 }  // namespace
 
-void infer_shapes(const Api& api, const Op& op, InferContext* context) {
+bool can_infer_shapes(const Op& op, int release) {
+  const auto is_optional = [](const Input& input) { return input.presence == kOptional; };
+  return release >= kSkippedInputRelease ||
+         std::none_of(op.inputs.begin(), op.inputs.end(), is_optional);
+}
+
+void infer_shapes(const Api& api, const Op& op, int release, InferContext* context) {
   TypeAndShape* input = nullptr;  // owned by the context
   check(api, api.ShapeInferContext_GetInputTypeShape(context, 0, &input));
   const std::vector<Dim> dims = read_dims(api, input);
   for (size_t i = 0; i < op.outputs.size(); ++i) {
     const Output& output = op.outputs[i];
+    if (output.optional && release < kMissingOutputRelease) continue;
     // An unknown rank looks like rank 0.
     if (dims.empty() && output.shape_rule != ARCTUNE_SHAPE_ONE) continue;
     const std::vector<Dim> result = output_dims(output, dims);
