@@ -124,6 +124,9 @@ def movements():
     yield case("Unsqueeze", (2, 4), ints(0, -1))
     yield case("Transpose", (2, 3, 4))
     yield case("Transpose", (2, 3, 4), perm=[1, 2, 0])
+    yield case("SpaceToDepth", (2, 2, 2, 4), blocksize=2)
+    for mode in ("DCR", "CRD"):
+        yield case("DepthToSpace", (2, 8, 1, 3), blocksize=2, mode=mode)
     yield case("Expand", (3, 1), ints(2, 1, 4))
     yield case("Tile", (2, 3, 2), ints(2, 1, 3))
     yield case("Concat", (2, 3), (2, 1), (2, 2), axis=-1)
@@ -146,6 +149,7 @@ def indexing():
     yield case("Gather", (2, 4, 3), np.array(0), axis=1)
     yield case("Gather", (2, 4), ints(-1), axis=-1)
     yield case("GatherElements", (3, 4), np.array([[0, 0], [3, -1], [1, 2]]), axis=1)
+    yield case("TopK", (4, 3), ints(2), axis=0, outputs=2)
     yield case("GatherND", (3, 4, 2), np.array([[0, 1], [2, 3], [0, 1]]))
     yield case("GatherND", (2, 4, 2), np.array([[1], [3]]), batch_dims=1)
     yield case("ScatterND", (4, 3), np.array([[2], [0]]), (2, 3))

@@ -54,7 +54,9 @@ def case_model(case, dtype, dynamic):
             inputs.append(helper.make_tensor_value_info(name, element_type, shape))
     results = [f"y{position}" for position in range(case.outputs)]
     node = helper.make_node(case.op, names, results, **case.attrs)
-    outputs = [onnx.ValueInfoProto(name=name) for name in results]
+    outputs = [
+        onnx.ValueInfoProto(name=name) for name in results[: 1 if case.op == "TopK" else None]
+    ]
     graph = helper.make_graph([node], "case", inputs, outputs, constants)
     opsets = [helper.make_opsetid("", case.opset)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds

@@ -67,6 +67,26 @@ def face_network():
     return _frozen([*layers, nn.Dropout(0.4), nn.Linear(24 * 7 * 7, 32), nn.BatchNorm1d(32)])
 
 
+class VisionTransformer(nn.Module):
+    """For 12 x 12 images, with PyTorch's own attention layer, whose export is full of reshapes."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.patches = nn.Conv2d(3, 16, 4, 4, padding=1, padding_mode="reflect")
+        self.token = nn.Parameter(torch.zeros(1, 1, 16))
+        self.positions = nn.Parameter(torch.zeros(1, 10, 16))
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True)
+        for weight in self.parameters():
+            nn.init.normal_(weight, std=0.3)
+        self.eval()
+
+    def forward(self, x):
+        x = self.patches(x).flatten(2).transpose(1, 2)
+        x = torch.cat([self.token.expand(x.shape[0], -1, -1), x], 1) + self.positions
+        return nn.functional.normalize(self.layer(x)[:, 0])
+
+
 class BertLayer(nn.Module):
     """One encoder block of BERT, with the parameter names of its published checkpoints."""
 

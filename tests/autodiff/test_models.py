@@ -1,4 +1,4 @@
-"""Whole-model gradients, against PyTorch and against finite differences."""
+"""Whole-model gradients, against PyTorch's."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from arctune.autodiff import Builder, coverage, fold_batch_normalization, normalize
+from arctune.autodiff import Builder, coverage, fold_batch_normalization, free_batch, normalize
 from autodiff import harness
 
 
@@ -47,11 +47,16 @@ def assert_near(actual, expected, tolerance, what):
         ("resnet18", (2, 3, 40, 36), 11, (0, 2, 3), False),
         ("face_network", (3, 3, 28, 28), 13, (), False),
         ("face_network", (3, 3, 28, 28), 20, (0,), True),
+        ("VisionTransformer", (3, 3, 12, 12), 14, (0,), False),
+        ("VisionTransformer", (3, 3, 12, 12), 20, None, False),
     ],
 )
 def test_image_network_matches_pytorch(torch, networks, device, name, shape, opset, dynamic, fold):
     network, x = getattr(networks, name)(), torch.randn(shape)
-    model = normalize(networks.exported(network, x, opset, dynamic))
+    if dynamic is None:
+        model = free_batch(normalize(networks.exported(network, x[:1], opset, ())))
+    else:
+        model = normalize(networks.exported(network, x, opset, dynamic))
     y = network.double()(x.double())
     seed = torch.randn(y.shape)
     y.backward(seed.double())

@@ -1,7 +1,5 @@
 """Freeing the batch size of a model that was exported for one sample."""
 
-import math
-
 import onnx
 
 from arctune.autodiff import symbolic
@@ -82,21 +80,28 @@ def _repeated(b: Builder, name: str, axis: int, size: str) -> str:
 def _freed_reshape(
     b: Builder, node: onnx.NodeProto, before: Shape, axis: int, size: str
 ) -> list[str] | None:
-    """The batch goes to the axis that has as many elements before it as the batch had."""
     x, target = node.input
     entries = b.entries(target)
     if entries is None or None in entries.tolist() or _batch_axis(tuple(entries), size) is not None:
         return None
-    ahead = symbolic.product(b.shape(x)[:axis])
-    starts = [i for i in range(len(before)) if symbolic.product(before[:i]) == ahead]
-    if not starts and isinstance(ahead, int) and symbolic.is_concrete(before):
-        ends = range(len(before))
-        starts = [next(i for i in ends if math.prod(map(int, before[: i + 1])) >= ahead)]
-    if not starts:
+    place = _new_batch_axis(b.shape(x), axis, size, before)
+    if place is None:
         return None
-    sizes = [old if new in (0, -1) else new for old, new in zip(before, entries, strict=True)]
-    sizes[starts[0]] = -1
-    if any(isinstance(dim, str) and dim not in entries.tolist() for dim in sizes):
-        sizes = entries.tolist()
-        sizes[starts[0]] = symbolic.product([size, before[starts[0]]])
+    sizes = entries.tolist()
+    sizes[place] = symbolic.product([size, before[place]])
+    if symbolic.is_concrete(before):
+        sizes = [-1 if i == place else old for i, old in enumerate(before)]
     return [x, b.sizes(sizes)]
+
+
+def _new_batch_axis(source: Shape, axis: int, size: str, target: Shape) -> int | None:
+    """Where a Reshape to `target`, which is for one sample, puts the batch of `source[axis]`."""
+    starts = [symbolic.product(target[:i]) for i in range(len(target) + 1)]
+    first = symbolic.product(source[:axis])
+    last = symbolic.quotient(symbolic.product(source[: axis + 1]), size)
+    if first not in starts:
+        return None
+    begin = starts.index(first)
+    ones = (i for i in range(begin, len(target)) if target[i] == 1 and starts[i] in (first, last))
+    # With no 1 of its own, it is merged with the next axis, unless that holds the features.
+    return next(ones, begin if begin == 0 or begin < len(target) - 1 else begin - 1)

@@ -123,13 +123,24 @@ def evaluate(node: onnx.NodeProto, args: Sequence[np.ndarray], shape: tuple[int,
         return list(range(*(arg.item() for arg in args)))
     if op == "ConstantOfShape":
         return np.full(shape, onnx.numpy_helper.to_array(attribute(node, "value")).item(), object)
-    if op in ("Gather", "Slice") and args[0].ndim == 1:
-        if not all(is_concrete(arg.flat) for arg in args[1:]):
-            return None
-        if op == "Gather":
-            return args[0][args[1].astype(np.int64)]
-        if all(node.input):
-            return args[0][args[1][0] : args[2][0] : args[4][0] if len(args) > 4 else 1]
+    if op == "Transpose":
+        return args[0].transpose(attribute(node, "perm"))
+    if op == "Expand":
+        return np.broadcast_to(args[0], shape)
+    if not all(is_concrete(arg.flat) for arg in args[1:]):
+        return None
+    if op == "Mod" and not attribute(node, "fmod") and args[1].all():
+        return np.frompyfunc(_on_ints(operator.mod), 2, 1)(*args)
+    if op == "Gather":
+        return args[0].take(args[1].astype(np.int64), attribute(node, "axis", 0))
+    if op == "Slice" and all(node.input):
+        data, starts, ends = args[:3]
+        axes = args[3] if len(args) > 3 else range(len(starts))
+        steps = args[4] if len(args) > 4 else [1] * len(starts)
+        index = [slice(None)] * data.ndim
+        for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
+            index[axis] = slice(*bounds)
+        return data[tuple(index)]
     return None
 
 

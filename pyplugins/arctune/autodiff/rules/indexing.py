@@ -54,7 +54,7 @@ def slice_(b: Builder, call: Call) -> list[str]:
         return by_position(b, call)
     shape = b.shape(call.x)
     offsets = {}
-    named = given[0].tolist() if axes else range(len(starts))
+    named = map(int, given[0] if axes else range(len(starts)))
     for axis, start in zip(named, starts.tolist(), strict=True):
         size = shape[axis]
         offsets[axis % len(shape)] = (
@@ -82,6 +82,12 @@ def gather(b: Builder, call: Call) -> list[str]:
 @register_rule("GatherElements", inputs=[0])
 def gather_elements(b: Builder, call: Call) -> list[str]:
     return [scatter_add(b, call, b.shape(call.x), call.inputs[1], call.dy, call.attr("axis", 0))]
+
+
+@register_rule("TopK", inputs=[0])
+def top_k(b: Builder, call: Call) -> list[str]:
+    chosen, axis = call.node.output[1], call.attr("axis", -1)
+    return [scatter_add(b, call, b.shape(call.x), chosen, call.dy, axis)]
 
 
 @register_rule("ScatterND", inputs=[0, 2])

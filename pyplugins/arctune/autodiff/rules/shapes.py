@@ -3,6 +3,7 @@
 import numpy as np
 
 from arctune.autodiff.builder import Builder
+from arctune.autodiff.nodes import attributes
 from arctune.autodiff.registry import Call, NoRuleError, register_rule
 from arctune.autodiff.rules.common import (
     constant,
@@ -46,6 +47,22 @@ def reshape(b: Builder, call: Call) -> list[str]:
 def transpose(b: Builder, call: Call) -> list[str]:
     perm = call.attr("perm") or range(b.rank(call.x))[::-1]
     return [transposed(b, call.dy, np.argsort(perm).tolist())]
+
+
+@register_rule("SpaceToDepth")
+def space_to_depth(b: Builder, call: Call) -> list[str]:
+    return [b.op("DepthToSpace", call.dy, **attributes(call.node))]
+
+
+@register_rule("DepthToSpace")
+def depth_to_space(b: Builder, call: Call) -> list[str]:
+    block = call.attr("blocksize")
+    dx = b.op("SpaceToDepth", call.dy, blocksize=block)
+    if call.attr("mode", "DCR") == "DCR":
+        return [dx]
+    batch, _, *image = shape = b.shape(call.x)
+    blocks_first = b.reshape(dx, [batch, block**2, b.shape(call.y)[1], size_product(image)])
+    return [b.reshape(transposed(b, blocks_first, [0, 2, 1, 3]), shape)]
 
 
 @register_rule("Expand", inputs=[0])
