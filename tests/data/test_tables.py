@@ -81,6 +81,8 @@ def test_saved_forms_give_the_same_texts(read, form):
         "Trees,,,\n" + FEATURES,
         "0.5,1250.25,oak\n-1.75,2000,elm\n2.5,3000,oak\n",
         "0,5;1250,25;oak\n-1,75;2000;elm\n2,5;3000;oak\n",
+        "# a b label\n5e-1  1250.25 oak\n-1.75 2000 elm\n2.5 3000 oak\n",
+        "a,colour,b,label\n0.5,red,1250.25,oak\n-1.75,tan,2000,elm\n2.5,red,3000,oak\n",
         "0,1,2\n0.5,1250.25,oak\n-1.75,2000,elm\n2.5,3000,oak\n",
         'embedding,label\n"[0.5, 1250.25]",oak\n[-1.75 2000],elm\n"[2.5,3000]",oak\n',
     ],
@@ -151,6 +153,11 @@ def test_options_settle_what_is_ambiguous(read):
     assert read("a;label\n1,250;x\n", decimal=".").inputs([0]) == 1250
     data = read("a,b,c\n1,2,3\n4,5,6\n", label_column="1", ignore_columns=["B"])
     assert (data.inputs([1, 0]).tolist(), names(data)) == ([[6], [3]], ["1", "4"])
+
+
+def test_guesses_and_doubts_become_notes(read):
+    assert "not used as features: 'id', 'tag'" in read("id,tag,a,label\n1,2,3,x\n").notes[0]
+    assert "its own class" in read("a,y\n" + "".join(f"1,0.{i}1\n" for i in range(30))).notes[0]
 
 
 def test_skipped_rows_are_counted_and_leave_the_rest_aligned(read):

@@ -100,6 +100,13 @@ def _find_delimiter(sample: Sequence[tuple[int, str]], options: ReadOptions) -> 
     return best
 
 
+def _is_spaced(sample: Sequence[tuple[int, str]]) -> bool:
+    """Whether these are rows of numbers between spaces, as `numpy.savetxt` writes them."""
+    rows = [cells for _, line in sample[-10:] if (cells := line.split()) and cells[0] != "#"]
+    one_width = len({len(cells) for cells in rows}) == 1
+    return one_width and len(rows[-1]) > 1 and all(map(mostly_numbers, rows[1:] or rows))
+
+
 def _first_table_row(rows: Sequence[list[str]], options: ReadOptions) -> int:
     """Count the title rows: those above a known header, or much emptier than the table's."""
     filled = _usual(sum(map(bool, cells)) for cells in rows)
@@ -154,8 +161,12 @@ def read_delimited(lines: Iterator[tuple[int, str]], source: str, options: ReadO
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise InputError(f"--delimiter must be one character or 'tab', not {shown(delimiter)}")
     delimiter = delimiter or _find_delimiter(sample, options)
+    every_line: Iterable[tuple[int, str]] = chain(sample, lines)
+    if delimiter == _ONE_COLUMN and _is_spaced(sample):
+        every_line = ((n, "\t".join(line.removeprefix("#").split())) for n, line in every_line)
+        delimiter = "\t"
 
-    records = _records(chain(sample, lines), delimiter)
+    records = _records(every_line, delimiter)
     last_line = sample[-1][0] if sample else 0
     head = []
     for record in records:

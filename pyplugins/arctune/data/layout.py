@@ -105,8 +105,10 @@ class _Finder:
         }
         if kind is None:
             numbers = sum(not self.is_id(i) for i in numeric)
-            wide = choices["features"][0] or numbers > 2 * len(words)
-            kind = "features" if wide else "images" if choices["images"][0] else "text"
+            named = any(columns.is_named(self.table.names[i], columns.TEXT_NAMES) for i in words)
+            wide = numbers > (2 * len(words) if named or choices["images"][0] else 0)
+            kind = "images" if choices["images"][0] else "text"
+            kind = "features" if wide or choices["features"][0] else kind
         among, usual = choices[kind]
         if kind == "features" and not among:
             return None
@@ -127,6 +129,7 @@ def find_layout(table: Table, kind: Kind | None, labelled: bool, options: ReadOp
         None if name is None else finder.take(finder.named(name))
         for name in (options.input_column, options.label_column)
     )
+    offered = set(finder.free)
     if given is not None and given == label:
         raise InputError(f"{table.source}: the inputs and the labels cannot be the same column")
     if label is None:
@@ -135,6 +138,8 @@ def find_layout(table: Table, kind: Kind | None, labelled: bool, options: ReadOp
             usual = [i for i in usual if columns.column_key(names[i]) != "y"]  # a coordinate
         if labelled:
             label = finder.obvious(usual, columns.LABEL_NAMES, "--label-column")
+        else:
+            offered.difference_update(usual)
         for index in usual:
             finder.take(index)
     if label is None and labelled:
@@ -145,6 +150,7 @@ def find_layout(table: Table, kind: Kind | None, labelled: bool, options: ReadOp
         if label is None or label in texts or finder.is_id(label):
             raise finder.unclear("the labels", "--label-column")
         table.notes.append(f"{table.source}: took {shown(names[label])} as the labels.")
+
     label = label if labelled else None
 
     single = finder.single_input(kind) if given is None else given
@@ -161,7 +167,7 @@ def find_layout(table: Table, kind: Kind | None, labelled: bool, options: ReadOp
             f"{table.source} has no columns of numbers among {listed(names)}. "
             "Texts and images need a --backbone that takes them."
         )
-    if left_out := sorted(set(finder.free) - set(inputs)):
+    if left_out := sorted(offered.difference(inputs, [label])):
         unused = listed([names[i] or f"column {i + 1}" for i in left_out])
         table.notes.append(f"{table.source}: not used as features: {unused}.")
     return Layout("features", inputs, label)

@@ -64,7 +64,7 @@ def open_dataset(
             data = _read_path(Path(source).expanduser(), kind, labelled, options or ReadOptions())
         except OSError as error:
             raise InputError(f"cannot read {error.filename or source}: {error.strerror}") from error
-        data = replace(data, notes=(*data.notes, *_lookalike_notes(data)))
+        data = replace(data, notes=(*data.notes, *_label_notes(data)))
     else:
         data = _from_memory(source, kind, labelled)
     if kind not in (None, data.kind):
@@ -171,7 +171,9 @@ def _from_memory(source: Any, kind: Kind | None, labelled: bool) -> Dataset:
     return arrays.with_labels(data, arrays.as_array(y, "y")) if labelled and y is not None else data
 
 
-def _lookalike_notes(data: Dataset) -> list[str]:
+def _label_notes(data: Dataset) -> list[str]:
+    if len(data) >= 20 and len(data.classes) > 0.9 * len(data):
+        return [f"{data.source}: nearly every row has its own class. Are these the labels?"]
     spellings: dict[str, str] = {}
     for name in data.classes[:_LOOKALIKE_CLASSES]:
         key = unicodedata.normalize("NFKC", name).casefold().rstrip(".").replace("_", " ")
