@@ -13,7 +13,8 @@ def fold_batch_normalization(model: onnx.ModelProto) -> onnx.ModelProto:
     """Returns a normalized model whose graph scales each such filter, and not its output.
 
     All weights remain, and train as before. The gradients of scale and bias then come from the
-    filter's own, and neither pass spends any time on normalizing the activations.
+    filter's own, and neither pass spends any time on normalizing the activations. The statistics
+    become plain operands, so call `coverage` on the model as it was before.
     """
     if not any(node.op_type == "BatchNormalization" for node in model.graph.node):
         return model

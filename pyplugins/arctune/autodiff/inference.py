@@ -130,8 +130,6 @@ class Inference:
             tensor = self.folded.get(name) or self._tensors.get(name)
             if tensor is not None and math.prod(tensor.dims) <= symbolic.LONGEST:
                 data[name] = tensor
-        if "" in node.input:
-            types[""] = onnx.TypeProto()
         schema = onnx.defs.get_schema(node.op_type, version, node.domain)
         opsets = [helper.make_opsetid(*item) for item in self._opsets.items()]
         try:

@@ -5,20 +5,35 @@ dW[m, c, tap] is the sum over samples and outputs of dy[n, m, output] * x[n, c, 
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from arctune.autodiff import symbolic
 from arctune.autodiff.builder import Builder
-from arctune.autodiff.rules.common import size_product, static, transposed
+from arctune.autodiff.rules.common import size_product, static, summed, transposed, zeros
+from arctune.autodiff.rules.linear import swapped
 from arctune.autodiff.rules.windows import Window
+
+_MOST_TAPS = 49
+# On a GPU, products per sample beat one product over all of them for images at least this large.
+_LARGE_IMAGE = 28 * 28
 
 
 def filter_gradient(
     b: Builder, x: str, dy: str, shape: Sequence[int], window: Window, groups: int, device: str
 ) -> str:
-    pointwise = max(*window.kernel, *window.strides) == 1 and not any(window.before + window.after)
-    if groups == 1 and (pointwise or symbolic.is_concrete(b.shape(x)[2:] + b.shape(dy)[2:])):
+    """Picks among three formulations with the same result."""
+    if not symbolic.is_concrete(b.shape(x)[1:] + b.shape(dy)[1:]):
+        strides, pads = window.strides, window.before + window.after
+        if groups == max(*window.kernel, *strides) == 1 and not any(pads):
+            return by_product(b, x, dy, shape, window)
+        return by_convolution(b, x, dy, shape, window, groups)
+    tappable = len(window.kernel) == 2 and math.prod(window.kernel) <= _MOST_TAPS
+    large = math.prod(static(b.shape(dy)[2:], "an image")) >= _LARGE_IMAGE
+    if tappable and (groups > 1 or (device == "cuda" and large and shape[0] <= 4 * shape[1])):
+        return by_taps(b, x, dy, shape, window, groups)
+    if groups == 1:
         return by_product(b, x, dy, shape, window)
     return by_convolution(b, x, dy, shape, window, groups)
 
@@ -67,7 +82,7 @@ def tap_tables(
     """
     of_x, of_dy = [], []
     for axis, (size, count) in enumerate(zip(inputs, outputs, strict=True)):
-        offsets = np.arange(window.kernel[axis]) * window.dilations[axis] - window.before[axis]
+        offsets = np.array(window.offsets(axis))
         if split and axis == 0:
             places = np.arange(size)[:, None]
             of_x.append(places)
@@ -107,3 +122,48 @@ def by_product(b: Builder, x: str, dy: str, shape: Sequence[int], window: Window
     # Two simple transposes are far faster than the one that they amount to.
     product = b.reshape(transposed(b, product, [1, 0, 2, 3]), [filters, -1, channels])
     return b.reshape(transposed(b, product, [0, 2, 1]), shape)
+
+
+def by_taps(b: Builder, x: str, dy: str, shape: Sequence[int], window: Window, groups: int) -> str:
+    """One batched product per tap of a 2-D filter, channels first.
+
+    Row taps shift dy and column taps shift x, so a 3x3 filter copies each only twice. A product
+    with a 0/1 matrix moves the columns, which on a GPU is faster than any copying op.
+    """
+    batch = b.shape(x)[0]
+    channels, height, width = static(b.shape(x)[1:], "an image")
+    filters, rows, columns = static(b.shape(dy)[1:], "an image")
+    (row_stride, column_stride), products = window.strides, []
+    planes = size_product([batch, groups])
+
+    @cache
+    def phase(first: int) -> str:
+        return x if row_stride == 1 else b.op("Slice", x, [first], [height], [2], [row_stride])
+
+    @cache
+    def of_x(first: int, offset: int) -> str:
+        lines, count = phase(first), len(range(first, height, row_stride))
+        chosen = np.arange(width)[:, None] == np.arange(columns) * column_stride + offset
+        if not np.array_equal(chosen, np.eye(width)):
+            lines = b.reshape(lines, [size_product([batch, channels, count]), width])
+            lines = b.op("Gemm", lines, chosen.astype(b.dtype(x)))
+        return swapped(b, b.reshape(lines, [planes, shape[1], count * columns]))
+
+    @cache
+    def of_dy(shift: int, count: int) -> str:
+        flat = b.reshape(dy, [size_product([batch, filters]), rows * columns])
+        if (shift, count) != (0, rows):
+            flat = b.op("Pad", flat, [0, shift * columns, 0, (count - rows - shift) * columns])
+        return b.reshape(flat, [planes, filters // groups, count * columns])
+
+    size = filters * shape[1]
+    for row in window.offsets(0):
+        shift, first = divmod(row, row_stride)
+        count = len(range(first, height, row_stride))
+        for column in window.offsets(1):
+            if count and -rows < shift < count:
+                product = b.op("MatMul", of_dy(shift, count), of_x(first, column))
+                products.append(summed(b, b.reshape(product, [batch, size]), [0]))
+            else:  # This row of the filter only ever meets padding.
+                products.append(zeros(b, [1, size], b.dtype(x)))
+    return b.reshape(swapped(b, b.op("Concat", *products, axis=0)), shape)

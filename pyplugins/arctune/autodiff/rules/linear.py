@@ -17,7 +17,7 @@ def _as_matrix(b: Builder, x: str) -> str:
 
 
 def _copied_transpose(b: Builder, x: str) -> str:
-    """Goes through rank 3, or the runtime would fold the Transpose back into its Gemm."""
+    """Goes through another rank, so that the runtime cannot fold it into a product."""
     return b.op("Squeeze", swapped(b, b.op("Unsqueeze", x, [0])), [0])
 
 
@@ -44,8 +44,10 @@ def matmul(b: Builder, call: Call) -> list[str | None]:
         left, dy = _as_matrix(b, left), _as_matrix(b, dy)
         d_left, d_right = b.op("Gemm", dy, right, transB=1), over_rows(b, left, dy, call.device)
     else:
-        d_left = unbroadcast(b, b.op("MatMul", dy, swapped(b, right)), b.shape(left))
-        d_right = unbroadcast(b, b.op("MatMul", swapped(b, left), dy), b.shape(right))
+        # ONNX Runtime 1.23 folds a float64 Transpose too, and then finds no kernel.
+        flip = _copied_transpose if b.dtype(dy) == "float64" else swapped
+        d_left = unbroadcast(b, b.op("MatMul", dy, flip(b, right)), b.shape(left))
+        d_right = unbroadcast(b, b.op("MatMul", flip(b, left), dy), b.shape(right))
     return [b.reshape(d_left, b.shape(call.x)), b.reshape(d_right, b.shape(call.inputs[1]))]
 
 

@@ -27,6 +27,10 @@ class Window:
     def axes(self) -> list[int]:
         return list(range(2, 2 + len(self.kernel)))
 
+    def offsets(self, axis: int) -> list[int]:
+        """The input that each tap reads for output 0."""
+        return [tap * self.dilations[axis] - self.before[axis] for tap in range(self.kernel[axis])]
+
 
 def window_of(b: Builder, call: Call, kernel: Sequence[int]) -> Window:
     rank = len(kernel)
