@@ -2,6 +2,7 @@
 #include "ops/adagrad/adagrad.h"
 #include "ops/cross_entropy/cross_entropy.h"
 #include "ops/margin_cross_entropy/margin_cross_entropy.h"
+#include "ops/margin_head/margin_head.h"
 #include "ops/shuffle_batch/shuffle_batch.h"
 #include "ops/softmax/softmax.h"
 
@@ -32,6 +33,8 @@ const std::vector<Op>& op_table() {
       shuffle_batch_grad_op(),
       adagrad_op(),
       sparse_adagrad_op(),
+      margin_head_op(),
+      margin_head_adagrad_op(),
   };
   return table;
 }

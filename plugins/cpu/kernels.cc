@@ -3,6 +3,7 @@
 
 #include "cpu/conversion_kernels.h"
 #include "cpu/exponential_kernels.h"
+#include "cpu/matrix_kernels.h"
 #include "ops/adagrad/cpu_kernels.h"
 #include "ops/cross_entropy/cpu_kernels.h"
 #include "ops/softmax/cpu_kernels.h"
@@ -33,6 +34,7 @@ constexpr Kernels<T> kernels_of() {
 
 // A constant, so that loading the library runs none of this file's instructions.
 constexpr KernelTable ARCTUNE_KERNEL_TABLE = {kernels_of<float>(), kernels_of<double>(),
-                                              kernels_of<Float16>(), kernels_of<BFloat16>()};
+                                              kernels_of<Float16>(), kernels_of<BFloat16>(),
+                                              kMatrixKernels};
 
 }  // namespace arctune::cpu

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cpu/float_types.h"
+#include "cpu/matrix.h"
 #include "cpu/tile.h"
 
 namespace arctune::cpu {
@@ -49,7 +50,9 @@ struct Kernels {
   void (*adagrad_summed)(const AdagradSpan<T>&, int64_t offset, int64_t count, const A* grad);
 };
 
-struct KernelTable : Kernels<float>, Kernels<double>, Kernels<Float16>, Kernels<BFloat16> {};
+struct KernelTable : Kernels<float>, Kernels<double>, Kernels<Float16>, Kernels<BFloat16> {
+  MatrixKernels matrix;
+};
 
 extern const KernelTable baseline_kernels, avx2_kernels, avx512_kernels;
 

@@ -22,7 +22,7 @@ __all__ = ["ops"]
 _FLOATS = ["tensor(float)", "tensor(double)", "tensor(float16)", "tensor(bfloat16)"]
 _INTEGERS = ["tensor(int32)", "tensor(int64)"]
 _TYPES = {"T": _FLOATS, "A": _FLOATS[:2], "I": _INTEGERS, "S": _INTEGERS[1:]}
-_TYPES["V"] = _FLOATS + _INTEGERS
+_TYPES |= {"V": _FLOATS + _INTEGERS, "F": _FLOATS[:1]}
 _ACCUMULATED = {"Loss", "dLoss", "Moment", "LearningRate", "GradScale", "MasterParam"}
 
 
@@ -32,6 +32,8 @@ def _type_variable(op_type: str, tensor: str) -> str:
         return "S" if tensor in ("Seed", "SeedOut", "ShuffleIdx") else "V"
     if tensor in ("Label", "Rows"):
         return "V" if op_type.startswith("CrossEntropy") else "I"
+    if op_type.startswith("MarginHead"):
+        return "F"
     return "A" if tensor.removesuffix("Out") in _ACCUMULATED else "T"
 
 

@@ -42,6 +42,7 @@ def test_builder_and_reference_follow_the_signature(op_type):
         key: 1 - value if value in (0, 1) else value + index + 2
         for index, (key, value) in enumerate(defaults.items())
     }
+    given |= {"products": 16} if "products" in given else {}
     node = builder(**tensors, **given, name="n")
     assert (node.op_type, node.domain, node.name) == (op_type, "ai.arctune", "n")
     assert (tuple(node.input), tuple(node.output)) == (signature.inputs, signature.outputs)

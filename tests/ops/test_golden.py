@@ -22,7 +22,9 @@ def golden_cases(shared, op):
         yield Case(op, inputs, meta["attrs"], len(expected)), expected, meta.get("atol"), path.stem
 
 
-each_op = pytest.mark.parametrize("op", [op for op in SIGNATURES if not op.startswith("Shuffle")])
+each_op = pytest.mark.parametrize(
+    "op", [op for op in SIGNATURES if not op.startswith(("Shuffle", "MarginHead"))]
+)
 
 
 @each_op

@@ -8,7 +8,6 @@ from onnx import TensorProto, helper, numpy_helper
 import arctune
 from arctune import make_portable, runtime
 from arctune.ops import reference
-from arctune.ops._signatures import SIGNATURES
 from support import cases, every_op
 from support.backends import FLOATS, model_of, parse_model, run_session
 from support.cases import KERNELS, generator
@@ -128,7 +127,7 @@ def test_argument_and_metadata_are_left_alone(tmp_path):
     portable = make_portable(model)
     assert model.SerializeToString() == before
     assert portable.metadata_props == model.metadata_props
-    assert [function.name for function in portable.functions] == list(SIGNATURES)
+    assert [function.name for function in portable.functions] == every_op.OPS
     onnx.save(model, tmp_path / "model.onnx")
     assert make_portable(tmp_path / "model.onnx") == portable
 
@@ -164,3 +163,10 @@ def test_bad_models(tmp_path):
     model.opset_import[1].version = 2
     with pytest.raises(arctune.InputError, match="version 2"):
         make_portable(model)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_bodies_load_without_warnings(kernel, capfd):
+    model = make_portable(KERNELS[kernel](generator(), (3, 5), np.float32).model())
+    runtime.create_session(model, kernels=False, threads=1)
+    assert capfd.readouterr().err == ""

@@ -21,6 +21,15 @@ from support.compare import assert_outputs, assert_same_bits
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
+def skip_where_runtime_cannot_infer(case):
+    release, optional = runtime.import_onnxruntime().__version__, SIGNATURES[case.op].optional
+    minor = int(release.split(".")[1])
+    if (minor < 24 and optional & {*SIGNATURES[case.op].inputs}) or (
+        minor < 28 and optional & {*case.output_names}
+    ):
+        pytest.skip(f"ONNX Runtime {release} cannot infer shapes around optional tensors")
+
+
 def test_python_and_the_library_describe_the_same_ops():
     described = {op["name"]: op for op in _native.describe()["ops"]}
     for name, signature in SIGNATURES.items():
@@ -39,6 +48,7 @@ def test_python_and_the_library_describe_the_same_ops():
 @pytest.mark.parametrize("portable", [False, True], ids=["plain", "portable"])
 def test_output_shapes_are_known_when_the_session_opens(kernel, portable):
     case = KERNELS[kernel](generator(), (2, 3, 5), np.float16)
+    skip_where_runtime_cannot_infer(case)
     model = case.model(static=True)
     for output in model.graph.output:
         model.graph.node.append(
@@ -52,7 +62,8 @@ def test_output_shapes_are_known_when_the_session_opens(kernel, portable):
 
 def test_symbolic_dimensions_pass_through():
     model = parse_model("""g (float[batch, time, 7] x, int64[batch, time] label) => (a, b) {
-        a, b = ai.arctune.MarginCrossEntropy(x, label) }""")
+        a = ai.arctune.MarginCrossEntropy(x, label)
+        b = ai.arctune.Softmax(x) }""")
     shapes = [output.shape for output in runtime.create_session(model).get_outputs()]
     assert shapes == [["batch", "time"], ["batch", "time", 7]]
 
@@ -109,7 +120,7 @@ def test_stored_models_run_on_our_kernels(device, name, tmp_path):
     events = json.loads(Path(session.end_profiling()).read_text())
     ran = {(e["args"]["op_name"], e["args"]["provider"]) for e in events if e["cat"] == "Node"}
     provider = session.get_providers()[0]
-    assert ran == {(op, provider) for op in (*SIGNATURES, "Add")}
+    assert ran == {(op, provider) for op in (*every_op.OPS, "Add")}
 
 
 def test_stored_portable_model_runs_without_the_library(device):

@@ -62,6 +62,8 @@ class Case:
         rows = len(x) if x.ndim == 1 else math.prod(x.shape[:-1])
         special = {
             "Loss": (x.shape[:-1], wide),
+            "LogSum": (x.shape[:-1], wide),
+            "SquaredNorm": ((1,), wide),
             "MomentOut": (x.shape, wide),
             "MasterParamOut": (x.shape, wide),
             "ShuffleIdx": ((rows,), np.dtype(np.int64)),

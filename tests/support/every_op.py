@@ -1,9 +1,12 @@
-"""One graph that holds all ten ops, with standard nodes between them."""
+"""One graph that holds all ops but the fused head, with standard nodes between them."""
 
 import numpy as np
 
 from arctune.ops import reference
+from arctune.ops._signatures import SIGNATURES
 from support.backends import parse_model
+
+OPS = [op for op in SIGNATURES if not op.startswith("MarginHead")]
 
 _TEXT = """
 every_op (float[n, d] x, int64[n] label, int64[1] seed, float[n] dloss, float[n, d] moment,

@@ -1,6 +1,6 @@
 """One typed function for each op. Each takes tensor names and returns an `onnx.NodeProto`."""
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from arctune.ops._node import make_node
 
@@ -163,3 +163,79 @@ def sparse_adagrad(
     inputs = [param, rows, grad, moment, learning_rate, grad_scale, master_param]
     outputs = [param_out, moment_out, master_param_out]
     return make_node("SparseAdagrad", inputs, outputs, name, epsilon=epsilon)
+
+
+def margin_head(
+    embeddings: str,
+    centres: str,
+    label: str,
+    dloss: str,
+    rows: str | None = None,
+    *,
+    loss: str,
+    dembeddings: str,
+    log_sum: str,
+    squared_norm: str | None = None,
+    margin1: float = 1.0,
+    margin2: float = 0.5,
+    margin3: float = 0.0,
+    scale: float = 64.0,
+    ignore_index: int = -100,
+    detach_margin: bool = False,
+    products: int = TensorProto.FLOAT16,
+    name: str | None = None,
+) -> NodeProto:
+    """The margin loss of the cosines between embeddings and centres, and its gradient."""
+    return make_node(
+        "MarginHead",
+        [embeddings, centres, label, dloss, rows],
+        [loss, dembeddings, log_sum, squared_norm],
+        name,
+        margin1=margin1,
+        margin2=margin2,
+        margin3=margin3,
+        scale=scale,
+        ignore_index=ignore_index,
+        detach_margin=detach_margin,
+        products=products,
+    )
+
+
+def margin_head_adagrad(
+    centres: str,
+    moment: str,
+    embeddings: str,
+    label: str,
+    dloss: str,
+    log_sum: str,
+    learning_rate: str,
+    grad_scale: str | None = None,
+    rows: str | None = None,
+    *,
+    centres_out: str,
+    moment_out: str,
+    margin1: float = 1.0,
+    margin2: float = 0.5,
+    margin3: float = 0.0,
+    scale: float = 64.0,
+    ignore_index: int = -100,
+    detach_margin: bool = False,
+    products: int = TensorProto.FLOAT16,
+    epsilon: float = 1e-6,
+    name: str | None = None,
+) -> NodeProto:
+    """`adagrad` on the centres of the `margin_head` that gave `log_sum`."""
+    return make_node(
+        "MarginHeadAdagrad",
+        [centres, moment, embeddings, label, dloss, log_sum, learning_rate, grad_scale, rows],
+        [centres_out, moment_out],
+        name,
+        margin1=margin1,
+        margin2=margin2,
+        margin3=margin3,
+        scale=scale,
+        ignore_index=ignore_index,
+        detach_margin=detach_margin,
+        products=products,
+        epsilon=epsilon,
+    )

@@ -30,6 +30,7 @@ def _signature(tensors: str, **attributes: int | float) -> Signature:
 
 _LABELS = {"soft_label": 0, "ignore_index": -100}
 _MARGINS = {"margin1": 1.0, "margin2": 0.5, "margin3": 0.0, "scale": 64.0, "ignore_index": -100}
+_HEAD = _MARGINS | {"detach_margin": 0, "products": 10}
 _MARGINS |= {"rank": 0, "nranks": 1, "ring_id": 0, "class_offset": 0}
 _UPDATE = "Grad Moment LearningRate GradScale? MasterParam? -> ParamOut MomentOut MasterParamOut?"
 
@@ -46,6 +47,15 @@ SIGNATURES = {
     "ShuffleBatchGrad": _signature("dOut ShuffleIdx -> dX"),
     "Adagrad": _signature(f"Param {_UPDATE}", epsilon=1e-6),
     "SparseAdagrad": _signature(f"Param Rows {_UPDATE}", epsilon=1e-6),
+    "MarginHead": _signature(
+        "Embeddings Centres Label dLoss Rows? -> Loss dEmbeddings LogSum SquaredNorm?", **_HEAD
+    ),
+    "MarginHeadAdagrad": _signature(
+        "Centres Moment Embeddings Label dLoss LogSum LearningRate GradScale? Rows? "
+        "-> CentresOut MomentOut",
+        **_HEAD,
+        epsilon=1e-6,
+    ),
 }
 
 
@@ -83,6 +93,8 @@ def check_attribute_values(op_type: str, attributes: Mapping[str, int | float]) 
             expected = "at least 0"
         elif name in _FLAGS and value not in (0, 1):
             expected = "0 or 1"
+        elif name == "products" and value not in (1, 10, 16):
+            expected = "1 (float32), 10 (float16) or 16 (bfloat16)"
         else:
             continue
         raise InputError(f"{op_type}: {name}: expected {expected}, got {value}")

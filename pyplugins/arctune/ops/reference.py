@@ -5,9 +5,11 @@ Float attributes are first rounded to float32, as ONNX stores them.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from onnx import TensorProto
 
 from arctune.errors import InputError
 from arctune.ops import _shuffle
@@ -18,6 +20,8 @@ __all__ = [
     "cross_entropy_grad",
     "margin_cross_entropy",
     "margin_cross_entropy_grad",
+    "margin_head",
+    "margin_head_adagrad",
     "shuffle_batch",
     "shuffle_batch_grad",
     "softmax",
@@ -155,7 +159,9 @@ def margin_cross_entropy_grad(
     x = _float64(logits)
     targets = _targets("MarginCrossEntropyGrad", x, label, ignore_index)
     loss, probabilities, slope = _margin_softmax(x, targets, margin1, margin2, margin3, scale)
-    at_target = (probabilities - 1) * (1.0 if detach_margin else slope)
+    # 1 - p as the sum of the others, which keeps its digits when p is nearly 1.
+    others = (probabilities * ~targets).sum(-1, keepdims=True)
+    at_target = -others * (1.0 if detach_margin else slope)
     gradient = _stored(scale) * _per_row(dloss, x) * np.where(targets, at_target, probabilities)
     return np.where(targets.any(-1, keepdims=True), gradient, 0.0), loss
 
@@ -235,3 +241,107 @@ def sparse_adagrad(
     if master is not None:
         master[named] = master_rows
     return param, moment, master
+
+
+def _unit_rows(x: _Floats) -> tuple[_Floats, _Floats]:
+    norms = np.sqrt((x * x).sum(1, keepdims=True) + 1e-24)
+    return x / norms, norms
+
+
+def _through_norm(gradient: _Floats, units: _Floats, norms: _Floats) -> _Floats:
+    return (gradient - units * (units * gradient).sum(1, keepdims=True)) / norms
+
+
+def _head_classes(
+    op: str, label: ArrayLike, rows: ArrayLike | None, height: int, ignore_index: int
+) -> tuple[NDArray, _Mask, NDArray]:
+    """The rows of Centres that take part, the rows of the batch that count, and their labels."""
+    slots = np.arange(height) if rows is None else np.asarray(rows)
+    labels, filled = np.asarray(label).astype(np.int64), slots != -1
+    counted = labels != ignore_index
+    _check_range(op, "Label", labels, len(slots), ~counted)
+    _check_range(op, "Rows", slots, height, ~filled)
+    if len(np.unique(slots[filled])) < filled.sum():
+        raise InputError(f"{op}: Rows: expected distinct rows, got repeats")
+    if not filled[labels[counted]].all():
+        raise InputError(f"{op}: Label: expected slots of Rows that are not empty")
+    return slots[filled], counted, (np.cumsum(filled) - 1)[labels[counted]]
+
+
+def _head(
+    embeddings: _Floats, centres: _Floats, label: NDArray, dloss: _Floats, **margins: Any
+) -> tuple[_Floats, _Floats, _Floats, _Floats]:
+    """The unfused head: Loss, dEmbeddings, LogSum and the centres' gradient."""
+    (e, e_norms), (w, w_norms) = _unit_rows(embeddings), _unit_rows(centres)
+    cosines = e @ w.T
+    gradient, loss = margin_cross_entropy_grad(cosines, label, dloss, **margins)
+    others = _stored(margins["scale"]) * cosines
+    others[np.arange(len(label)), label] = -np.inf
+    peak = others.max(1, initial=np.finfo(np.float64).min)
+    log_sum = peak + np.log(np.exp(others - peak[:, None]).sum(1))
+    d_centres = _through_norm(gradient.T @ e, w, w_norms)
+    return loss, _through_norm(gradient @ w, e, e_norms), log_sum, d_centres
+
+
+@np.errstate(all="ignore")
+def margin_head(
+    embeddings: ArrayLike,
+    centres: ArrayLike,
+    label: ArrayLike,
+    dloss: ArrayLike,
+    rows: ArrayLike | None = None,
+    *,
+    margin1: float = 1.0,
+    margin2: float = 0.5,
+    margin3: float = 0.0,
+    scale: float = 64.0,
+    ignore_index: int = -100,
+    detach_margin: bool = False,
+    products: int = TensorProto.FLOAT16,
+) -> tuple[_Floats, _Floats, _Floats, _Floats]:
+    """Loss, dEmbeddings, LogSum and SquaredNorm. `products` has no effect."""
+    x, centres = _float64(embeddings), _float64(centres)
+    named, counted, labels = _head_classes("MarginHead", label, rows, len(centres), ignore_index)
+    margins = {"margin1": margin1, "margin2": margin2, "margin3": margin3, "scale": scale}
+    inputs = x[counted], centres[named], labels, _float64(dloss)[counted]
+    loss, dx, log_sum = np.zeros(len(x)), np.zeros_like(x), np.zeros(len(x))
+    loss[counted], dx[counted], log_sum[counted], d_centres = _head(
+        *inputs, **margins, detach_margin=detach_margin
+    )
+    return loss, dx, log_sum, (d_centres * d_centres).sum().reshape(1)
+
+
+@np.errstate(all="ignore")
+def margin_head_adagrad(
+    centres: ArrayLike,
+    moment: ArrayLike,
+    embeddings: ArrayLike,
+    label: ArrayLike,
+    dloss: ArrayLike,
+    log_sum: ArrayLike,
+    learning_rate: ArrayLike,
+    grad_scale: ArrayLike | None = None,
+    rows: ArrayLike | None = None,
+    *,
+    margin1: float = 1.0,
+    margin2: float = 0.5,
+    margin3: float = 0.0,
+    scale: float = 64.0,
+    ignore_index: int = -100,
+    detach_margin: bool = False,
+    products: int = TensorProto.FLOAT16,
+    epsilon: float = 1e-6,
+) -> tuple[_Floats, _Floats]:
+    """CentresOut and MomentOut. The softmax is found anew: only a NaN in `log_sum` matters."""
+    centres, moment = _float64(centres), _float64(moment)
+    op = "MarginHeadAdagrad"
+    named, counted, labels = _head_classes(op, label, rows, len(centres), ignore_index)
+    margins = {"margin1": margin1, "margin2": margin2, "margin3": margin3, "scale": scale}
+    inputs = _float64(embeddings)[counted], centres[named], labels, _float64(dloss)[counted]
+    gradient = _head(*inputs, **margins, detach_margin=detach_margin)[3]
+    finite = np.isfinite(gradient).all() and not np.isnan(_float64(log_sum)[counted]).any()
+    if finite and counted.any():
+        centres[named], moment[named], _ = adagrad(
+            centres[named], gradient, moment[named], learning_rate, grad_scale, epsilon=epsilon
+        )
+    return centres, moment

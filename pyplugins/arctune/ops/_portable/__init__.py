@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 
 from arctune.errors import InputError
 from arctune.ops._node import DOMAIN, VERSION, opset, plugin_attributes
-from arctune.ops._portable import _adagrad, _losses, _shuffle
+from arctune.ops._portable import _adagrad, _head, _losses, _shuffle
 from arctune.ops._portable._body import Body, Value
 from arctune.ops._portable._graphs import all_nodes, visible_types
 from arctune.ops._signatures import (
@@ -42,8 +42,11 @@ _BODIES: dict[str, Callable[..., list[Value]]] = {
     "ShuffleBatchGrad": _shuffle.shuffle_batch_grad,
     "Adagrad": _adagrad.adagrad,
     "SparseAdagrad": _adagrad.sparse_adagrad,
+    "MarginHead": _head.margin_head,
+    "MarginHeadAdagrad": _head.margin_head_adagrad,
 }
 _NEED_ACCUMULATOR = {"Softmax", "SoftmaxGrad", "CrossEntropy", "MarginCrossEntropy"}
+_NEED_ROWS_TYPE = {"MarginHead", "MarginHeadAdagrad"}
 
 
 def make_portable(model: onnx.ModelProto | str | os.PathLike[str]) -> onnx.ModelProto:
@@ -68,6 +71,7 @@ def make_portable(model: onnx.ModelProto | str | os.PathLike[str]) -> onnx.Model
     used = {node.op_type for node in nodes}
     result.functions.extend(_function(op, version) for op in SIGNATURES if op in used)
     _choose_accumulators(result)
+    _choose_rows_types(result)
     return result
 
 
@@ -174,6 +178,8 @@ def _complete(node: onnx.NodeProto) -> None:
     values |= plugin_attributes(node.op_type, node.output)
     if node.op_type in _NEED_ACCUMULATOR:
         values[_ACCUMULATOR] = TensorProto.FLOAT
+    if node.op_type in _NEED_ROWS_TYPE:
+        values[_head.ROWS_TYPE.name] = TensorProto.INT64
     _keep(node.attribute, lambda attribute: attribute.name not in values)
     node.attribute.extend(helper.make_attribute(*item) for item in values.items())
     node.attribute.sort(key=lambda attribute: attribute.name)
@@ -187,6 +193,8 @@ def _function(op_type: str, version: int) -> onnx.FunctionProto:
     attributes = [*signature.attributes, *plugin_attributes(op_type, signature.outputs)]
     if op_type in _NEED_ACCUMULATOR:
         attributes.append(_ACCUMULATOR)
+    if op_type in _NEED_ROWS_TYPE:
+        attributes.append(_head.ROWS_TYPE.name)
     imports = [helper.make_opsetid("", version)]
     return helper.make_function(
         DOMAIN, op_type, signature.inputs, signature.outputs, body.nodes, imports, attributes
@@ -213,3 +221,13 @@ def _choose_accumulators(model: onnx.ModelProto) -> None:
                 f"{unknown.op_type}: cannot tell whether {unknown.input[0]!r} is float64. "
                 "Declare its type in the graph's value_info."
             )
+
+
+def _choose_rows_types(model: onnx.ModelProto) -> None:
+    if not any(node.op_type in _NEED_ROWS_TYPE for node in _ours(model.graph.node)):
+        return
+    for node, types in zip(all_nodes(model.graph.node), visible_types(model), strict=True):
+        if node.domain == DOMAIN and node.op_type in _NEED_ROWS_TYPE:
+            inputs = dict(zip(SIGNATURES[node.op_type].inputs, node.input, strict=False))
+            attribute = next(a for a in node.attribute if a.name == _head.ROWS_TYPE.name)
+            attribute.i = types.get(inputs.get("Rows", ""), attribute.i)

@@ -102,11 +102,16 @@ class Body:
     def float_attribute(self, name: str, like: Value) -> Value:
         return self.Constant(value_float=Reference(name, AttributeProto.FLOAT)).to(like)
 
+    def opaque_zero(self) -> Value:
+        """A float32 scalar 0 that no optimiser folds: a random draw from [0, 0]."""
+        return self.RandomUniform(shape=[1], low=0.0, high=0.0).reshape([])
+
     def branch(
         self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]
     ) -> Value:
+        # ONNX Runtime 1.26 corrupts a branch's constants when it resolves an If as it loads.
         return self.If(
-            condition,
+            self.And(condition, self.opaque_zero().equals(0.0)),
             then_branch=self._subgraph(lambda: [then()], []),
             else_branch=self._subgraph(lambda: [otherwise()], []),
         )

@@ -39,14 +39,13 @@ def softmax_grad(b: Body, y: Value, dy: Value) -> list[Value]:
     return [(wide * (gradient - b.ReduceSum(gradient * wide, _axis(b, y)))).to(y)]
 
 
-def _targets(b: Body, x: Value, label: Value) -> tuple[Value, Value]:
-    """Each row's class, 0 where the row is ignored, and whether it is; both shaped [..., 1]."""
-    labels = _column(label.to(TensorProto.INT64), x)
+def targets(b: Body, labels: Value) -> tuple[Value, Value]:
+    """Each row's class, 0 where the row is ignored, and whether it is."""
     ignored = labels.equals(b.integer_attribute("ignore_index"))
     return b.Where(ignored, 0, checked(b, labels)), ignored
 
 
-def _zero_where(b: Body, condition: Value, values: Value) -> Value:
+def zero_where(b: Body, condition: Value, values: Value) -> Value:
     return b.Where(condition, b.number(0.0, like=values), values)
 
 
@@ -56,43 +55,44 @@ def _bounded_log(b: Body, x: Value) -> Value:
     return b.Where(logs > bound, bound, b.Where(logs < -bound, -bound, logs))
 
 
-def _soft_labels(label: Value, wide: Value) -> Value:
-    # Both branches of an If are checked, so the soft one must not see a hard label's shape.
-    return label.to(wide).reshape(wide.shape())
+def _either_labels(b: Body, wide: Value, label: Value) -> tuple[Value, Value, Value]:
+    """Whether labels are soft, then the labels as soft ones and as hard ones.
 
-
-def _is_soft(b: Body) -> Value:
-    return b.integer_attribute("soft_label").to(TensorProto.BOOL)
+    A runtime checks, and may fold, the branch that is not taken, so both readings must be valid.
+    """
+    soft = b.integer_attribute("soft_label").to(TensorProto.BOOL)
+    labels = label.reshape(wide.shape(end=-1), b.Where(soft, wide.shape(start=-1), 1))
+    return soft, labels.to(wide), b.Where(soft, 0, labels.to(TensorProto.INT64))
 
 
 def cross_entropy(b: Body, x: Value, label: Value) -> list[Value]:
     wide = x.to(ACCUMULATOR)
+    is_soft, weights, labels = _either_labels(b, wide, label)
 
     def soft() -> Value:
-        weights = _soft_labels(label, wide)
-        terms = _zero_where(b, weights.equals(0.0), -weights * _bounded_log(b, wide))
-        return b.ReduceSum(terms, _last_axis(b, x))
+        terms = zero_where(b, weights.equals(0.0), -weights * _bounded_log(b, wide))
+        return b.ReduceSum(terms, _last_axis(b, wide))
 
     def hard() -> Value:
-        classes, ignored = _targets(b, x, label)
-        return _zero_where(b, ignored, -_bounded_log(b, b.GatherElements(wide, classes, axis=-1)))
+        classes, ignored = targets(b, labels)
+        return zero_where(b, ignored, -_bounded_log(b, b.GatherElements(wide, classes, axis=-1)))
 
-    return [b.branch(_is_soft(b), soft, hard).reshape(x.shape(end=-1))]
+    return [b.branch(is_soft, soft, hard).reshape(x.shape(end=-1))]
 
 
 def cross_entropy_grad(b: Body, x: Value, label: Value, dloss: Value) -> list[Value]:
     wide, upstream = x.to(dloss), -_column(dloss, x)
+    is_soft, weights, labels = _either_labels(b, wide, label)
 
     def soft() -> Value:
-        weights = _soft_labels(label, wide)
-        return _zero_where(b, weights.equals(0.0), upstream * weights / wide)
+        return zero_where(b, weights.equals(0.0), upstream * weights / wide)
 
     def hard() -> Value:
-        classes, ignored = _targets(b, x, label)
-        slopes = _zero_where(b, ignored, upstream / b.GatherElements(wide, classes, axis=-1))
-        return b.ScatterElements(b.ConstantOfShape(x.shape()).to(wide), classes, slopes, axis=-1)
+        classes, ignored = targets(b, labels)
+        slopes = zero_where(b, ignored, upstream / b.GatherElements(wide, classes, axis=-1))
+        return b.ScatterElements(b.ConstantOfShape(wide.shape()).to(wide), classes, slopes, axis=-1)
 
-    return [b.branch(_is_soft(b), soft, hard).to(x)]
+    return [b.branch(is_soft, soft, hard).to(x)]
 
 
 def _acos(b: Body, cosine: Value) -> Value:
@@ -109,7 +109,7 @@ def _acos(b: Body, cosine: Value) -> Value:
     return b.Where(cosine < 0.0, half * -2.0 + math.pi, half * 2.0)
 
 
-def _margin(b: Body, target: Value) -> tuple[Value, Value]:
+def apply_margin(b: Body, target: Value) -> tuple[Value, Value]:
     """The target's cosine after the margin, and the margin's slope."""
     cosine = target.to(TensorProto.DOUBLE)
     margin1, margin2, margin3 = (b.float_attribute(f"margin{i}", like=cosine) for i in (1, 2, 3))
@@ -125,10 +125,10 @@ class _MarginSoftmax:
     """What the margin loss and its gradient share. Per-row values are shaped [..., 1]."""
 
     def __init__(self, b: Body, wide: Value, label: Value) -> None:
-        self.classes, self.ignored = _targets(b, wide, label)
+        self.classes, self.ignored = targets(b, _column(label.to(TensorProto.INT64), wide))
         self.scale = b.float_attribute("scale", like=wide)
         target = b.GatherElements(wide, self.classes, axis=-1)
-        moved, self.slope = _margin(b, target)
+        moved, self.slope = apply_margin(b, target)
         moved = b.Where(self.ignored, target, moved)
         logits = b.ScatterElements(wide, self.classes, moved, axis=-1) * self.scale
         axis = _last_axis(b, wide)
@@ -137,7 +137,7 @@ class _MarginSoftmax:
         total = b.ReduceSum(exps, axis)
         self.probabilities = exps / total
         loss = b.Log(total) - (moved * self.scale - peak)
-        self.loss = _zero_where(b, self.ignored, loss).reshape(wide.shape(end=-1))
+        self.loss = zero_where(b, self.ignored, loss).reshape(wide.shape(end=-1))
 
 
 def margin_cross_entropy(b: Body, logits: Value, label: Value) -> list[Value]:
@@ -152,4 +152,4 @@ def margin_cross_entropy_grad(b: Body, logits: Value, label: Value, dloss: Value
     at_target = (b.GatherElements(rows.probabilities, rows.classes, axis=-1) - 1.0) * slope
     gradient = b.ScatterElements(rows.probabilities, rows.classes, at_target, axis=-1)
     gradient = gradient * (_column(dloss, logits) * rows.scale)
-    return [_zero_where(b, rows.ignored, gradient).to(logits), rows.loss]
+    return [zero_where(b, rows.ignored, gradient).to(logits), rows.loss]

@@ -20,11 +20,9 @@ def float_or(b: Body, given: Value, default: Value) -> Value:
 
 def tensor_or(b: Body, given: Value, default: Value) -> Value:
     """A float input shaped like `default`: a term of Sum, in a branch that runs only if given."""
-
-    def read() -> Value:
-        # ONNX Runtime folds constants even in a branch not taken, and would crash on the skipped
-        # term. It never folds a random draw, so the other term is one from [0, 0].
-        zero = b.RandomUniform(shape=[1], low=0.0, high=0.0).to(default)
-        return b.Sum(zero.reshape([]), given)
-
-    return b.branch(b.OptionalHasElement(given), read, lambda: default)
+    # ONNX Runtime folds constants even in a branch not taken, and would crash on the skipped term.
+    return b.branch(
+        b.OptionalHasElement(given),
+        lambda: b.Sum(b.opaque_zero().to(default), given),
+        lambda: default,
+    )
