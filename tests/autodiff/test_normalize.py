@@ -131,6 +131,33 @@ def test_folding_batch_normalization_keeps_values_and_gradients(result, remainin
         harness.assert_close(ours, theirs, 1e-5)
 
 
+def test_a_branch_that_the_shapes_decide_is_taken():
+    model = harness.parse(
+        """g (float[n, 3, 1] x) => (float[n, 3] y) <float[3] w = {1, 2, 3}, int64[1] one = {1}> {
+            last = Shape<start = 2>(x)
+            single = Equal(last, one)
+            squeezed = If(single) <
+                then_branch = t () => (float[n, 3] u) {
+                    axes = Constant<value = int64[1] {2}>()
+                    u = Squeeze(x, axes)
+                },
+                else_branch = e () => (float[n, 3] v) { v = Flatten(x) }>
+            y = Mul(squeezed, w)
+        }""",
+    )
+    result = checked(model, random(2, 3, 1))
+    assert op_types(result) == ["Squeeze", "Identity", "Mul"]
+    assert coverage(result, wrt=["x", "w"]).trainable == ["x", "w"]
+
+
+def test_pooling_moves_before_relu():
+    text = """g (float[n, 2, 6] x) => (float[n, 2, 4] y) {
+        a = Relu(x)
+        y = MaxPool<kernel_shape = [2], strides = [2], pads = [1, 1]>(a)
+    }"""
+    assert op_types(checked(harness.parse(text), random(3, 2, 6))) == ["MaxPool", "Relu"]
+
+
 def test_free_batch():
     model = harness.parse("""
         g (float[1, 2, 4] x) => (float[1, 12] y)

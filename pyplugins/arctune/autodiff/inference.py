@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from arctune.autodiff import symbolic
-from arctune.autodiff.nodes import attribute, qualified
+from arctune.autodiff.nodes import attribute, qualified, reads
 from arctune.autodiff.symbolic import Entry, Shape
 from arctune.errors import InputError
 from arctune.ops import DOMAIN
@@ -119,7 +119,7 @@ class Inference:
         if not onnx.defs.has(node.op_type, version, node.domain):
             return {}
         types, data = {}, {}
-        for name in filter(None, node.input):
+        for name in reads(node):
             element_type, shape = self.info[name]
             if name in self._non_tensors:
                 types[name] = self._non_tensors[name]
@@ -138,7 +138,7 @@ class Inference:
             )
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             if any(attr.HasField("g") for attr in node.attribute):
-                return {}  # A subgraph reads values that a lone node's inference cannot see.
+                return {}  # A branch that is never taken need not fit.
             shapes = [self.info[name].shape for name in node.input if name]
             raise InputError(
                 f"{node.op_type} node '{node.name or node.output[0]}' does not fit its inputs, "

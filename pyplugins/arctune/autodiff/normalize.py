@@ -8,7 +8,7 @@ import onnx.inliner
 from onnx import helper
 
 from arctune import ops
-from arctune.autodiff import opsets, rewrites, symbolic
+from arctune.autodiff import inlining, opsets, rewrites, symbolic
 from arctune.autodiff.builder import Builder
 from arctune.autodiff.nodes import constant_tensor, reads
 from arctune.errors import InputError
@@ -30,23 +30,19 @@ def normalize(model: onnx.ModelProto) -> onnx.ModelProto:
     del light.graph.value_info[:]
     light.graph.value_info.extend(model.graph.value_info)
 
-    b = Builder()
-    for tensor in weights:
-        b.initializer(tensor.name, tensor)
-    b.include(light)
-    rewrites.expand_functions(b, opsets.version_of(light))
+    b = Builder(light)
+    while inlining.take_known_branches(b):  # What follows a branch can now be inferred.
+        b = Builder(b.to_model(outputs, fold=False))
+    inlining.expand_functions(b, opsets.version_of(light))
     rewrites.resolve_casts(b)
     rewrites.fuse_layer_normalization(b, outputs)
-    inputs, b.inputs = b.inputs, list(b.inputs)
-    for tensor in weights:
-        del b.initializers[tensor.name]
-        b.inputs.append(tensor.name)
+    rewrites.pool_before_relu(b, outputs)
     normal = opsets.lowered(b.to_model(outputs, light.graph.name, fold=False))
 
     graph = normal.graph
     used = {*outputs, *(name for node in graph.node for name in reads(node))}
     graph.initializer.extend(tensor for tensor in weights if tensor.name in used)
-    del graph.input[len(inputs) :]
+    del graph.input[len(graph.input) - len(weights) :]
     # Sizes were named only for inference; users see the interface that they gave.
     stated = {value.name: value for value in (*light.graph.input, *model.graph.output)}
     for value in (*graph.input, *graph.output):

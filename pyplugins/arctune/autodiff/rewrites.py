@@ -1,72 +1,14 @@
-"""Rewrites that leave the rules fewer ops to know, and faster ones."""
+"""Rewrites of a few nodes into an equivalent that trains faster."""
 
 from collections import defaultdict
 from collections.abc import Collection
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from arctune.autodiff.builder import Builder, UnknownShapeError
-from arctune.autodiff.nodes import attribute, constant_tensor, qualified, reads
-
-# Ops that are replaced by their definition in the ONNX standard.
-EXPANDED = (
-    *("Gelu", "Mish", "Swish", "Selu", "Celu", "Softsign", "ThresholdedRelu"),
-    *("GroupNormalization", "RMSNormalization", "Attention", "RotaryEmbedding"),
-)
-
-
-def expand_functions(b: Builder, version: int) -> None:
-    for node in list(b.nodes):
-        known = all(b.info(name).element_type for name in node.input if name)
-        if known and qualified(node.op_type, node.domain) in EXPANDED:
-            schema = onnx.defs.get_schema(node.op_type, version)
-            body = _definition(b, node, schema, version)
-            if body.node:
-                with b.replacing(node):
-                    _inline(b, node, schema, body)
-
-
-def _definition(b: Builder, node: onnx.NodeProto, schema: Any, version: int) -> onnx.FunctionProto:
-    if not schema.has_context_dependent_function:
-        newest = max(v for v in schema.function_opset_versions if v <= version)
-        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(newest))
-    types = [
-        helper.make_tensor_type_proto(*b.info(name)).SerializeToString() if name else b""
-        for name in node.input
-    ]
-    newest = max(v for v in schema.context_dependent_function_opset_versions if v <= version)
-    body = schema.get_context_dependent_function_with_opset_version(
-        newest, node.SerializeToString(), types
-    )
-    return onnx.FunctionProto.FromString(body)
-
-
-def _inline(
-    b: Builder, call: onnx.NodeProto, schema: onnx.defs.OpSchema, body: onnx.FunctionProto
-) -> None:
-    names = dict(zip(body.input, call.input, strict=False)) | {"": ""}
-    names.update(pair for pair in zip(body.output, call.output, strict=False) if pair[1])
-    given = {name: attr.default_value for name, attr in schema.attributes.items()}
-    given.update((attr.name, attr) for attr in call.attribute)
-    for inner in body.node:
-        for name in inner.output:
-            if name not in names:
-                names[name] = b.name(f"{call.output[0]}/{name}")
-        inputs = [names.get(name, "") for name in inner.input]
-        node = helper.make_node(inner.op_type, inputs, [names[name] for name in inner.output])
-        for attr in inner.attribute:
-            source = given[attr.ref_attr_name] if attr.ref_attr_name else attr
-            if source.type:
-                node.attribute.append(source)
-                node.attribute[-1].name = attr.name
-        if (tensor := constant_tensor(node)) is not None:
-            b.initializer(node.output[0], tensor)
-        else:
-            b.add(node)
+from arctune.autodiff.nodes import attribute, attributes, qualified, reads
 
 
 def resolve_casts(b: Builder) -> None:
@@ -99,6 +41,19 @@ class _Chain:
         return nodes
 
 
+def pool_before_relu(b: Builder, outputs: Collection[str]) -> None:
+    """MaxPool and Relu commute, and in this order Relu and its gradient see fewer elements."""
+    chain = _Chain(b, outputs)
+    for node in list(b.nodes):
+        if qualified(node.op_type, node.domain) != "Relu":
+            continue
+        for pool in chain.follow(node.output[0], "MaxPool"):
+            if len(pool.output) == 1:
+                with b.replacing(pool):
+                    pooled = b.op("MaxPool", node.input[0], **attributes(pool))
+                    b.op("Relu", pooled, out=pool.output[0])
+
+
 def fuse_layer_normalization(b: Builder, outputs: Collection[str]) -> None:
     """Finds (x - mean) / sqrt(mean((x - mean)²) + epsilon) * scale + bias over the last axis.
 
@@ -125,7 +80,8 @@ def _fuse_from_mean(b: Builder, chain: _Chain, mean: onnx.NodeProto) -> None:
             continue
         epsilon = b.value(_other(rest[1], rest[0]))
         affine = [_other(node, before) for before, node in pairwise(rest[3:])]
-        fitting = [name in b.initializers and b.shape(name) == b.shape(x)[-1:] for name in affine]
+        given = {*b.initializers, *b.inputs}
+        fitting = [name in given and b.shape(name) == b.shape(x)[-1:] for name in affine]
         affine = affine if all(fitting) else affine[:1]
         last_axis = _averages_last_axis(b, mean) and _averages_last_axis(b, rest[0])
         if last_axis and fitting[0] and epsilon is not None and epsilon.shape in ((), (1,)):
