@@ -26,6 +26,8 @@ _SHAPED_LIKE: dict[str, tuple[int | str, ...]] = {
     f"{DOMAIN}.ShuffleBatchGrad": (0,),
     f"{DOMAIN}.Adagrad": (0, 2, 5),
     f"{DOMAIN}.SparseAdagrad": (0, 3, 6),
+    f"{DOMAIN}.MarginHead": ("loss", 0, "loss", "one"),
+    f"{DOMAIN}.MarginHeadAdagrad": (0, 1),
 }
 
 
@@ -246,6 +248,8 @@ class Inference:
             elif kind == "loss":
                 wide = element_type if element_type == TensorProto.DOUBLE else TensorProto.FLOAT
                 self.declare(name, wide, None if shape is None else shape[:-1])
+            elif kind == "one":
+                self.declare(name, element_type, [1])
             elif kind == "order":
                 rows = symbolic.product(shape[:-1] or shape) if shape else None
                 self.declare(name, TensorProto.INT64, [rows])
