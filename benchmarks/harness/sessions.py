@@ -14,6 +14,7 @@ ONNX_TYPES = {
     torch.float32: TensorProto.FLOAT,
     torch.float16: TensorProto.FLOAT16,
     torch.bfloat16: TensorProto.BFLOAT16,
+    torch.int32: TensorProto.INT32,
     torch.int64: TensorProto.INT64,
 }
 
@@ -33,7 +34,11 @@ def model_of(nodes: Sequence[onnx.NodeProto], inputs: Named, outputs: Named) -> 
 
 
 def bound_run(
-    model: onnx.ModelProto, inputs: Named, outputs: Named, kernels: bool = True
+    model: onnx.ModelProto,
+    inputs: Named,
+    outputs: Named,
+    kernels: bool = True,
+    capture: bool = False,
 ) -> Callable[[], None]:
     """A call that queues one run of `model` and, on a GPU, does not wait for it."""
     device = next(iter(inputs.values())).device.type
@@ -49,6 +54,7 @@ def bound_run(
         device,
         kernels=kernels,
         threads=torch.get_num_threads() if device == "cpu" else 1,
+        cuda_graph=capture,
         options=options,
         provider_options=stream,
     )
