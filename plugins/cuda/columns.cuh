@@ -4,8 +4,9 @@
 
 #include <algorithm>
 
-#include "cuda/row_segment.cuh"
+#include "cuda/row_op.cuh"
 #include "cuda/thresholds.h"
+#include "cuda/tiled_rows.cuh"
 
 namespace arctune::cuda {
 
@@ -43,21 +44,21 @@ class ColumnGroup {
 
   __device__ void reduce(typename Op::Statistic (&statistics)[kGroup]) const {
     for (int64_t at = first_; at < end_; at += kColumnUnroll * blockDim.y) {
-      Tile tile = {};
-      const unsigned skipped = load(at, tile);
+      Tile tile;
+      load(at, tile);
 #pragma unroll
       for (int c = 0; c < kGroup; ++c) {
         Array<A, kColumnUnroll> values[Op::kInputs];
         column_of(tile, c, values);
-        op_.add(statistics[c], values, skipped);
+        op_.add(statistics[c], values);
       }
     }
   }
 
   __device__ void apply(const typename Op::Result (&results)[kGroup]) const {
     for (int64_t at = first_; at < end_; at += kColumnUnroll * blockDim.y) {
-      Tile tile = {};
-      const unsigned skipped = load(at, tile);
+      Tile tile;
+      load(at, tile);
 #pragma unroll
       for (int u = 0; u < kColumnUnroll; ++u) {
         Elements mapped;
@@ -67,7 +68,7 @@ class ColumnGroup {
           column_of(tile, c, values);
           mapped.at[c] = T(apply_at(op_, results[c], values, u));
         }
-        if (!(skipped >> u & 1)) store(op_.out + index(at, u), mapped);
+        if (at + u * blockDim.y < end_) store(op_.out + index(at, u), mapped);
       }
     }
   }
@@ -79,19 +80,18 @@ class ColumnGroup {
     return offset_ + (at + u * blockDim.y) * inner_;
   }
 
-  // Returns a bit for each row past the end.
-  __device__ unsigned load(int64_t at, Tile& tile) const {
-    unsigned skipped = 0;
+  __device__ void load(int64_t at, Tile& tile) const {
+    Elements neutral;
+#pragma unroll
+    for (int c = 0; c < kGroup; ++c) neutral.at[c] = T(Op::Statistic::neutral());
 #pragma unroll
     for (int u = 0; u < kColumnUnroll; ++u) {
-      if (at + u * blockDim.y >= end_) {
-        skipped |= 1u << u;
-        continue;
-      }
 #pragma unroll
-      for (int i = 0; i < Op::kInputs; ++i) tile[i][u] = load(op_.in[i] + index(at, u));
+      for (int i = 0; i < Op::kInputs; ++i) {
+        tile[i][u] = neutral;
+        if (at + u * blockDim.y < end_) tile[i][u] = load(op_.in[i] + index(at, u));
+      }
     }
-    return skipped;
   }
 
   __device__ Elements load(const T* from) const {
@@ -107,7 +107,7 @@ class ColumnGroup {
     if constexpr (kGroup == 1) {
       *to = elements.at[0];
     } else if (aligned_) {
-      *reinterpret_cast<Pack*>(to) = bit_cast<Pack>(elements);
+      store_pack(to, bit_cast<Pack>(elements));
     } else {
       store_elements(to, bit_cast<Pack>(elements), 0, kGroup);
     }
@@ -129,8 +129,8 @@ class ColumnGroup {
 };
 
 // blockDim.y is a power of two.
-template <class Statistic, int kGroup>
-__device__ void across_y(Statistic (&statistics)[kGroup]) {
+template <class Statistic, int kGroup, class A>
+__device__ void across_y(Statistic (&statistics)[kGroup], A rate) {
   __shared__ Statistic slots[kGroup][kBlock];
   const int top = threadIdx.z * blockDim.y * blockDim.x + threadIdx.x;
   const int own = top + threadIdx.y * blockDim.x;
@@ -141,7 +141,7 @@ __device__ void across_y(Statistic (&statistics)[kGroup]) {
     __syncthreads();
 #pragma unroll
     for (int c = 0; c < kGroup && threadIdx.y < step; ++c) {
-      statistics[c].merge(slots[c][own + step * blockDim.x]);
+      statistics[c].merge(slots[c][own + step * blockDim.x], rate);
     }
   }
 #pragma unroll
@@ -170,10 +170,10 @@ __global__ void __launch_bounds__(kBlock)
   } else if (group < shape.groups) {
     for (int other = threadIdx.y; other < shape.parts; other += blockDim.y) {
 #pragma unroll
-      for (int c = 0; c < kGroup; ++c) statistics[c].merge(partials(other)[c]);
+      for (int c = 0; c < kGroup; ++c) statistics[c].merge(partials(other)[c], op.rate);
     }
   }
-  across_y(statistics);
+  across_y(statistics, op.rate);
   if (group >= shape.groups) return;
 
   if (pass == ColumnPass::kReduce) {
@@ -205,13 +205,8 @@ void launch_column_groups(const Op& op, int64_t outer, int64_t width, int64_t in
   constexpr int kMinPartRounds = 8;
   const int64_t parts = std::min(ceil_div(limits.column_blocks, tiles),
                                  ceil_div(width, kMinPartRounds * kColumnUnroll * y));
-  Columns<Op> shape{groups,
-                    width,
-                    inner,
-                    pack_aligned(op.in[0], op.in[Op::kInputs - 1], op.out),
-                    static_cast<int>(parts),
-                    ceil_div(width, parts),
-                    nullptr};
+  Columns<Op> shape{
+      groups, width, inner, op.aligned(), static_cast<int>(parts), ceil_div(width, parts), nullptr};
   const auto launch = [&](ColumnPass pass) {
     context.launch(columns_kernel<Op, kGroup>, {tiles * parts, threads}, op, shape, pass);
   };
@@ -224,6 +219,8 @@ void launch_column_groups(const Op& op, int64_t outer, int64_t width, int64_t in
 template <class Op>
 void launch_columns(const Op& op, int64_t outer, int64_t width, int64_t inner, Context& context) {
   constexpr int kSize = kPackSize<typename Op::T>;
+  if ((inner % kSize != 0 || inner < 8 * kSize) && launch_tiles(op, outer, width, inner, context))
+    return;
   if (inner % kSize == 0) return launch_column_groups<Op, kSize>(op, outer, width, inner, context);
   launch_column_groups<Op, 1>(op, outer, width, inner, context);
 }

@@ -96,15 +96,10 @@ std::vector<int> architectures() {
 }
 
 std::vector<Threshold> thresholds() {
-  return {{"cuda.narrow_row_bytes", &limits.narrow_row_bytes, 0, 1024},
-          {"cuda.warp_row_bytes", &limits.warp_row_bytes, 16, 4096},
-          {"cuda.block_row_bytes", &limits.block_row_bytes, 1024, 224 * 1024},
-          {"cuda.max_block_row_bytes", &limits.max_block_row_bytes, 1024, 224 * 1024},
-          {"cuda.max_cluster", &limits.max_cluster, 1, 16},
-          {"cuda.staged_thread_bytes", &limits.staged_thread_bytes, 16, 4096},
-          {"cuda.split_lag_bytes", &limits.split_lag_bytes, 0, 1 << 30},
-          {"cuda.column_blocks", &limits.column_blocks, 1, 1024},
-          {"cuda.rank_sort_rows", &limits.rank_sort_rows, 0, 4096}};
+#define ARCTUNE_THRESHOLD_ENTRY(name, value, least, most) \
+  {"cuda." #name, &limits.name, least, most},
+  return {ARCTUNE_CUDA_THRESHOLDS(ARCTUNE_THRESHOLD_ENTRY)};
+#undef ARCTUNE_THRESHOLD_ENTRY
 }
 
 }  // namespace arctune::cuda

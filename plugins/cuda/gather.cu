@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kBlock)
     pack = bit_cast<Pack>(units);
   }
   if (aligned && count == kSize) {
-    *reinterpret_cast<Pack*>(to + at) = pack;
+    store_pack(to + at, pack);
   } else {
     store_elements(to + at, pack, 0, count);
   }

@@ -5,30 +5,50 @@
 
 namespace arctune::cuda {
 
+constexpr double kLog2E = 1.4426950408889634;
+
 template <class A>
 constexpr A kLowest = sizeof(A) == 4 ? A(-FLT_MAX) : A(-DBL_MAX);
 
-// Relative error below 2e-7 * (1 + |x|); results below 2^-126 become 0.
-__device__ inline float fast_exp(float x) {
+// Within 2 ulp; results below 2^-126 become 0.
+__device__ inline float fast_exp2(float x) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
-__device__ inline double fast_exp(double x) { return exp(x); }
+__device__ inline double fast_exp2(double x) { return exp2(x); }
 
 // The hardware's logarithm has an absolute error of 4e-7, so near 1 a series takes over.
+constexpr float kLogSeriesRadius = 0.125f;
+
+__device__ inline float log1p_series(float t) {
+  return t + t * t * (-0.5f + t * (1.f / 3 + t * (-0.25f + t * (0.2f - t * (1.f / 6)))));
+}
+
 __device__ inline float fast_log(float x) {
-  const float t = x - 1;
-  const float series =
-      t + t * t * (-0.5f + t * (1.f / 3 + t * (-0.25f + t * (0.2f - t * (1.f / 6)))));
-  return fabsf(t) < 0.125f ? series : __logf(x);
+  return fabsf(x - 1) < kLogSeriesRadius ? log1p_series(x - 1) : __logf(x);
 }
 
 __device__ inline double fast_log(double x) { return log(x); }
 
-// A product that is never fused into a later sum, so that both passes over a row round it alike.
-__device__ inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
-__device__ inline double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+// For the formulas that run once a row, which on narrow rows would cost as much as the row.
+struct FastMath {
+  static __device__ float exp(float x) { return fast_exp2(x * float(kLog2E)); }
+  static __device__ float divide(float a, float b) { return __fdividef(a, b); }
+  static __device__ float log1p(float t) {
+    return fabsf(t) < kLogSeriesRadius ? log1p_series(t) : __logf(1 + t);
+  }
+  static __device__ float sqrt(float x) {
+    float result;
+    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+  }
+
+  static __device__ double exp(double x) { return ::exp(x); }
+  static __device__ double divide(double a, double b) { return a / b; }
+  static __device__ double log1p(double t) { return ::log1p(t); }
+  static __device__ double sqrt(double x) { return ::sqrt(x); }
+};
 
 }  // namespace arctune::cuda

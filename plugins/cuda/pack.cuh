@@ -98,6 +98,60 @@ __device__ Pack load_elements(const T* from, int begin, int end) {
   return gather_pack<T>(begin, end, [from](int i) { return from[i]; });
 }
 
+// The elements whose bit is in `kept`, and `other` in place of the rest.
+template <class T>
+__device__ Pack select_elements(unsigned kept, Pack pack, T other) {
+  if constexpr (sizeof(T) == 2) {
+    auto words = bit_cast<Array<uint32_t, 4>>(pack);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const unsigned from_other = (~kept >> 2 * i & 1) * 0x0044 + (~kept >> 2 * i & 2) * 0x2200;
+      words.at[i] =
+          __byte_perm(words.at[i], bit_cast<uint16_t>(other) * 0x10001u, 0x3210 + from_other);
+    }
+    return bit_cast<Pack>(words);
+  } else {
+    auto values = bit_cast<Array<T, kPackSize<T>>>(pack);
+#pragma unroll
+    for (int i = 0; i < kPackSize<T>; ++i) values.at[i] = kept >> i & 1 ? values.at[i] : other;
+    return bit_cast<Pack>(values);
+  }
+}
+
+template <class T>
+__device__ Pack negate(Pack pack) {
+  constexpr uint32_t kOdd = sizeof(T) == 2 ? 0x80008000u : 0x80000000u;
+  constexpr uint32_t kEven = sizeof(T) == 8 ? 0 : kOdd;
+  return {pack.x ^ kEven, pack.y ^ kOdd, pack.z ^ kEven, pack.w ^ kOdd};
+}
+
+// Asks L2 to evict the line after all others.
+__device__ inline Pack load_and_keep(const Pack* from) {
+#if __CUDA_ARCH__ >= 800
+  uint64_t policy;
+  Pack pack;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
+               : "l"(from), "l"(policy));
+  return pack;
+#else
+  return *from;
+#endif
+}
+
+// As assembly, since the compiler may split a plain store that has an element-wise twin.
+template <bool kLastUse = false>
+__device__ void store_pack(void* to, Pack pack) {
+  if constexpr (kLastUse) {
+    __stcs(static_cast<Pack*>(to), pack);
+  } else {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(pack.x), "r"(pack.y),
+                 "r"(pack.z), "r"(pack.w)
+                 : "memory");
+  }
+}
+
 template <class T>
 __device__ void store_elements(T* to, Pack pack, int begin, int end) {
   const auto values = bit_cast<Array<T, kPackSize<T>>>(pack);

@@ -1,49 +1,17 @@
-// The packs of a row, and what a row op does with one.
-//
-// A row op reduces each row to a statistic and then, if it has an output, maps the row:
-//   T, kInputs, Statistic
-//   Row begin(row)                                what it needs to know first, such as the label
-//   void add(Statistic&, Values, skipped)         `skipped` has a bit for each value to leave out
-//   Result finish(Statistic, Row, row, is_leader) the leader writes what there is one of per row
-//   A apply(Result, x...)                         one output value from one value of each input
-// With kHasTarget, column Row::target is left out of the statistic, and column Result::target gets
-// Result::target_output.
+// A run of a row's packs, and what a row op does with them.
 #pragma once
 
-#include "cuda/statistics.cuh"
+#include "cuda/row_op.cuh"
 
 namespace arctune::cuda {
 
-template <class Element, int kInputCount, class RowStatistic>
-struct RowOp {
-  using T = Element;
-  using A = Accumulator<T>;
-  using Statistic = RowStatistic;
-  static constexpr int kInputs = kInputCount;
-  static constexpr bool kHasTarget = false;
-  struct Row {};
-
-  __device__ Row begin(int64_t) const { return {}; }
-
-  const T* in[kInputs];
-  T* out;  // may be null, and may be one of the inputs
-};
+// Wide rows start from a 128-byte line, so that no warp's access straddles two.
+constexpr int kLinePacks = 8;
 
 template <class Op>
 struct Packs {
   Pack of[Op::kInputs];
 };
-
-template <class Op, int kSize>
-__device__ typename Op::A apply_at(const Op& op, const typename Op::Result& result,
-                                   const Array<typename Op::A, kSize> (&values)[Op::kInputs],
-                                   int i) {
-  if constexpr (Op::kInputs == 1) {
-    return op.apply(result, values[0].at[i]);
-  } else {
-    return op.apply(result, values[0].at[i], values[1].at[i]);
-  }
-}
 
 struct Matrix {
   int64_t rows, width;
@@ -52,10 +20,12 @@ struct Matrix {
 
 // Packs lie on the tensor's grid, not the row's, so they are 16-byte accesses at any width; those
 // at a row's ends are partly outside it. Sums therefore depend on the shape, never on addresses.
+// Most packs are plain: whole, and without the target. Only the others pay for masks.
 template <class Op>
 class Segment {
  public:
   using T = typename Op::T;
+  using A = typename Op::A;
   static constexpr int kSize = kPackSize<T>;
 
   // The most packs that any row needs when it starts from a multiple of `grid` packs.
@@ -65,133 +35,180 @@ class Segment {
     return ceil_div(width + (width && step < period ? period - step : 0), kSize);
   }
 
-  // Up to `count` packs from the row's pack number `first`; none for a row past the last.
-  __device__ Segment(const Op& op, const Matrix& matrix, int64_t row, int grid, int64_t first,
+  // Up to `count` packs from the row's pack number `first`. `Index` holds any column.
+  template <class Index>
+  __device__ Segment(const Op& op, const Matrix& matrix, int64_t row, int grid, Index first,
                      int count)
-      : op_(op), aligned_(matrix.aligned) {
+      : op_(op) {
     const int64_t start = row * matrix.width;
-    column_ = first * kSize - (start & (grid * kSize - 1));
-    offset_ = start + column_;
-    begin_ = static_cast<int>(max(-column_, int64_t{0}));
-    const int64_t left = row < matrix.rows ? matrix.width - column_ : 0;
-    end_ = static_cast<int>(min(max(left, int64_t{0}), int64_t{count} * kSize));
-    const int64_t in_tensor = (matrix.rows * matrix.width - offset_) / kSize;
-    whole_packs_ = aligned_ ? static_cast<int>(min(in_tensor, int64_t{count})) : 0;
+    const Index column = first * kSize - (static_cast<int>(start) & (grid * kSize - 1));
+    column_ = column;
+    offset_ = start + column;
+    begin_ = static_cast<int>(max(-column, Index{0}));
+    end_ = static_cast<int>(min(max(Index(matrix.width) - column, Index{0}), Index(count * kSize)));
+    // A pack that crosses a row's end is loaded whole, unless it may cross the tensor's.
+    const bool near_end = offset_ + size() * kSize > matrix.rows * matrix.width;
+    whole_packs_ = matrix.aligned ? size() - near_end : 0;
+    first_plain_ = (begin_ + kSize - 1u) / kSize;
+    plain_count_ =
+        matrix.aligned && !op.negated ? max(int(unsigned(end_) / kSize - first_plain_), 0) : 0;
+    aligned_ = matrix.aligned;
   }
 
-  __device__ int size() const { return (end_ + kSize - 1) / kSize; }
-  __device__ bool has(int pack) const { return pack * kSize < end_; }
-  __device__ bool loads_whole(int pack) const { return pack < whole_packs_; }
+  __device__ int size() const { return (end_ + kSize - 1u) / kSize; }
+  __device__ int whole_packs() const { return whole_packs_; }
+  __device__ void clear() { end_ = whole_packs_ = plain_count_ = 0; }
 
   __device__ const Pack* address(int input, int pack) const {
     return reinterpret_cast<const Pack*>(op_.in[input] + offset_) + pack;
   }
 
-  template <bool kLastUse = false>
-  __device__ Packs<Op> load(int pack) const {
+  __device__ Packs<Op> load_by_element(int pack) const {
     Packs<Op> packs;
+    const int at = pack * kSize;
 #pragma unroll
     for (int i = 0; i < Op::kInputs; ++i) {
-      if (loads_whole(pack)) {
-        packs.of[i] = kLastUse ? __ldcs(address(i, pack)) : *address(i, pack);
-      } else {
-        const int at = pack * kSize;
-        packs.of[i] = load_elements(op_.in[i] + offset_ + at, begin_ - at, end_ - at);
-      }
+      packs.of[i] = load_elements(op_.in[i] + offset_ + at, begin_ - at, end_ - at);
     }
     return packs;
   }
 
-  // Takes the target from a Row or a Result.
-  template <class State>
-  __device__ void aim(const State& state) {
-    if constexpr (Op::kHasTarget) {
-      const int64_t at = state.target - column_;
-      target_ = state.target >= 0 && at >= 0 && at < end_ ? static_cast<int>(at) : -kSize;
-    }
+  __device__ void aim(int64_t target) {
+    const uint64_t at = target - column_;
+    if (Op::kHasTarget && target >= 0 && at < static_cast<uint64_t>(end_))
+      target_ = static_cast<int>(at);
   }
 
-  __device__ void add(typename Op::Statistic& statistic, const Packs<Op>& packs, int pack) const {
-    const int at = pack * kSize;
-    unsigned skipped = target_bit(at);
-    if (!inside(at)) {
-      skipped |= ~(~0u << min(max(begin_ - at, 0), kSize)) | ~0u << min(end_ - at, kSize);
-    }
-    Unpacked<T> values[Op::kInputs];
-    unpack_all(packs, values);
-    op_.add(statistic, values, skipped);
-  }
-
-  template <bool kStreaming = false>
-  __device__ void store(const typename Op::Result& result, const Packs<Op>& packs, int pack) const {
-    const int at = pack * kSize;
-    Unpacked<T> values[Op::kInputs], mapped;
-    unpack_all(packs, values);
+  // Adds packs `first`, `first + stride`, ... Those past the end may hold anything.
+  template <int kCount>
+  __device__ void add(typename Op::Statistic& statistic, const Packs<Op>* packs, int first,
+                      int stride) const {
+    Array<A, kCount * kSize> values[Op::kInputs];
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) mapped.at[i] = apply_at(op_, result, values, i);
-    if constexpr (Op::kHasTarget) overwrite(mapped, target_bit(at), result.target_output);
+    for (int p = 0; p < kCount; ++p) {
+      Packs<Op> clean = packs[p];
+      if (!plain(first + p * stride)) neutralise(clean, first + p * stride);
+#pragma unroll
+      for (int i = 0; i < Op::kInputs; ++i) {
+        const Unpacked<T> wide = unpack<T>(clean.of[i]);
+#pragma unroll
+        for (int e = 0; e < kSize; ++e) values[i].at[p * kSize + e] = wide.at[e];
+      }
+    }
+    op_.add(statistic, values);
+  }
+
+  template <bool kLastUse = false>
+  __device__ void store(const typename Op::Result& result, const Packs<Op>& packs, int pack) const {
+    Unpacked<T> values[Op::kInputs], mapped;
+#pragma unroll
+    for (int i = 0; i < Op::kInputs; ++i) values[i] = unpack<T>(packs.of[i]);
+#pragma unroll
+    for (int e = 0; e < kSize; ++e) mapped.at[e] = apply_at(op_, result, values, e);
+    Pack out = to_pack<T>(mapped);
+    if constexpr (Op::kHasTarget) {
+      if (result.is_zero) out = {};
+    }
+    const int at = pack * kSize;
     T* to = op_.out + offset_ + at;
-    if (!aligned_ || !inside(at)) {
-      store_elements(to, to_pack<T>(mapped), begin_ - at, end_ - at);
-    } else if (kStreaming) {
-      __stcs(reinterpret_cast<Pack*>(to), to_pack<T>(mapped));
+    if (aligned_ && at >= begin_ && at + kSize <= end_) {
+      store_pack<kLastUse>(to, out);
     } else {
-      *reinterpret_cast<Pack*>(to) = to_pack<T>(mapped);
+      store_elements(to, out, begin_ - at, end_ - at);
+    }
+  }
+
+  // After `store`, by the thread that stored the target's pack, which is among `first`,
+  // `first + stride`, ...
+  __device__ void store_target(const typename Op::Result& result, int first, int stride) const {
+    if constexpr (Op::kHasTarget) {
+      if (target_ >= 0 && unsigned(target_) / kSize % stride == first) {
+        op_.out[offset_ + target_] = T(result.target_output);
+      }
     }
   }
 
  private:
-  __device__ bool inside(int at) const { return at >= begin_ && at + kSize <= end_; }
-
-  __device__ unsigned target_bit(int at) const {
-    const unsigned distance = target_ - at;
-    return Op::kHasTarget && distance < kSize ? 1u << distance : 0;
+  __device__ bool plain(int pack) const {
+    return pack - first_plain_ < plain_count_ &&
+           !(Op::kHasTarget && unsigned(target_) / kSize == pack);
   }
 
-  static __device__ void unpack_all(const Packs<Op>& packs, Unpacked<T> (&values)[Op::kInputs]) {
+  __device__ void neutralise(Packs<Op>& packs, int pack) const {
+    const int at = pack * kSize;
+    unsigned kept = bits_below(end_ - at) & ~bits_below(begin_ - at);
+    if (Op::kHasTarget && unsigned(target_ - at) < kSize) kept &= ~(1u << (target_ - at));
 #pragma unroll
-    for (int i = 0; i < Op::kInputs; ++i) values[i] = unpack<T>(packs.of[i]);
+    for (int i = 0; i < Op::kInputs; ++i) {
+      packs.of[i] = select_elements(kept, op_.negated ? negate<T>(packs.of[i]) : packs.of[i],
+                                    T(Op::Statistic::neutral()));
+    }
   }
+
+  static __device__ unsigned bits_below(int count) { return (1u << min(max(count, 0), kSize)) - 1; }
 
   const Op& op_;
   bool aligned_;
   int64_t column_, offset_;  // of pack 0, in the row and in the tensor
   int begin_, end_;          // the row's elements, counted from pack 0
   int whole_packs_;
-  int target_ = -kSize;
+  unsigned first_plain_, plain_count_;
+  int target_ = -1;
 };
+
+// Packs that share one step of the running maximum.
+template <class Op>
+constexpr int kGroupPacks = Op::kInputs == 1 && sizeof(typename Op::T) == 4 ? 4 : 2;
+
+enum class Reuse { kUnknown, kSoon, kNever };
 
 // A thread's packs `first`, `first + stride`, ... of a segment, held in registers.
 template <class Op, int kCount>
 struct HeldPacks {
-  template <bool kLastUse = false>
+  template <Reuse kReuse = Reuse::kUnknown>
   __device__ void load(const Segment<Op>& segment) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (segment.has(pack(i))) held[i] = segment.template load<kLastUse>(pack(i));
+    for (int p = 0; p < kCount; ++p) {
+#pragma unroll
+      for (int i = 0; i < Op::kInputs; ++i) {
+        const Pack* from = segment.address(i, pack(p));
+        if (pack(p) >= segment.whole_packs()) continue;
+        held[p].of[i] = kReuse == Reuse::kNever  ? __ldcs(from)
+                        : kReuse == Reuse::kSoon ? load_and_keep(from)
+                                                 : *from;
+      }
+    }
+    if (segment.whole_packs() >= segment.size()) return;
+#pragma unroll
+    for (int p = 0; p < kCount; ++p) {
+      if (pack(p) >= segment.whole_packs()) held[p] = segment.load_by_element(pack(p));
     }
   }
 
   __device__ typename Op::Statistic reduce(const Segment<Op>& segment) const {
+    constexpr int kGroup = kCount < kGroupPacks<Op> ? kCount : kGroupPacks<Op>;
     auto statistic = Op::Statistic::empty();
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (segment.has(pack(i))) segment.add(statistic, held[i], pack(i));
+    for (int p = 0; p < kCount; p += kGroup) {
+      if (p == 0 || pack(p) < segment.size())
+        segment.template add<kGroup>(statistic, held + p, pack(p), stride);
     }
     return statistic;
   }
 
-  template <bool kStreaming = false>
+  template <bool kLastUse = false>
   __device__ void store(const Segment<Op>& segment, const typename Op::Result& result) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (segment.has(pack(i))) segment.template store<kStreaming>(result, held[i], pack(i));
+    for (int p = 0; p < kCount; ++p) {
+      if (pack(p) < segment.size()) segment.template store<kLastUse>(result, held[p], pack(p));
     }
+    __builtin_assume((stride & (stride - 1)) == 0);
+    segment.store_target(result, first, stride);
   }
 
-  __device__ int pack(int i) const { return first + i * stride; }
+  __device__ int pack(int p) const { return first + p * stride; }
 
-  int first, stride;
+  int first, stride;  // a power of two
   Packs<Op> held[kCount];
 };
 

@@ -1,21 +1,33 @@
-// What a row is reduced to, and the reductions over lanes, blocks and clusters. All run in a fixed
-// order and leave the result in every thread.
+// What a row is reduced to, and the reductions over lanes, blocks and clusters, each in a fixed
+// order. `rate` is MaxAndSum's; Sum takes it only to share an interface.
 #pragma once
 
-#include <cooperative_groups.h>
-
+#include "cuda/barrier.cuh"
 #include "cuda/context.cuh"
 #include "cuda/math.cuh"
 #include "cuda/pack.cuh"
 
 namespace arctune::cuda {
 
-// Sets the values whose bit is in `mask`.
-template <class A, int kSize>
-__device__ void overwrite(Array<A, kSize>& values, unsigned mask, A value) {
-  if (!mask) return;
+// Combines the values of each aligned group of `lanes` lanes, a power of two.
+template <class A, class Combine>
+__device__ A across_lanes(A value, int lanes, Combine combine) {
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) values.at[i] = mask >> i & 1 ? value : values.at[i];
+  for (int step = 1; step < kWarp; step *= 2) {
+    if (step >= lanes) break;
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
+  }
+  return value;
+}
+
+template <class A>
+__device__ A lane_sum(A value, int lanes = kWarp) {
+  return across_lanes(value, lanes, [](A a, A b) { return a + b; });
+}
+
+template <class A>
+__device__ A lane_max(A value, int lanes = kWarp) {
+  return across_lanes(value, lanes, [](A a, A b) { return fmax(a, b); });
 }
 
 template <class A>
@@ -23,100 +35,114 @@ struct Sum {
   A sum;
 
   static __device__ Sum empty() { return {0}; }
+  static __device__ A neutral() { return 0; }  // an input value that adds nothing
 
   template <int kSize>
-  __device__ void add(Array<A, kSize> values, unsigned skipped) {
-    overwrite(values, skipped, A(0));
+  __device__ void add(const Array<A, kSize>& values) {
     A total = values.at[0];
 #pragma unroll
     for (int i = 1; i < kSize; ++i) total += values.at[i];
     sum += total;
   }
 
-  __device__ void merge(Sum other) { sum += other.sum; }
-
-  __device__ void across_lanes(int lanes) {
-    for (int step = lanes / 2; step; step /= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
-  }
+  __device__ void merge(Sum other, A) { sum += other.sum; }
+  __device__ void merge_lanes(int lanes, A) { sum = lane_sum(sum, lanes); }
 };
 
-// sum = sum(exp(x - max)). The maximum starts finite, so that a run of -inf adds 0 and not NaN.
+// sum = sum(2^(rate * (x - max))), for rate > 0. The maximum starts finite, so that a run of -inf
+// adds 0 and not NaN.
 template <class A>
 struct MaxAndSum {
   A max, sum;
 
   static __device__ MaxAndSum empty() { return {kLowest<A>, 0}; }
+  static __device__ A neutral() { return -INFINITY; }
 
   template <int kSize>
-  __device__ void add(Array<A, kSize> values, unsigned skipped) {
-    overwrite(values, skipped, A(-INFINITY));
+  __device__ void add(const Array<A, kSize>& values, A rate) {
     A top = max;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) top = fmax(top, values.at[i]);
-    raise_to(top);
+    raise_to(top, rate);
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) sum += fast_exp(values.at[i] - top);
+    for (int i = 0; i < kSize; ++i) sum += fast_exp2((values.at[i] - top) * rate);
   }
 
-  __device__ void merge(MaxAndSum other) {
-    raise_to(fmax(max, other.max));
-    sum += other.sum * fast_exp(other.max - max);
+  __device__ void merge(MaxAndSum other, A rate) {
+    raise_to(fmax(max, other.max), rate);
+    sum += other.sum * fast_exp2((other.max - max) * rate);
   }
 
-  __device__ void across_lanes(int lanes) {
-    A top = max;
-    for (int step = lanes / 2; step; step /= 2) {
-      top = fmax(top, __shfl_xor_sync(kAllLanes, top, step));
-    }
-    raise_to(top);
-    for (int step = lanes / 2; step; step /= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+  __device__ void merge_lanes(int lanes, A rate) {
+    raise_to(lane_max(max, lanes), rate);
+    sum = lane_sum(sum, lanes);
   }
 
-  __device__ void raise_to(A top) {
-    sum = rounded_product(sum, fast_exp(max - top));
+  __device__ void raise_to(A top, A rate) {
+    sum *= fast_exp2((max - top) * rate);
     max = top;
   }
 };
 
-template <class Statistic>
-__device__ Statistic across_slots(const Statistic* slots, int count) {
-  const int lane = threadIdx.x % kWarp;
-  Statistic statistic = lane < count ? slots[lane] : Statistic::empty();
-  statistic.across_lanes(kWarp);
+template <class Statistic, class A>
+__device__ Statistic merge_slots(const Statistic* slots, int count, A rate) {
+  Statistic statistic = threadIdx.x < count ? slots[threadIdx.x] : Statistic::empty();
+  statistic.merge_lanes(kWarp, rate);
   return statistic;
 }
 
-// Once for each kernel: the slots are not cleared for another use.
-template <class Statistic>
-__device__ Statistic across_block(Statistic statistic) {
+// Leaves the block's statistic in its first warp. Once for each kernel: the slots are not cleared.
+template <class Statistic, class A>
+__device__ Statistic merge_block(Statistic statistic, A rate) {
   __shared__ Statistic slots[kWarp];
-  statistic.across_lanes(kWarp);
+  statistic.merge_lanes(kWarp, rate);
   if (threadIdx.x % kWarp == 0) slots[threadIdx.x / kWarp] = statistic;
   __syncthreads();
-  return across_slots(slots, blockDim.x / kWarp);
+  return threadIdx.x < kWarp ? merge_slots(slots, blockDim.x / kWarp, rate) : statistic;
 }
 
-// Tells the cluster that this block's shared memory exists. Comes before across_cluster.
-__device__ inline void announce_block() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed;");
-#endif
-}
-
-// Each block writes to all the others, so that none is read after it may have exited.
+// Each block of a cluster sends its statistic to all the others and waits for theirs. A cluster
+// barrier would do, but its fence waits for every store in flight on the multiprocessor.
 template <class Statistic>
-__device__ Statistic across_cluster(Statistic statistic, int blocks) {
+struct ClusterExchange {
+  uint64_t barrier;
+  Statistic slots[16];
+
 #if __CUDA_ARCH__ >= 900
-  __shared__ Statistic slots[kWarp];
-  const auto cluster = cooperative_groups::this_cluster();
-  asm volatile("barrier.cluster.wait;" ::: "memory");
-  if (threadIdx.x < blocks) {
-    cluster.map_shared_rank(slots, threadIdx.x)[cluster.block_rank()] = statistic;
+  // All threads call `open`, and `await_peers` some time later.
+  __device__ void open(int blocks) {
+    if (threadIdx.x == 0) {
+      barrier_init(&barrier);
+      barrier_expect(&barrier, blocks * sizeof(Statistic));
+    }
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
-  cluster.sync();
-  statistic = across_slots(slots, blocks);
+
+  __device__ void await_peers() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+  // The first warp calls this.
+  template <class A>
+  __device__ Statistic merge(Statistic statistic, int rank, int blocks, A rate) {
+    constexpr int kWords = sizeof(Statistic) / 4;
+    const auto words = bit_cast<Array<uint32_t, kWords>>(statistic);
+    if (threadIdx.x < blocks) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        send_to_block(threadIdx.x, reinterpret_cast<uint32_t*>(&slots[rank]) + i, words.at[i],
+                      &barrier);
+      }
+    }
+    barrier_wait(&barrier, 0);
+    return merge_slots(slots, blocks, rate);
+  }
+#else
+  __device__ void open(int) {}
+  __device__ void await_peers() {}
+  template <class A>
+  __device__ Statistic merge(Statistic statistic, int, int, A) {
+    return statistic;
+  }
 #endif
-  return statistic;
-}
+};
 
 }  // namespace arctune::cuda

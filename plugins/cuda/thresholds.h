@@ -1,21 +1,44 @@
-// Where the CUDA kernels change regime. Measured on an H100; benchmarks/ repeats the sweep.
+// Where the CUDA kernels change regime. Measured on an H100 with benchmarks/ops.py --set.
 #pragma once
 
 #include <cstdint>
 
 namespace arctune::cuda {
 
-// Row sizes count the bytes of all of an op's wide inputs.
+// F(name, value, least, most)
+#define ARCTUNE_CUDA_THRESHOLDS(F)                                                               \
+  /* Up to here, rows that are not whole packs share a tile in shared memory. */                 \
+  F(tiled_row_bytes, 1024, 0, 4096)                                                              \
+  F(tile_bytes, 16 << 10, 1024, 32 << 10)                                                        \
+  F(tiled_thread_elements, 32, 1, 1024)                                                          \
+  /* Up to here a thread holds 2 packs of a row; above, warp_thread_packs or what the row needs. \
+   */                                                                                            \
+  F(narrow_row_bytes, 128, 0, 1024)                                                              \
+  F(warp_thread_packs, 4, 4, 8)                                                                  \
+  /* From here on, sizes count all of an op's wide inputs. Up to here a row fits one warp. */    \
+  F(warp_row_bytes, 4096, 16, 4096)                                                              \
+  /* The share of a row that a block aims for, and the most that it holds. */                    \
+  F(block_row_bytes, 64 << 10, 1024, 224 << 10)                                                  \
+  F(max_block_row_bytes, 96 << 10, 1024, 224 << 10)                                              \
+  F(staged_thread_bytes, 256, 16, 4096)                                                          \
+  /* 1 behaves like a GPU without clusters. */                                                   \
+  F(max_cluster, 16, 1, 16)                                                                      \
+  /* How far a split row's second read trails its first. */                                      \
+  F(split_lag_bytes, 8 << 20, 0, 1 << 30)                                                        \
+  F(split_keep, 0, 0, 1)                                                                         \
+  /* With fewer tiles than this, a long inner axis is split over blocks. */                      \
+  F(column_blocks, 512, 1, 1024)                                                                 \
+  /* More rows than this are sorted by radix. */                                                 \
+  F(rank_sort_rows, 2048, 0, 4096)                                                               \
+  /* The widest embedding that Hopper's own head kernels take; cuBLAS takes the rest. */         \
+  F(head_warpgroup_width, 512, 0, 512)                                                           \
+  /* The workspace for one block of the head's classes. */                                       \
+  F(head_chunk_bytes, 128 << 20, 1 << 16, 1 << 30)
+
 struct Thresholds {
-  int64_t narrow_row_bytes = 256;           // up to here a thread holds 2 packs of each input
-  int64_t warp_row_bytes = 4096;            // up to here a row fits one warp's registers
-  int64_t block_row_bytes = 32 * 1024;      // the share of a row that a cluster's block aims for
-  int64_t max_block_row_bytes = 96 * 1024;  // and the most it holds; wider rows are split
-  int64_t max_cluster = 16;                 // 1 behaves like a GPU without clusters
-  int64_t staged_thread_bytes = 128;        // shared memory for each thread of such a block
-  int64_t split_lag_bytes = 8 << 20;        // how far a split row's second read trails its first
-  int64_t column_blocks = 512;              // fewer tiles than this, and an inner axis is split
-  int64_t rank_sort_rows = 2048;            // SparseAdagrad sorts more rows than this by radix
+#define ARCTUNE_THRESHOLD_MEMBER(name, value, least, most) int64_t name = value;
+  ARCTUNE_CUDA_THRESHOLDS(ARCTUNE_THRESHOLD_MEMBER)
+#undef ARCTUNE_THRESHOLD_MEMBER
 };
 
 inline Thresholds limits;

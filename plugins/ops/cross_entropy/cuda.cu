@@ -14,14 +14,14 @@ struct SoftCrossEntropy : RowOp<T, 2, Sum<A>> {
   struct Result {};
 
   template <int kSize>
-  __device__ void add(Sum<A>& row, const Array<A, kSize> (&x)[2], unsigned skipped) const {
+  __device__ void add(Sum<A>& row, const Array<A, kSize> (&x)[2]) const {
     Array<A, kSize> terms;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       const A label = x[1].at[i];
       terms.at[i] = label == 0 ? A(0) : -label * limited(fast_log(x[0].at[i]));
     }
-    row.add(terms, skipped);
+    row.add(terms);
   }
 
   __device__ Result finish(Sum<A> total, typename SoftCrossEntropy::Row, int64_t row,
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kBlock)
       values.at[i] = values.at[i] == 0 ? A(0) : factor * values.at[i] / probabilities.at[i];
     }
     if (matrix.aligned && count(at) == kSize) {
-      *reinterpret_cast<Pack*>(d_x + at) = to_pack<T>(values);
+      store_pack(d_x + at, to_pack<T>(values));
     } else {
       store_elements(d_x + at, to_pack<T>(values), 0, count(at));
     }
@@ -115,7 +115,7 @@ void cross_entropy(const Call& call, Context& context) {
   with_float_type(args.x.type, [&](auto t) {
     using T = decltype(t);
     if (!args.soft_label) return launch_hard_labels<T>(args, context);
-    const SoftCrossEntropy<T> op{{{args.x.as<T>(), args.label.as<T>()}, nullptr},
+    const SoftCrossEntropy<T> op{{{args.x.as<T>(), args.label.as<T>()}, nullptr, 0},
                                  args.out.as<Accumulator<T>>()};
     launch_rows(op, args.rows, args.width, context);
   });

@@ -1,3 +1,5 @@
+#include <limits>
+
 #include "cuda/rows.cuh"
 #include "ops/margin_cross_entropy/margin_cross_entropy.h"
 
@@ -11,55 +13,61 @@ struct MarginCrossEntropy : RowOp<T, 1, MaxAndSum<A>> {
 
   struct Row {
     int64_t label;
-    int64_t target;  // -1 for an ignored or bad label
     A cosine, d_loss;
   };
 
   struct Result {
-    int64_t target;
     A target_output;
     A max, factor;
     bool is_zero;  // whatever the logits hold
   };
 
+  __device__ bool counts(int64_t label) const {
+    return label != ignore_index && range.holds(label);
+  }
+
+  __device__ int64_t target_of(int64_t row) const {
+    const int64_t label = labels[row];
+    return counts(label) ? label : -1;
+  }
+
   __device__ Row begin(int64_t row) const {
     const int64_t label = labels[row];
-    const bool valid = label != ignore_index && range.holds(label);
-    return {label, valid ? label : -1, valid ? A(this->in[0][row * range.limit + label]) : A(0),
+    return {label, counts(label) ? A(this->in[0][row * range.limit + label]) : A(0),
             d_loss ? d_loss[row] : A(0)};
   }
 
   template <int kSize>
-  __device__ void add(MaxAndSum<A>& others, const Array<A, kSize> (&x)[1], unsigned skipped) const {
-    Array<A, kSize> logits;
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) logits.at[i] = rounded_product(x[0].at[i], margin.scale);
-    others.add(logits, skipped);
+  __device__ void add(MaxAndSum<A>& others, const Array<A, kSize> (&x)[1]) const {
+    others.add(x[0], this->rate);
   }
 
   __device__ Result finish(MaxAndSum<A> others, const Row& state, int64_t row,
                            bool is_leader) const {
-    if (state.target < 0) {
+    const A max = negated ? -others.max : others.max;
+    if (!counts(state.label)) {
       const bool ignored = state.label == ignore_index;
       if (is_leader && loss) loss[row] = ignored ? A(0) : A(NAN);
       if (is_leader && !ignored) range.report(row, state.label);
-      return {-1, 0, others.max, 1 / others.sum, d_loss != nullptr};
+      return {0, max, FastMath::divide(A(1), others.sum), d_loss != nullptr};
     }
-    const Target<A> target = margin.target(state.cosine);
-    const RowSoftmax<A> softmax = join_target(target.logit, others.max, others.sum);
+    const Target<A> target = margin.template target<FastMath>(state.cosine);
+    // With no finite other class, `max` is only the starting value.
+    const A others_max = others.sum == 0 ? A(-INFINITY) : max * margin.scale;
+    const RowSoftmax<A> softmax = join_target<FastMath>(target.logit, others_max, others.sum);
     if (is_leader && loss) loss[row] = softmax.loss;
-    if (!d_loss) {
-      return {state.target, softmax.target_probability, others.max, softmax.others_weight, false};
-    }
+    if (!d_loss) return {softmax.target_probability, max, softmax.others_weight, false};
     const A d_logit = state.d_loss * margin.scale;
-    return {state.target, -d_logit * softmax.others_probability * target.slope, others.max,
+    return {-d_logit * softmax.others_probability * target.slope, max,
             d_logit * softmax.others_weight, false};
   }
 
   __device__ A apply(const Result& row, A x) const {
-    return row.is_zero ? A(0) : fast_exp(rounded_product(x, margin.scale) - row.max) * row.factor;
+    return fast_exp2((x - row.max) * signed_rate) * row.factor;
   }
 
+  A signed_rate;
+  bool negated;
   Indices labels;
   const A* d_loss;
   A* loss;
@@ -75,11 +83,18 @@ void margin_cross_entropy(const Call& call, Context& context) {
   with_float_type(args.logits.type, [&](auto t) {
     using T = decltype(t);
     using A = Accumulator<T>;
-    const MarginCrossEntropy<T> op{{{args.logits.as<T>()}, args.out.as<T>()},
+    const Margin<A> margin = args.margin<A>();
+    // At scale 0 the smallest rate keeps a masked -inf from becoming NaN, and changes no number.
+    const A rate =
+        std::max(A(std::abs(margin.scale) * kLog2E), std::numeric_limits<A>::denorm_min());
+    const bool negated = margin.scale < 0;
+    const MarginCrossEntropy<T> op{{{args.logits.as<T>()}, args.out.as<T>(), rate},
+                                   negated ? -rate : rate,
+                                   negated,
                                    args.label.indices(),
                                    args.d_loss.as<A>(),
                                    args.loss.as<A>(),
-                                   args.margin<A>(),
+                                   margin,
                                    args.ignore_index,
                                    context.range_check(MarginArgs::kLabelInput, args.width)};
     launch_rows(op, args.rows, args.width, context);

@@ -8,6 +8,25 @@
 
 namespace arctune {
 
+struct LibraryMath {
+  template <class A>
+  static ARCTUNE_HOST_DEVICE A exp(A x) {
+    return std::exp(x);
+  }
+  template <class A>
+  static ARCTUNE_HOST_DEVICE A log1p(A x) {
+    return std::log1p(x);
+  }
+  template <class A>
+  static ARCTUNE_HOST_DEVICE A sqrt(A x) {
+    return std::sqrt(x);
+  }
+  template <class A>
+  static ARCTUNE_HOST_DEVICE A divide(A a, A b) {
+    return a / b;
+  }
+};
+
 template <class A>
 struct Target {
   A logit;  // scale * (cos(margin1 * theta + margin2) - margin3)
@@ -25,10 +44,11 @@ struct Margin {
         sin_margin2(A(std::sin(m2))),
         detached(detach) {}
 
+  template <class Math = LibraryMath>
   ARCTUNE_HOST_DEVICE Target<A> target(A cosine) const {
     if (margin1 == 1 && margin2 == 0) return {scale * (cosine - margin3), A(1)};
     const A c = cosine < -1 ? A(-1) : cosine > 1 ? A(1) : cosine;  // keeps NaN
-    const A sine = std::sqrt((1 - c) * (1 + c));
+    const A sine = Math::sqrt((1 - c) * (1 + c));
     A shifted_cos = c * cos_margin2 - sine * sin_margin2;
     A shifted_sin = sine * cos_margin2 + c * sin_margin2;
     if (margin1 != 1) {
@@ -36,7 +56,7 @@ struct Margin {
       shifted_cos = std::cos(angle);
       shifted_sin = std::sin(angle);
     }
-    const A slope = margin1 * shifted_sin / (sine < A(1e-3) ? A(1e-3) : sine);
+    const A slope = Math::divide(margin1 * shifted_sin, sine < A(1e-3) ? A(1e-3) : sine);
     return {scale * (shifted_cos - margin3), detached ? A(1) : slope};
   }
 
@@ -56,14 +76,14 @@ struct RowSoftmax {
 
 // others_sum = sum(exp(logit - others_max)) over all classes but the target; others_max is never
 // -inf, so start it at the lowest finite value.
-template <class A>
+template <class Math = LibraryMath, class A>
 ARCTUNE_HOST_DEVICE RowSoftmax<A> join_target(A target_logit, A others_max, A others_sum) {
   const A max = target_logit > others_max ? target_logit : others_max;
-  const A target = std::exp(target_logit - max);
-  const A rescale = std::exp(others_max - max);
+  const A target = Math::exp(target_logit - max);
+  const A rescale = Math::exp(others_max - max);
   const A others = others_sum * rescale;
-  const A inverse = 1 / (target + others);
-  const A loss = std::log1p(others + (target - 1)) + (max - target_logit);
+  const A inverse = Math::divide(A(1), target + others);
+  const A loss = Math::log1p(others + (target - 1)) + (max - target_logit);
   // A row of -inf has no softmax.
   return {target + others == 0 ? A(NAN) : loss, target * inverse, others * inverse,
           rescale * inverse};

@@ -12,17 +12,17 @@ struct Softmax : RowOp<T, 1, MaxAndSum<A>> {
   };
 
   template <int kSize>
-  __device__ void add(MaxAndSum<A>& row, const Array<A, kSize> (&x)[1], unsigned skipped) const {
-    row.add(x[0], skipped);
+  __device__ void add(MaxAndSum<A>& row, const Array<A, kSize> (&x)[1]) const {
+    row.add(x[0], this->rate);
   }
 
   // A row of -inf has sum 0, and 0 * inf makes it NaN.
   __device__ Result finish(MaxAndSum<A> row, typename Softmax::Row, int64_t, bool) const {
-    return {row.max, 1 / row.sum};
+    return {row.max, FastMath::divide(A(1), row.sum)};
   }
 
   __device__ A apply(const Result& row, A x) const {
-    return fast_exp(x - row.max) * row.inverse_sum;
+    return fast_exp2((x - row.max) * this->rate) * row.inverse_sum;
   }
 };
 
@@ -31,11 +31,11 @@ struct SoftmaxGrad : RowOp<T, 2, Sum<A>> {
   using Result = Sum<A>;
 
   template <int kSize>
-  __device__ void add(Sum<A>& row, const Array<A, kSize> (&x)[2], unsigned skipped) const {
+  __device__ void add(Sum<A>& row, const Array<A, kSize> (&x)[2]) const {
     Array<A, kSize> products;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) products.at[i] = x[0].at[i] * x[1].at[i];
-    row.add(products, skipped);
+    row.add(products);
   }
 
   __device__ Result finish(Sum<A> row, typename SoftmaxGrad::Row, int64_t, bool) const {
@@ -50,6 +50,7 @@ void launch_along_axis(const Call& call, Context& context) {
   if (call.in[0].size() == 0) return;
   Op op{};
   for (int i = 0; i < Op::kInputs; ++i) op.in[i] = call.in[i].as<typename Op::T>();
+  op.rate = kLog2E;
   op.out = call.out[0].as<typename Op::T>();
   const auto [outer, width, inner] = split_at_axis(call);
   if (inner == 1) return launch_rows(op, outer, width, context);

@@ -1,0 +1,46 @@
+// Narrow rows: 1 to 32 lanes hold one in their registers.
+#pragma once
+
+#include "cuda/row_segment.cuh"
+#include "cuda/thresholds.h"
+
+namespace arctune::cuda {
+
+constexpr int kWarpRowsBlock = 128;
+
+template <class Op, int kThreadPacks>
+__global__ void __launch_bounds__(kWarpRowsBlock)
+    warp_rows_kernel(const __grid_constant__ Op op, Matrix matrix, int log2_lanes) {
+  const int lanes = 1 << log2_lanes;
+  const int lane = threadIdx.x & (lanes - 1);
+  const bool live = thread_index() >> log2_lanes < matrix.rows;
+  const int64_t row = live ? thread_index() >> log2_lanes : 0;
+  Segment<Op> segment(op, matrix, row, 1, 0, lanes * kThreadPacks);
+  if (!live) segment.clear();
+  const int64_t target = op.target_of(row);
+  HeldPacks<Op, kThreadPacks> packs{lane, lanes};
+  packs.load(segment);
+  const auto state = op.begin(row);
+  segment.aim(target);
+  auto statistic = packs.reduce(segment);
+  statistic.merge_lanes(lanes, op.rate);
+  const auto result = op.finish(statistic, state, row, live && lane == 0);
+  __syncwarp();  // in place, every lane's `begin` must have read before any lane writes
+  if (op.out) packs.store(segment, result);
+}
+
+template <class Op>
+void launch_warp_rows(const Op& op, const Matrix& matrix, int64_t packs, Context& context) {
+  constexpr int kMostPacks = 8 / Op::kInputs;
+  int thread_packs =
+      std::min<int>(packs > 4 * kWarp ? 8 : limits.warp_thread_packs / 4 * 4, kMostPacks);
+  if (packs * kPackBytes <= limits.narrow_row_bytes) thread_packs = 2;
+  const int lanes = power_of_two_at_least(ceil_div(packs, thread_packs), kWarp);
+  const auto kernel = thread_packs == 2   ? warp_rows_kernel<Op, 2>
+                      : thread_packs == 4 ? warp_rows_kernel<Op, 4>
+                                          : warp_rows_kernel<Op, kMostPacks>;
+  context.launch(kernel, {ceil_div(matrix.rows * lanes, kWarpRowsBlock), kWarpRowsBlock}, op,
+                 matrix, __builtin_ctz(lanes));
+}
+
+}  // namespace arctune::cuda
