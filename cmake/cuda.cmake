@@ -11,6 +11,9 @@ endif()
 message(STATUS "arctune: building CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES}")
 enable_language(CUDA)
 
+# The head's warpgroup instructions exist only in Hopper's own variant of sm_90.
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90(-real)?$" "90a-real")
+
 file(GLOB cuda_sources CONFIGURE_DEPENDS plugins/cuda/*.cu plugins/ops/*/*.cu)
 target_sources(arctune PRIVATE ${cuda_sources})
 target_compile_definitions(arctune PRIVATE ARCTUNE_WITH_CUDA)

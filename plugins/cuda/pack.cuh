@@ -125,21 +125,6 @@ __device__ Pack negate(Pack pack) {
   return {pack.x ^ kEven, pack.y ^ kOdd, pack.z ^ kEven, pack.w ^ kOdd};
 }
 
-// Asks L2 to evict the line after all others.
-__device__ inline Pack load_and_keep(const Pack* from) {
-#if __CUDA_ARCH__ >= 800
-  uint64_t policy;
-  Pack pack;
-  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
-               : "l"(from), "l"(policy));
-  return pack;
-#else
-  return *from;
-#endif
-}
-
 // As assembly, since the compiler may split a plain store that has an element-wise twin.
 template <bool kLastUse = false>
 __device__ void store_pack(void* to, Pack pack) {

@@ -160,12 +160,10 @@ class Segment {
 template <class Op>
 constexpr int kGroupPacks = Op::kInputs == 1 && sizeof(typename Op::T) == 4 ? 4 : 2;
 
-enum class Reuse { kUnknown, kSoon, kNever };
-
 // A thread's packs `first`, `first + stride`, ... of a segment, held in registers.
 template <class Op, int kCount>
 struct HeldPacks {
-  template <Reuse kReuse = Reuse::kUnknown>
+  template <bool kLastUse = false>
   __device__ void load(const Segment<Op>& segment) {
 #pragma unroll
     for (int p = 0; p < kCount; ++p) {
@@ -173,9 +171,7 @@ struct HeldPacks {
       for (int i = 0; i < Op::kInputs; ++i) {
         const Pack* from = segment.address(i, pack(p));
         if (pack(p) >= segment.whole_packs()) continue;
-        held[p].of[i] = kReuse == Reuse::kNever  ? __ldcs(from)
-                        : kReuse == Reuse::kSoon ? load_and_keep(from)
-                                                 : *from;
+        held[p].of[i] = kLastUse ? __ldcs(from) : *from;
       }
     }
     if (segment.whole_packs() >= segment.size()) return;

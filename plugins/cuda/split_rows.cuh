@@ -19,7 +19,6 @@ struct SplitRows {
   unsigned* arrivals;                // [rows]: one for each chunk, then one for the result
   typename Op::Statistic* partials;  // [rows][chunks]
   typename Op::Result* results;      // [rows]
-  bool keep;
 };
 
 __device__ inline unsigned arrive(unsigned* counter) {
@@ -73,11 +72,7 @@ __global__ void __launch_bounds__(kBlock)
   HeldPacks<Op, kThreadPacks> packs{static_cast<int>(threadIdx.x), kBlock};
   if (const int64_t row = blockIdx.x / split.chunks; row < matrix.rows) {
     Segment<Op> segment = segment_of(blockIdx.x);
-    if (split.keep) {
-      packs.template load<Reuse::kSoon>(segment);
-    } else {
-      packs.load(segment);
-    }
+    packs.load(segment);
     segment.aim(op.target_of(row));
     const auto statistic = merge_block(packs.reduce(segment), op.rate);
     if (threadIdx.x < kWarp) hand_in(op, split, row, statistic);
@@ -86,7 +81,7 @@ __global__ void __launch_bounds__(kBlock)
   if (!op.out || blockIdx.x < split.lag) return;
   const unsigned chunk = blockIdx.x - split.lag;
   Segment<Op> segment = segment_of(chunk);
-  packs.template load<Reuse::kNever>(segment);
+  packs.template load</*kLastUse=*/true>(segment);
   segment.aim(op.target_of(chunk / split.chunks));
   await(&split.arrivals[chunk / split.chunks], split.chunks + 1);
   const auto result = split.results[chunk / split.chunks];
@@ -104,14 +99,15 @@ void launch_split_rows(const Op& op, const Matrix& matrix, int64_t row_bytes, Co
   const int64_t chunks = ceil_div(row_bytes, kSplitChunkBytes);
   const int64_t total = matrix.rows * chunks;
   const int64_t lag = std::min(total, chunks + limits.split_lag_bytes / kSplitChunkBytes);
-  const SplitRows<Op> split{static_cast<unsigned>(chunks),
-                            static_cast<unsigned>(lag),
+  const SplitRows<Op> split{static_cast<unsigned>(chunks), static_cast<unsigned>(lag),
                             context.take<unsigned>(matrix.rows),
                             context.take<typename Op::Statistic>(total),
-                            context.take<typename Op::Result>(matrix.rows),
-                            op.out && limits.split_keep};
+                            context.take<typename Op::Result>(matrix.rows)};
   context.fill(split.arrivals, 0, matrix.rows * sizeof(unsigned));
-  context.launch(split_rows_kernel<Op>, {op.out ? total + lag : total}, op, matrix, split);
+  // Shared memory that is asked for and never used is what limits the resident blocks.
+  const size_t ballast = context.device.shared_bytes / (limits.split_resident_blocks + 1) + 1024;
+  context.launch(split_rows_kernel<Op>, op.out ? Grid{total + lag, kBlock, ballast} : Grid{total},
+                 op, matrix, split);
 }
 
 }  // namespace arctune::cuda

@@ -17,7 +17,7 @@ template <class Op>
 __global__ void __launch_bounds__(kMaxStagedThreads)
     staged_rows_kernel(const __grid_constant__ Op op, Matrix matrix, unsigned cluster,
                        int block_packs) {
-  extern __shared__ Pack staged[];  // [kInputs][block_packs]
+  extern __shared__ __align__(128) Pack staged[];  // [kInputs][block_packs]
   __shared__ ClusterExchange<typename Op::Statistic> exchange;
   __shared__ typename Op::Row state;
   __shared__ typename Op::Result shared_result;

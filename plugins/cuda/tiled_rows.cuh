@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kTileThreads)
     tiled_rows_kernel(const __grid_constant__ Op op, Tiles tiles) {
   using T = typename Op::T;
   constexpr int kSize = kPackSize<T>;
-  extern __shared__ Pack staged[];  // [kInputs][tile_slabs][width][inner]
+  extern __shared__ __align__(128) Pack staged[];  // [kInputs][tile_slabs][width][inner]
   T* tile = reinterpret_cast<T*>(staged);
   const int slab_size = tiles.width * tiles.inner, input_size = tiles.tile_slabs * slab_size;
   const int64_t first_slab = int64_t{blockIdx.x} * tiles.tile_slabs,

@@ -32,8 +32,8 @@ __global__ void __launch_bounds__(kWarpRowsBlock)
 template <class Op>
 void launch_warp_rows(const Op& op, const Matrix& matrix, int64_t packs, Context& context) {
   constexpr int kMostPacks = 8 / Op::kInputs;
-  int thread_packs =
-      std::min<int>(packs > 4 * kWarp ? 8 : limits.warp_thread_packs / 4 * 4, kMostPacks);
+  // Short runs of a row cost more to write than to read.
+  int thread_packs = packs > 4 * kWarp || !op.out ? kMostPacks : 4;
   if (packs * kPackBytes <= limits.narrow_row_bytes) thread_packs = 2;
   const int lanes = power_of_two_at_least(ceil_div(packs, thread_packs), kWarp);
   const auto kernel = thread_packs == 2   ? warp_rows_kernel<Op, 2>

@@ -106,7 +106,7 @@ Op margin_head_op() {
           attributes(),
           check_head,
           cpu::margin_head,
-          CudaKernel{},
+          ARCTUNE_CUDA_KERNEL(margin_head),
           check_products};
 }
 
@@ -126,7 +126,7 @@ Op margin_head_adagrad_op() {
         attributes(),
         check_update,
         cpu::margin_head_adagrad,
-        CudaKernel{},
+        ARCTUNE_CUDA_KERNEL(margin_head_adagrad),
         check_products};
   op.attributes.push_back(real_attribute("epsilon", 1e-6f, Range::kNonNegative));
   op.updates_state = true;

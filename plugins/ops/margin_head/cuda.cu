@@ -1,0 +1,272 @@
+// The head's work on each sample, before and after the sweeps over the classes.
+#include <algorithm>
+
+#include "ops/margin_head/cuda_head.cuh"
+
+namespace arctune::cuda {
+namespace head {
+namespace {
+
+constexpr int kWarps = kBlock / kWarp;
+constexpr float kLn2 = 0.69314718f;
+
+struct Batch {
+  const float *embeddings, *d_loss;
+  Indices labels;
+  int64_t ignore_index;
+  RangeCheck label_range;
+  Margin<float> margin;
+};
+
+// A sample and its own centre, in float32 whatever the products are. Each warp finds it alone.
+struct Pair {
+  __device__ Pair(const Head& head, const Batch& batch, int64_t sample) {
+    const RowAccess& access = head.access;
+    label = sample < head.batch ? batch.labels[sample] : batch.ignore_index;
+    if (label == batch.ignore_index || !batch.label_range.holds(label)) return;
+    centre = head.centres.at(head.centres.offset(label, access.width));
+    if (!centre) return;
+    embedding = batch.embeddings + sample * access.width;
+    float embedding_squares = 0, centre_squares = 0, product = 0;
+#pragma unroll 4
+    for (int64_t at = threadIdx.x % kWarp * 4; at < access.width; at += kWarp * 4) {
+      const float4 e = access.load(embedding, at), w = access.load(centre, at);
+      embedding_squares += dot(e, e);
+      centre_squares += dot(w, w);
+      product += dot(e, w);
+    }
+    embedding_inverse = inverse_norm(embedding_squares);
+    centre_inverse = inverse_norm(centre_squares);
+    target = batch.margin.target(lane_sum(product) * embedding_inverse * centre_inverse);
+  }
+
+  int64_t label;
+  const float *embedding = nullptr, *centre = nullptr;  // null if the sample does not count
+  float embedding_inverse = 0, centre_inverse = 0;
+  Target<float> target{};
+};
+
+// One warp for each sample. Without `log_sum` it knows only the target.
+__global__ void __launch_bounds__(kBlock)
+    begin_samples_kernel(Head head, Batch batch, const float* log_sum, float* peak) {
+  const int64_t index = thread_index() / kWarp;
+  const Pair pair(head, batch, index);
+  for (int64_t at = threadIdx.x % kWarp * 4; at < head.embeddings.width; at += kWarp * 4) {
+    head.embeddings.store(index, at, head.access.load(pair.embedding, at) * pair.embedding_inverse);
+  }
+  if (threadIdx.x % kWarp != 0) return;
+  if (!pair.centre && pair.label != batch.ignore_index) batch.label_range.report(index, pair.label);
+  Sample sample{0, 0, 0, pair.centre ? static_cast<int>(pair.label) : -1};
+  if (pair.centre && log_sum) {
+    const RowSoftmax<float> softmax = join_target(pair.target.logit, log_sum[index], 1.f);
+    sample.offset = log_sum[index] == -INFINITY ? 0 : log_sum[index] * float(kLog2E);
+    sample.weight = batch.d_loss[index] * batch.margin.scale * softmax.others_probability;
+    sample.target_gradient = -sample.weight * pair.target.slope;
+    // As integers, magnitudes keep their order and NaN lies above them all.
+    atomicMax(reinterpret_cast<int*>(peak),
+              max(__float_as_int(sample.weight) & INT32_MAX,
+                  __float_as_int(sample.target_gradient) & INT32_MAX));
+  }
+  head.samples[index] = sample;
+}
+
+// One warp for each class.
+__global__ void __launch_bounds__(kBlock)
+    unit_centres_kernel(Head head, int64_t first, Operand to, bool* absent) {
+  const int64_t index = thread_index() / kWarp;
+  const float* centre = head.centres.at(head.centres.offset(first + index, head.access.width));
+  const int start = threadIdx.x % kWarp * 4;
+  // The first values stay in registers; a wider row is read again from the cache.
+  constexpr int kHeld = 4, kStep = kWarp * 4;
+  float4 held[kHeld];
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) held[i] = head.access.load(centre, start + i * kStep);
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) squares += dot(held[i], held[i]);
+  for (int64_t at = start + kHeld * kStep; at < head.access.width; at += kStep) {
+    const float4 values = head.access.load(centre, at);
+    squares += dot(values, values);
+  }
+  const float inverse = inverse_norm(squares);
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (start + i * kStep < to.width) to.store(index, start + i * kStep, held[i] * inverse);
+  }
+  for (int64_t at = start + kHeld * kStep; at < to.width; at += kStep) {
+    to.store(index, at, head.access.load(centre, at) * inverse);
+  }
+  if (absent && start == 0) absent[index] = !centre;
+}
+
+struct Outputs {
+  float *loss, *d_embeddings, *log_sum;
+};
+
+// One block for each sample: merges the parts, and brings in the target.
+__global__ void __launch_bounds__(kBlock)
+    finish_samples_kernel(Head head, Batch batch, Attention attention, Outputs outputs) {
+  const int64_t index = blockIdx.x, width = head.access.width;
+  float* d_embedding = outputs.d_embeddings + index * width;
+  const Pair pair(head, batch, index);
+  if (!pair.centre) {
+    for (int64_t at = threadIdx.x; at < width; at += kBlock) d_embedding[at] = 0;
+    if (threadIdx.x != 0) return;
+    outputs.loss[index] = pair.label == batch.ignore_index ? 0 : NAN;
+    outputs.log_sum[index] = 0;
+    return;
+  }
+  const auto slot = [&](int part) { return part * head.padded_batch + index; };
+  auto others = MaxAndSum<float>{kNoMaximum, 0};
+  for (int part = threadIdx.x % kWarp; part < attention.parts; part += kWarp) {
+    const Progress progress = attention.progress[slot(part)];
+    others.merge({progress.max, progress.sums[0] + progress.sums[1]}, 1.f);
+  }
+  others.merge_lanes(kWarp, 1.f);
+  const float others_max = (others.max - kHeadroomBits) * kLn2;
+  const RowSoftmax<float> softmax = join_target(pair.target.logit, others_max, others.sum);
+  const float d_logit = batch.d_loss[index] * batch.margin.scale;
+  const float target_weight = -softmax.others_probability * pair.target.slope * pair.centre_inverse;
+
+  Sum<float> along{0};
+  for (int64_t at = threadIdx.x; at < width; at += kBlock) {
+    float mixture = 0;
+#pragma unroll 8
+    for (int part = 0; part < attention.parts; ++part) {
+      mixture += attention.mixtures[slot(part) * head.embeddings.width + at] *
+                 fast_exp2(attention.progress[slot(part)].max - others.max);
+    }
+    const float d_unit =
+        d_logit * (mixture * softmax.others_weight + target_weight * pair.centre[at]);
+    d_embedding[at] = d_unit;
+    along.sum += d_unit * pair.embedding[at];
+  }
+  __shared__ float radial;
+  along = merge_block(along, 0.f);
+  if (threadIdx.x == 0) {
+    radial = along.sum * pair.embedding_inverse * pair.embedding_inverse;
+    outputs.loss[index] = softmax.loss;
+    outputs.log_sum[index] = others_max + logf(others.sum);
+  }
+  __syncthreads();
+  for (int64_t at = threadIdx.x; at < width; at += kBlock) {
+    d_embedding[at] = (d_embedding[at] - pair.embedding[at] * radial) * pair.embedding_inverse;
+  }
+}
+
+// One block. Where the sweep had no work the peak, 0 or not finite, is the answer.
+__global__ void total_squares_kernel(Destination from, int64_t count, float* squared_norm) {
+  Sum<double> total{0};
+  if (from.has_work()) {
+#pragma unroll 8
+    for (int64_t i = threadIdx.x; i < count; i += blockDim.x) total.sum += from.squares[i];
+  }
+  total = merge_block(total, 0.0);
+  if (threadIdx.x == 0)
+    *squared_norm = from.has_work() ? static_cast<float>(total.sum) : *from.peak;
+}
+
+// One call: its sweeps, and its samples as they see them.
+struct Step {
+  Step(const HeadArgs& args, Context& context)
+      : sweeps(warpgroups_fit(args) && warpgroups_run_here() ? warpgroup_sweeps() : blas_sweeps()),
+        batch{args.embeddings.as<float>(),
+              args.d_loss.as<float>(),
+              args.label.indices(),
+              args.ignore_index,
+              context.range_check(args.label_input, args.classes),
+              args.margin} {
+    if (args.classes > INT32_MAX - kTile)
+      fail(context.op.name, ": expected fewer than 2^31 classes, got ", args.classes);
+    head.access = {args.width,
+                   args.width % 4 == 0 &&
+                       pack_aligned(args.embeddings.data, args.centres.data, args.moment.data,
+                                    args.centres_out.data, args.moment_out.data)};
+    head.centres = {args.centres.as<float>(), args.rows.indices(), args.classes,
+                    context.range_check(args.rows_input, args.centres.shape[0])};
+    head.batch = args.batch;
+    head.padded_batch = padded(args.batch, kTile);
+    head.rate = args.margin.scale * kLog2E;
+    const int64_t width = padded(args.width, sweeps.width_unit);
+    head.embeddings = {context.take<char>(head.padded_batch * width * size_of(args.products)),
+                       args.products, width, sweeps.tiled};
+    head.samples = context.take<Sample>(head.padded_batch);
+  }
+
+  void begin(const float* log_sum, float* peak, Context& context) const {
+    context.launch(begin_samples_kernel, {head.padded_batch / kWarps}, head, batch, log_sum, peak);
+  }
+
+  // Takes the context by value, so that the sweep's workspace can serve again.
+  void gradient(const float* log_sum, Destination& to, Context context) const {
+    float* peak = context.take<float>(1);
+    to.peak = peak;
+    context.fill(peak, 0, sizeof(float));
+    begin(log_sum, peak, context);
+    if (head.batch > 0) sweeps.gradient(head, to, context);
+  }
+
+  const Sweeps& sweeps;
+  Batch batch;
+  Head head{};
+};
+
+int64_t norm_groups(const HeadArgs& args) { return padded(args.classes, kTile) / kNormGroup; }
+
+size_t workspace(const HeadArgs& args) {
+  const int64_t batch = padded(args.batch, kTile);
+  HeadArgs narrow = args;  // keeps the size from falling where the width outgrows the warpgroups
+  narrow.width = std::min<int64_t>(args.width, 512);
+  return room_for<float>(batch * padded(args.width, 128)) + room_for<Sample>(batch) +
+         room_for<float>(1) + room_for<float>(norm_groups(args)) +
+         std::max(blas_sweeps().workspace(args), warpgroup_sweeps().workspace(narrow));
+}
+
+}  // namespace
+
+void write_unit_centres(const Head& head, int64_t first, int64_t count, const Operand& to,
+                        bool* absent, Context& context) {
+  context.launch(unit_centres_kernel, {count / kWarps}, head, first, to, absent);
+}
+
+}  // namespace head
+
+void margin_head(const Call& call, Context& context) {
+  const HeadArgs args(call, /*updates=*/false);
+  const head::Step step(args, context);
+  if (args.batch > 0) {
+    Context scratch = context;
+    step.begin(nullptr, nullptr, scratch);
+    context.launch(
+        head::finish_samples_kernel, {args.batch}, step.head, step.batch,
+        step.sweeps.attend(step.head, scratch),
+        {args.loss.as<float>(), args.d_embeddings.as<float>(), args.log_sum.as<float>()});
+  }
+  if (!args.squared_norm.present()) return;
+  head::Destination to{};
+  to.squares = context.take<float>(head::norm_groups(args));
+  step.gradient(args.log_sum.as<float>(), to, context);
+  context.launch(head::total_squares_kernel, {1, 1024}, to, head::norm_groups(args),
+                 args.squared_norm.as<float>());
+}
+
+void margin_head_adagrad(const Call& call, Context& context) {
+  const HeadArgs args(call, /*updates=*/true);
+  context.copy(args.centres_out, args.centres);
+  context.copy(args.moment_out, args.moment);
+  head::Destination to{nullptr,
+                       nullptr,
+                       args.moment.as<float>(),
+                       args.learning_rate.as<float>(),
+                       args.grad_scale.as<float>(),
+                       args.centres_out.as<float>(),
+                       args.moment_out.as<float>(),
+                       args.epsilon};
+  const head::Step step(args, context);
+  step.gradient(args.log_sum.as<float>(), to, context);
+}
+
+size_t margin_head_workspace(const Call& call) { return head::workspace({call, false}); }
+size_t margin_head_adagrad_workspace(const Call& call) { return head::workspace({call, true}); }
+
+}  // namespace arctune::cuda

@@ -1,0 +1,212 @@
+// What the head's CUDA kernels share. They make two sweeps over the classes:
+//   attend    each sample's sum of exponentials, and the centres weighted by them
+//   gradient  each centre's gradient, which goes straight into Adagrad or into a norm
+// Hopper fuses each sweep into one kernel; elsewhere cuBLAS multiplies one block at a time.
+#pragma once
+
+#include "cuda/statistics.cuh"
+#include "ops/margin_head/margin_head.h"
+
+namespace arctune::cuda::head {
+
+constexpr int kTile = 64;  // samples and classes are padded to whole tiles
+
+// Operands are scaled up to 2^14 before they are rounded: float16 then keeps 38 bits below the
+// largest, where a million classes' probabilities would otherwise vanish.
+constexpr int kHeadroomBits = 14;
+constexpr float kNoMaximum = -1e30f;
+constexpr int kNormGroup = 8;  // classes that share one partial sum of squares
+
+constexpr int64_t padded(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
+
+// Rows of float32, four values at a time, with zeros past the end and for a null row.
+struct RowAccess {
+  int64_t width;
+  bool packed;  // every row starts on a pack boundary
+
+  __device__ float4 load(const float* row, int64_t at) const {
+    if (!row || at >= width) return {};
+    if (packed) return *reinterpret_cast<const float4*>(row + at);
+    return {row[at], at + 1 < width ? row[at + 1] : 0, at + 2 < width ? row[at + 2] : 0,
+            at + 3 < width ? row[at + 3] : 0};
+  }
+
+  __device__ void store(float* row, int64_t at, float4 values) const {
+    if (packed) return store_pack<true>(row + at, bit_cast<Pack>(values));
+    store_elements(row + at, bit_cast<Pack>(values), 0,
+                   static_cast<int>(min(width - at, int64_t{4})));
+  }
+};
+
+__device__ inline float dot(float4 a, float4 b) {
+  return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+}
+__device__ inline float4 operator*(float4 a, float b) {
+  return {a.x * b, a.y * b, a.z * b, a.w * b};
+}
+
+// From each lane's share of a row's sum of squares.
+__device__ inline float inverse_norm(float squares) {
+  return rsqrtf(lane_sum(squares) + kNormFloor);
+}
+
+struct Centres {
+  const float* data;
+  Indices rows;  // with null data, class j is row j
+  int64_t classes;
+  RangeCheck row_range;
+
+  // Where a class's centre starts; negative for padding, an empty slot or a bad row.
+  __device__ int64_t offset(int64_t index, int64_t width) const {
+    if (index >= classes) return -1;
+    const int64_t row = rows.data ? rows[index] : index;
+    if (row != -1 && !row_range.holds(row)) row_range.report(index, row);
+    return row_range.holds(row) ? row * width : -1;
+  }
+
+  __device__ const float* at(int64_t offset) const { return offset < 0 ? nullptr : data + offset; }
+};
+
+// Unit rows as operands of the products: row-major, or in the tiles that wgmma reads. A tile is
+// panels of 64 x 64 values, and a row's 16-byte pieces are swizzled over the banks.
+struct Operand {
+  void* data;
+  DType type;
+  int64_t width;  // padded
+  bool tiled;
+
+  static __device__ int in_tile(int row, int column) {
+    return column / 64 * (kTile * 64) + row * 64 + (column % 64 ^ row % 8 * 8);
+  }
+
+  template <class P>
+  static __device__ void put(P* to, float4 v) {
+    *reinterpret_cast<Array<P, 4>*>(to) = {P(v.x), P(v.y), P(v.z), P(v.w)};
+  }
+
+  __device__ void store(int64_t row, int64_t column, float4 values) const {
+    const int64_t at =
+        tiled ? row / kTile * kTile * width + in_tile(row % kTile, column) : row * width + column;
+    if (type == DType::kFloat16) return put(static_cast<__half*>(data) + at, values);
+    if (type == DType::kBFloat16) return put(static_cast<__nv_bfloat16*>(data) + at, values);
+    put(static_cast<float*>(data) + at, values);
+  }
+};
+
+// One sample's part in G: weight * 2^(rate * cosine - offset), and target_gradient at the target.
+struct alignas(16) Sample {
+  float offset, weight, target_gradient;
+  int target;  // -1 for a sample that does not count
+};
+
+// One sample's progress over one part of the classes: sums of 2^(rate * cosine - max + headroom).
+struct Progress {
+  float max;  // a whole number, so that rescaling is exact
+  float sums[2];
+};
+
+struct Head {
+  RowAccess access;
+  Centres centres;
+  int64_t batch, padded_batch;
+  float rate;          // scale * log2(e)
+  Operand embeddings;  // [padded_batch], with zeros for samples that do not count
+  Sample* samples;     // [padded_batch]
+};
+
+// The attend sweep's result, in parts that the last kernel merges.
+struct Attention {
+  int parts;
+  Progress* progress;  // [parts][padded_batch]
+  float* mixtures;     // [parts][padded_batch][padded width]: the centres, weighted like the sums
+};
+
+// Where the gradient sweep sends each centre's gradient.
+struct Destination {
+  const float* peak;  // the largest magnitude in G
+  float* squares;     // [padded classes / kNormGroup]; if null, Adagrad takes the gradient
+  const float *moment, *learning_rate, *grad_scale;
+  float *centres_out, *moment_out;
+  float epsilon;
+
+  __device__ bool has_work() const {
+    return *peak > 0 && isfinite(*peak) && (!grad_scale || *grad_scale != 0);
+  }
+
+  // The power of two that brings the peak just below 2^kHeadroomBits.
+  __device__ float gain() const { return ldexpf(1, kHeadroomBits - 1 - max(ilogbf(*peak), -100)); }
+};
+
+// From the gradient of a unit centre, times the gain, to what becomes of the centre.
+class CentreUpdate {
+ public:
+  __device__ CentreUpdate(const RowAccess& access, const Destination& to)
+      : access_(access),
+        to_(to),
+        scale_((to.grad_scale ? *to.grad_scale : 1) / to.gain()),
+        rate_(to.squares ? 0 : *to.learning_rate) {}
+
+  // Takes each lane's share of w . w and of w . du.
+  __device__ void begin(int64_t offset, float squares, float along) {
+    const float inverse = inverse_norm(squares);
+    offset_ = offset;
+    radial_ = lane_sum(along) * inverse * inverse;
+    factor_ = inverse * scale_;
+  }
+
+  __device__ void apply(int64_t at, float4 centre, float4 d_unit, float4 moment) {
+    if (offset_ < 0 || at >= access_.width) return;
+    step(centre.x, d_unit.x, moment.x);
+    step(centre.y, d_unit.y, moment.y);
+    step(centre.z, d_unit.z, moment.z);
+    step(centre.w, d_unit.w, moment.w);
+    if (to_.squares) {
+      squares += moment.x + moment.y + moment.z + moment.w;
+    } else {
+      access_.store(to_.centres_out + offset_, at, centre);
+      access_.store(to_.moment_out + offset_, at, moment);
+    }
+  }
+
+  // Null, which reads as zeros, when only the norm is wanted.
+  __device__ const float* moments(int64_t offset) const {
+    return to_.squares || offset < 0 ? nullptr : to_.moment + offset;
+  }
+
+  float squares = 0;
+
+ private:
+  __device__ void step(float& centre, float d_unit, float& moment) const {
+    const float gradient = (d_unit - centre * radial_) * factor_;
+    moment += gradient * gradient;
+    float root;
+    asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(moment));
+    centre -= rate_ * __fdividef(gradient, root + to_.epsilon);
+  }
+
+  const RowAccess& access_;
+  const Destination& to_;
+  float scale_, rate_;
+  int64_t offset_;
+  float radial_, factor_;
+};
+
+// Writes the unit centres of classes [first, first + count), and which of them are absent.
+void write_unit_centres(const Head& head, int64_t first, int64_t count, const Operand& to,
+                        bool* absent, Context& context);
+
+// The two ways to make the sweeps.
+struct Sweeps {
+  int64_t width_unit;
+  bool tiled;
+  size_t (*workspace)(const HeadArgs&);
+  Attention (*attend)(const Head&, Context&);
+  void (*gradient)(const Head&, const Destination&, Context&);
+};
+
+const Sweeps& blas_sweeps();
+const Sweeps& warpgroup_sweeps();
+bool warpgroups_fit(const HeadArgs& args);
+bool warpgroups_run_here();
+
+}  // namespace arctune::cuda::head
