@@ -57,3 +57,14 @@ def test_inspect_counts_the_weights_of_each_choice(folder, capsys):
     assert [choice["cache_bytes"] for choice in choices] == [32, 32, 2048, 2048, 0]
     assert main(["inspect", "cnn.onnx", "--weights"]) == 0
     assert "unit2.b.weight" in capsys.readouterr().out
+
+
+def test_evaluation_data_has_its_own_labels_file(folder, capsys):
+    x, y = blobs()
+    for name, step in (("a", 1), ("b", -1)):
+        np.save(name, x[::step])
+        np.save(f"{name}_names", y[::step])
+    flags = "finetune --train a.npy --labels-file a_names.npy --eval b.npy --out m.onnx --json"
+    assert main(flags.split()) == 1 and "b.npy has no labels" in capsys.readouterr().err
+    assert main([*flags.split(), "--eval-labels-file", "b_names.npy"]) == 0
+    assert json.loads(capsys.readouterr().out)["accuracy"] > 0.95

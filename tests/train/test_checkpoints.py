@@ -64,6 +64,11 @@ def test_resuming_gives_the_same_bits(monkeypatch, out, after):
     assert_resumes_exactly(monkeypatch, after, DATA, out, **SETTINGS)
 
 
+def test_resuming_samples_the_same_classes(monkeypatch, out):
+    data = training.blobs(60, classes=30)
+    assert_resumes_exactly(monkeypatch, 9, data, out, epochs=2, batch_size=4, sample_rate=0.2)
+
+
 def test_resuming_a_backbone_gives_the_same_bits(monkeypatch, out):
     pytest.importorskip("tokenizers")
     settings = {"backbone": training.transformer(out.parent), "tune": "last", "accumulate": 2}

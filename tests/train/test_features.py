@@ -89,6 +89,14 @@ def test_sub_centres_separate_what_one_centre_cannot(out):
     assert run_stock(out, x=x)[1].shape == (len(x), 2)
 
 
+def test_sampled_classes_learn_as_well(device, out):
+    data, held = blobs(400, classes=20, noise=0.3), blobs(classes=20, noise=0.3, seed=1)
+    settings = {"eval": held, "batch_size": 8, "validation": 0, "device": device}
+    whole, sampled = (arctune.finetune(data, out, sample_rate=r, **settings) for r in (1, 0.2))
+    assert sampled.losses[0] < whole.losses[0]  # fewer rivals
+    assert sampled.accuracy > whole.accuracy - 0.05 > whole.baselines.nearest_class_mean
+
+
 def test_the_best_epoch_is_the_one_exported(out):
     x, y = np.random.default_rng(0).standard_normal((120, 40), "f"), np.arange(120) % 2
     x[:, :9] += y[:, None] * 0.7  # the class means are as good as it gets; training overfits
@@ -166,6 +174,8 @@ def test_a_wrong_export_is_caught_and_the_old_file_survives(out, monkeypatch):
         ({"validation": 1}, "validation must be below 1"),
         ({"loss": "hinge"}, "one of arcface, cosface"),
         ({"loss": "softmax", "margin": 0.1}, "has no margin"),
+        ({"sample_rate": 1.5}, "sample_rate must be at most 1"),
+        ({"sample_rate": 0.5, "sub_centres": 2}, "sample_rate needs"),
         ({"tune": "last:0"}, "tune must be head"),
         ({"tune": "all"}, "need a backbone"),
         ({"device": "tpu"}, "tpu"),

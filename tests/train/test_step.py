@@ -113,9 +113,12 @@ def assert_close(got, expected, device):
     ],
     ids=["arcface", "clipped", "sub-centres", "combined", "softmax", "soft", "tiny probabilities"],
 )
-def test_steps_match_float64(device, head, sub_centres, clip):
+@pytest.mark.parametrize("fuse", [False, True], ids=["unfused", "fused if possible"])
+def test_steps_match_float64(device, head, sub_centres, clip, fuse):
     window = make_window(3, head.soft_labels)
-    got, losses = train(make_step(head, sub_centres, clip=clip, device=device), window, device)
+    got, losses = train(
+        make_step(head, sub_centres, clip=clip, device=device, fuse=fuse), window, device
+    )
     values, moments, expected_losses = reference(head, window, sub_centres, clip)
     assert_close(losses[:3], expected_losses, device)
     for name in RATES:
@@ -141,20 +144,21 @@ def test_accumulated_halves_equal_the_whole_batch(device):
         assert_close(got[name], value, device)
 
 
-@pytest.mark.parametrize("accumulate", [False, True])
-def test_a_step_that_is_not_finite_changes_nothing(device, accumulate):
+@pytest.mark.parametrize("options", [{}, {"fuse": True}, {"accumulate": True}], ids=str)
+def test_a_step_that_is_not_finite_changes_nothing(device, options):
     window = make_window(3)
     window["x"][1, 2, 3] = np.nan
-    got, losses = train(make_step(accumulate=accumulate), window, device)
+    got, losses = train(make_step(**options), window, device)
     without = {name: value[[0, 2]] for name, value in window.items()}
     assert np.isnan(losses[:3]).tolist() == [False, True, False]
-    for name, value in train(make_step(accumulate=accumulate), without, device)[0].items():
+    for name, value in train(make_step(**options), without, device)[0].items():
         np.testing.assert_array_equal(got[name], value)
 
 
-def test_float16_keeps_float32_masters_and_unscales_the_gradients(device):
+@pytest.mark.parametrize("fuse", [False, True])
+def test_float16_keeps_float32_masters_and_unscales_the_gradients(device, fuse):
     window = make_window(3)
-    got, losses = train(make_step(half=True, device=device), window, device)
+    got, losses = train(make_step(half=True, device=device, fuse=fuse), window, device)
     values, moments, expected_losses = reference(ARCFACE, window)
     np.testing.assert_allclose(losses[:3], expected_losses, rtol=1e-2)
     assert got[LOSS_SCALE] > 4096
@@ -166,7 +170,7 @@ def test_float16_keeps_float32_masters_and_unscales_the_gradients(device):
 
 
 def test_an_overflow_halves_the_loss_scale_and_skips_the_step(device):
-    step, window = make_step(half=True, device=device), make_window(2)
+    step, window = make_step(half=True, device=device, fuse=False), make_window(2)
     step.buffers[LOSS_SCALE][:] = 2.0**24
     if device == "cpu":  # its provider widens float16 nodes, so only float32 can overflow
         window[ROW_WEIGHTS] *= 1e30
@@ -174,6 +178,14 @@ def test_an_overflow_halves_the_loss_scale_and_skips_the_step(device):
     assert got[LOSS_SCALE] == 2.0**22 and np.isnan(losses[:2]).all()
     for name, value in start().items():
         np.testing.assert_array_equal(got[name], value)
+
+
+@pytest.mark.parametrize(("classes", "fused"), [(2**10, False), (2**14, True)])
+def test_a_large_head_is_fused(classes, fused):
+    b = Builder()
+    network, centres = b.to_model([b.input("x", "f", ["n", 2])]), np.ones((classes, 2), "f")
+    step = build_step(network, Head(classes, 8.0), centres, {CENTRES: 0.1}, StepOptions(2**10))
+    assert ("MarginHead" in {node.op_type for node in step.model.graph.node}) == fused
 
 
 def test_an_update_that_may_overtake_a_reader_is_found():
@@ -184,7 +196,12 @@ def test_an_update_that_may_overtake_a_reader_is_found():
     assert not unordered_readers(make_step(half=True, accumulate=True).model.graph)
 
 
-VARIANTS = [{}, {"half": True, "accumulate": True, "clip": 1.0}, {"sub_centres": 2}]
+VARIANTS = [
+    {},
+    {"half": True, "clip": 1.0},
+    {"half": True, "accumulate": True, "clip": 1.0},
+    {"sub_centres": 2},
+]
 
 
 @pytest.mark.gpu
@@ -203,7 +220,9 @@ def test_captured_steps_equal_uncaptured_ones(options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "options", [*VARIANTS, {"head": Head(CLASSES, 8.0, soft_labels=True)}], ids=str
+    "options",
+    [*VARIANTS, {"sample_rate": 0.5}, {"head": Head(CLASSES, 8.0, soft_labels=True)}],
+    ids=str,
 )
 def test_no_node_of_the_step_runs_on_the_cpu(options, tmp_path):
     step = make_step(device="cuda", **options)

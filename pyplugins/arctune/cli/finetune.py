@@ -2,12 +2,13 @@
 
 import argparse
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from arctune.cli import data_flags
 from arctune.convert.files import replacing
+from arctune.data import open_dataset
 from arctune.train.job import check_destinations, finetune
 from arctune.train.settings import Settings
 
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backbone", metavar="MODEL", help="ONNX file, folder or Hugging Face id")
     add("--train", required=True, metavar="DATA", help="texts, images or feature vectors")
     add("--eval", metavar="DATA", help="data to score the exported model on")
+    add("--eval-labels-file", metavar="FILE", help="as --labels-file, for --eval")
     add("--out", required=True, type=Path, metavar="FILE.onnx", help="the trained model")
     add("--embedding-out", type=Path, metavar="FILE.onnx", help="also write the backbone alone")
     add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
@@ -39,18 +41,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     others = [args.train, args.eval, args.backbone, args.out, args.embedding_out, args.checkpoint]
     check_destinations([args.report], others)
+    read, held = data_flags.read_options(args), args.eval
+    if held and args.eval_labels_file:
+        held = open_dataset(held, options=replace(read, labels_file=args.eval_labels_file))
     report = finetune(
         args.train,
         args.out,
         backbone=args.backbone,
-        eval=args.eval,
+        eval=held,
         device=args.device,
         embedding_out=args.embedding_out,
         checkpoint=args.checkpoint,
         checkpoint_seconds=args.checkpoint_seconds,
         resume=args.resume,
         progress=not args.quiet,
-        read=data_flags.read_options(args),
+        read=read,
         preprocess=data_flags.preprocess_options(args),
         **{setting.name: getattr(args, setting.name) for setting in fields(Settings)},
     )

@@ -17,6 +17,11 @@ from arctune.convert.projection import Projection
 CENTRES = "arctune.centres"
 
 
+def row_norms(rows: np.ndarray) -> np.ndarray:
+    """Never 0, and with no temporary as large as `rows`."""
+    return np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1e-12)
+
+
 def class_scores(b: Builder, cosines: str, classes: int) -> str:
     """[batch, classes * sub-centres] -> [batch, classes]: each class's nearest centre."""
     sub_centres = int(b.shape(cosines)[1]) // classes
@@ -57,7 +62,7 @@ def save_classifier(
     model = b.to_model(["embedding", "scores"], "arctune")
     helper.set_model_props(model, {**metadata, "classes": json.dumps(list(classes))})
 
-    centres /= np.maximum(np.sqrt(np.einsum("ij,ij->i", centres, centres)), 1e-12)[:, None]
+    centres /= row_norms(centres)[:, None]
     with replacing(path) as draft:
         _add_centres(model, centres, draft)
         draft.write_bytes(model.SerializeToString())

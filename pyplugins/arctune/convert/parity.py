@@ -8,6 +8,7 @@ import onnx
 
 from arctune import runtime
 from arctune.convert.backbone import Backbone, open_backbone, probe
+from arctune.convert.export import row_norms
 from arctune.convert.running import run_rows
 from arctune.errors import ArctuneError
 
@@ -44,8 +45,7 @@ def check_drop_in(
     """Pools the embedding-only model as its user would, and compares directions."""
     added = model.graph.output[len(trained.whole.graph.output) :]
     got = probe(open_backbone(model, added[0].name if added else trained.tensor, pooling), feeds)
-    norms = np.maximum(np.linalg.norm(got, axis=1, keepdims=True), 1e-12)
-    return _largest(got / norms - embeddings, tolerance)
+    return _largest(got / row_norms(got)[:, None] - embeddings, tolerance)
 
 
 def _largest(differences: np.ndarray, tolerance: float) -> float:

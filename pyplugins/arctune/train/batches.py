@@ -12,7 +12,7 @@ from arctune.autodiff import Builder
 from arctune.ops import DOMAIN
 from arctune.train.examples import Examples
 from arctune.train.settings import Settings
-from arctune.train.step import CONTROLS, LABELS, ROW_WEIGHTS
+from arctune.train.step import CONTROLS, LABELS, ROW_WEIGHTS, SEED
 
 _SORTED_BATCHES = 16  # texts of similar length share a batch, within this many batches
 
@@ -86,6 +86,9 @@ class Batches:
             rate = rate_factor(epoch * per_epoch + update, updates, settings.warmup, settings.decay)
             controls.append((rate, position == 0, self.ends_update(step)))
         window[CONTROLS] = np.array(controls, np.float32)
+        if settings.sample_rate < 1:
+            first = int(np.random.SeedSequence(settings.seed).generate_state(1)[0]) << 30
+            window[SEED] = (first + epoch * self.per_epoch + steps)[:, None]
         return window
 
     def _by_length(self, order: np.ndarray) -> np.ndarray:

@@ -72,6 +72,7 @@ class Fitting:
             clip=settings.clip,
             half=settings.precision == "float16",
             device=self.device,
+            sample_rate=settings.sample_rate,
         )
         head = Head.of(settings, classes, data.has_soft_labels)
         runner = StepRunner(build_step(network.model, head, centres, rates, options), self.device)

@@ -28,6 +28,10 @@ class Head:
         margins = {MARGINS[settings.loss][0]: settings.margin}
         return cls(classes, settings.scale, soft_labels=soft_labels, **margins)
 
+    @property
+    def attributes(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in ("margin1", "margin2", "margin3", "scale")}
+
     def add_loss(
         self, b: Builder, embedding: str, labels: str, d_loss: str, dtype: type
     ) -> tuple[str, dict[str, str]]:
@@ -36,16 +40,8 @@ class Head:
         cosines = class_scores(b, b.op("Gemm", *operands, transB=1), self.classes)
         if self.soft_labels:
             return self._add_soft_loss(b, b.cast(cosines, np.float32), labels, d_loss)
-        d_cosines, loss = b.multi(
-            "MarginCrossEntropyGrad",
-            [cosines, labels, d_loss],
-            2,
-            domain=DOMAIN,
-            margin1=self.margin1,
-            margin2=self.margin2,
-            margin3=self.margin3,
-            scale=self.scale,
-        )
+        inputs = [cosines, labels, d_loss]
+        d_cosines, loss = b.multi("MarginCrossEntropyGrad", inputs, 2, DOMAIN, **self.attributes)
         return loss, {cosines: d_cosines}
 
     def _add_soft_loss(

@@ -76,7 +76,8 @@ def finetune(
     data = inputs.data
     held = None
     if eval is not None:
-        held = reading.open_dataset(eval, kind=data.kind, options=read).like(data)
+        options = read and replace(read, labels_file=None)  # that file labels the training data
+        held = reading.open_dataset(eval, kind=data.kind, options=options).like(data)
     weights = choose_weights(opened.pooled, asked)
     chosen, notes = _resolve(asked, data, opened)
     notes = [*data.notes, *inputs.preprocessor.notes, *notes]

@@ -7,12 +7,13 @@ import onnx
 
 from arctune.autodiff import Builder
 from arctune.convert.backbone import fixed_batch
-from arctune.convert.export import CENTRES, class_scores
+from arctune.convert.export import CENTRES, class_scores, row_norms
 from arctune.convert.graphs import unit_rows
 from arctune.train.examples import Examples
 from arctune.train.executor import Executor, OrtExecutor, session_device
 
 MOST_SCORES = 2**25  # in one forward pass
+_NORMS = "arctune.norms"
 
 
 class Scorer:
@@ -33,7 +34,8 @@ class Scorer:
         embedding = unit_rows(b, network.graph.output[0].name)
         b.input(CENTRES, np.float32, centres_shape)
         # Dividing the products by the norms spares a normalised copy of the centres.
-        norms = b.op("Max", b.op("ReduceL2", CENTRES, [1], keepdims=0), 1e-12)
+        # They come from the host, as the GPU's reductions stop at 2^31 elements.
+        norms = b.input(_NORMS, np.float32, centres_shape[:1])
         cosines = b.op("Div", b.op("Gemm", embedding, CENTRES, transB=1), norms)
         scores = class_scores(b, cosines, classes)
         best = [b.op("ArgMax", scores, axis=1, keepdims=0)]
@@ -47,6 +49,7 @@ class Scorer:
     def score(self, source: Executor, examples: Examples, rows: np.ndarray) -> list[np.ndarray]:
         """Each row's best class, its score, and the unit embedding, in the order of `rows`."""
         self._executor.borrow(source, self._weights)
+        self._executor.write(_NORMS, row_norms(source.read(CENTRES)))
         seen, pieces = [], []
         for batch in examples.inputs.batches(rows, self._most_rows):
             for name, value in examples.feeds(np.resize(batch, self._fixed or len(batch))).items():

@@ -21,7 +21,7 @@ _MOST_VALIDATION_ROWS = 5000
 
 
 def _setting(default: Any, kind: type, text: str, **rules: Any) -> Any:
-    """A field with its help text. Rules: `choices`, `least`, `above`, `below` and `many`."""
+    """A field with its help. Rules: `choices`, `least`, `most`, `above`, `below` and `many`."""
     return field(default=default, metadata={"kind": kind, "help": text, **rules})
 
 
@@ -46,6 +46,7 @@ class Settings:
     margin: float | None = _setting(None, float, "0.2, or 1.2 for sphereface", least=0)
     scale: float | None = _setting(None, float, "7 ln(classes), from 16 to 64", above=0)
     sub_centres: int = _setting(1, int, "centres per class", least=1)
+    sample_rate: float = _setting(1.0, float, "share of the classes in a step", above=0, most=1)
 
     epochs: int | None = _setting(None, int, "10, or more for few examples", least=0)
     batch_size: int | None = _setting(None, int, "128, or 32 when the backbone trains", least=1)
@@ -121,6 +122,8 @@ def _checked(name: str, value: Any, rules: Any) -> Any:
         expected = "one of " + ", ".join(rules["choices"])
     elif "least" in rules and value < rules["least"]:
         expected = f"at least {rules['least']}"
+    elif "most" in rules and value > rules["most"]:
+        expected = f"at most {rules['most']}"
     elif "above" in rules and value <= rules["above"]:
         expected = f"above {rules['above']}"
     elif "below" in rules and value >= rules["below"]:

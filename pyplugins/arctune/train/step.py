@@ -14,8 +14,10 @@ from arctune import autodiff
 from arctune.autodiff import Builder
 from arctune.autodiff.inference import sizes_of
 from arctune.convert.export import CENTRES
+from arctune.errors import InputError
 from arctune.train import update
 from arctune.train.executor import open_executor
+from arctune.train.fused_head import FusedHead, sample_classes
 from arctune.train.head import Head
 from arctune.train.ordering import unordered_readers
 from arctune.train.precision import with_half_products
@@ -23,12 +25,14 @@ from arctune.train.precision import with_half_products
 LABELS = "arctune.labels"
 ROW_WEIGHTS = "arctune.row_weights"  # each row's share of the update
 CONTROLS = "arctune.controls"  # the schedule's factor; whether an update starts; whether it ends
+SEED = "arctune.seed"  # of the classes that a step samples
 LOSS_SCALE = "arctune.loss_scale"
 _CURSOR = "arctune.cursor"
 _LOSSES = "arctune.losses"
 _WINDOW = ".window"
 _WINDOW_BYTES = 2**24
 _MOST_SLOTS = 128
+_FUSED_ELEMENTS = 2**24  # of the logits or the centres
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class StepOptions:
     clip: float | None = None
     half: bool = False
     device: str = "cpu"
+    sample_rate: float = 1.0
+    fuse: bool | None = None  # the fused head, where it applies; None: where it pays
 
 
 @dataclass(frozen=True)
@@ -61,11 +67,7 @@ def build_step(
     """`network` maps a batch to embeddings. `rates` names what trains: its weights and CENTRES."""
     b = Builder()
     state = update.State(b)
-    rows = options.batch_size
-    batch = {value.name: _batch_type(value, rows) for value in network.graph.input}
-    batch[LABELS] = (np.float32, [rows, head.classes]) if head.soft_labels else (np.int64, [rows])
-    batch[ROW_WEIGHTS] = (np.float32, [rows])
-    batch[CONTROLS] = (np.float32, [3])
+    batch = _batch_types(network, head, options)
     is_static = all(isinstance(size, int) for _, shape in batch.values() for size in shape)
     slots = _count_slots(batch) if is_static else 1
 
@@ -82,24 +84,55 @@ def build_step(
         if name != CENTRES:
             state.values[name] = np.array(b.promote(name))
     state.new(CENTRES, centres)
+    loss = _add_training(state, embedding, head, rates, options)
+
+    record = state.new(_LOSSES, np.zeros(slots, np.float32))
+    here = b.op("Equal", np.arange(slots, dtype=np.int32), slot)
+    b.op("Where", here, loss, record, out=state.next(record))
+
+    model = b.to_model(state.updated, "step")
+    assert not (unordered := unordered_readers(model.graph)), unordered
+    saved = [*rates, *(name + update.MOMENT for name in rates), *{LOSS_SCALE} & set(state.values)]
+    return Step(model, state.values, saved, slots, is_static)
+
+
+def _add_training(
+    state: update.State,
+    embedding: str,
+    head: Head,
+    rates: Mapping[str, float],
+    options: StepOptions,
+) -> str:
+    """Adds the loss, the gradients and the updates. Returns the loss, or NaN for a skipped step."""
+    b = state.b
     schedule, starts, ends = b.multi("Split", [CONTROLS], 3, num_outputs=3)
+    fuse = _fuses(head, state.values[CENTRES].shape, options)
+    weights = [name for name in rates if name != CENTRES or not fuse]
 
     loss_scale, d_loss = None, ROW_WEIGHTS
-    if options.half:
+    if options.half and weights:
         loss_scale = state.new(LOSS_SCALE, np.full(1, update.FIRST_LOSS_SCALE, np.float32))
         d_loss = b.op("Mul", ROW_WEIGHTS, loss_scale)
-    dtype = np.float16 if options.half else np.float32
-    losses, seeds = head.add_loss(b, embedding, LABELS, d_loss, dtype)
+    fused, squares = None, []
+    if fuse:
+        rows, labels = None, LABELS
+        if options.sample_rate < 1:
+            rows, labels = sample_classes(b, LABELS, SEED, head.classes, options.sample_rate)
+        batch = (embedding, labels, d_loss)
+        fused = FusedHead(b, head, batch, rows, options.half, with_norm=bool(options.clip))
+        losses, seeds, squares = fused.losses, fused.seeds, list(fused.squares)
+    else:
+        dtype = np.float16 if options.half else np.float32
+        losses, seeds = head.add_loss(b, embedding, LABELS, d_loss, dtype)
     loss = b.op("ReduceSum", b.op("Mul", losses, ROW_WEIGHTS))
-    gradients = autodiff.gradients(
-        b, seeds, list(rates), sparse=not options.accumulate, device=options.device
-    )
+    sparse = not options.accumulate
+    gradients = autodiff.gradients(b, seeds, weights, sparse=sparse, device=options.device)
 
     last = None
     if options.accumulate:
         gradients = update.accumulate(state, gradients, b.op("Greater", starts, 0.0))
         last = b.op("Greater", ends, 0.0)
-    squares = [update.squared_norm(b, gradient) for gradient in gradients.values()]
+    squares += [update.squared_norm(b, gradient) for gradient in gradients.values()]
     finite, scale = update.gradient_scale(b, squares, loss, loss_scale, options.clip)
     if last:
         scale = b.op("Where", last, scale, 0.0)
@@ -108,15 +141,9 @@ def build_step(
     scheduled = {rate: b.op("Mul", schedule, rate) for rate in sorted(set(rates.values()))}
     for name, gradient in gradients.items():
         update.adagrad(state, name, gradient, scheduled[rates[name]], scale)
-
-    record = state.new(_LOSSES, np.zeros(slots, np.float32))
-    here = b.op("Equal", np.arange(slots, dtype=np.int32), slot)
-    b.op("Where", here, b.op("Where", finite, loss, np.nan), record, out=state.next(record))
-
-    model = b.to_model(state.updated, "step")
-    assert not (unordered := unordered_readers(model.graph)), unordered
-    saved = [*rates, *(name + update.MOMENT for name in rates), *filter(None, [loss_scale])]
-    return Step(model, state.values, saved, slots, is_static)
+    if fused:
+        fused.update(state, scheduled[rates[CENTRES]], scale)
+    return b.op("Where", finite, loss, np.nan)
 
 
 class StepRunner:
@@ -159,9 +186,33 @@ class StepRunner:
         return self.executor.read(_LOSSES)
 
 
-def _batch_type(value: onnx.ValueInfoProto, rows: int) -> tuple[type, list]:
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-    return dtype.type, [rows, *(sizes_of(value.type) or [])[1:]]
+def _fuses(head: Head, centres_shape: tuple[int, ...], options: StepOptions) -> bool:
+    centres, width = centres_shape
+    applies = centres == head.classes and not (head.soft_labels or options.accumulate)
+    if options.sample_rate < 1:
+        if not applies:
+            raise InputError("sample_rate needs hard labels, one centre a class, and accumulate=1.")
+        return True
+    # The fused ops compute the logits twice, which only tensor cores make cheap.
+    on_tensor_cores = options.half and options.device != "cpu"
+    large = centres * max(width, options.batch_size) >= _FUSED_ELEMENTS
+    return applies and (on_tensor_cores or large if options.fuse is None else options.fuse)
+
+
+def _batch_types(
+    network: onnx.ModelProto, head: Head, options: StepOptions
+) -> dict[str, tuple[type, list]]:
+    """The type and shape of all that a step takes from its window."""
+    rows, batch = options.batch_size, dict[str, tuple[type, list]]()
+    for value in network.graph.input:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        batch[value.name] = (dtype.type, [rows, *(sizes_of(value.type) or [])[1:]])
+    batch[LABELS] = (np.float32, [rows, head.classes]) if head.soft_labels else (np.int64, [rows])
+    batch[ROW_WEIGHTS] = (np.float32, [rows])
+    batch[CONTROLS] = (np.float32, [3])
+    if options.sample_rate < 1:
+        batch[SEED] = (np.int64, [1])
+    return batch
 
 
 def _count_slots(batch: Mapping[str, tuple[type, list]]) -> int:

@@ -55,12 +55,15 @@ def gradient_scale(
     The factor is 0 for a step that is not finite. It depends on the loss and on every gradient, so
     an update that reads it also waits for all that read the old weights.
     """
+    factor, largest = b.const([1.0], np.float32), float(np.finfo(np.float32).max)
+    if not squares:
+        finite = b.op("Less", loss, largest)
+        return finite, b.cast(finite, np.float32)
     norm = b.op("Sqrt", b.op("Sum", *squares))
-    factor = b.const([1.0], np.float32)
     if loss_scale:
         factor = b.op("Reciprocal", loss_scale)
         norm = b.op("Mul", norm, factor)
-    finite = b.op("Less", b.op("Add", norm, loss), float(np.finfo(np.float32).max))
+    finite = b.op("Less", b.op("Add", norm, loss), largest)
     if clip:
         factor = b.op("Mul", factor, b.op("Div", clip, b.op("Max", norm, clip)))
     return finite, b.op("Where", finite, factor, 0.0)

@@ -1,0 +1,61 @@
+"""The head as two fused ops, which never hold the logits, and the sampling of its classes."""
+
+import math
+
+import numpy as np
+import onnx
+
+from arctune.autodiff import Builder
+from arctune.convert.export import CENTRES
+from arctune.ops import DOMAIN
+from arctune.train.head import Head
+from arctune.train.update import MOMENT, State
+
+
+def sample_classes(b: Builder, labels: str, seed: str, classes: int, rate: float) -> list[str]:
+    """Partial FC. Returns the centres that take part, with -1 for none, and labels into them.
+
+    The first entries are the batch's own classes, each once. Every other class follows with
+    probability `rate`.
+    """
+    own = b.cast(labels, np.int32)
+    same = b.op("Equal", b.op("Unsqueeze", own, [1]), own)
+    first = b.op("ArgMax", b.cast(same, np.float32), axis=1, keepdims=0)
+    places = np.arange(int(b.shape(labels)[0]), dtype=np.int32)
+    none = np.full_like(places, -1)
+    once = b.op("Where", b.op("Equal", b.cast(first, np.int32), places), own, none)
+    others = b.op("ScatterElements", np.arange(classes, dtype=np.int32), own, none)
+    shuffled = b.multi("ShuffleBatch", [others, seed], 3, domain=DOMAIN)[0]
+    drawn = b.op("Slice", shuffled, [0], [math.ceil(rate * classes)])
+    return [b.op("Concat", once, drawn, axis=0), b.cast(first, np.int32)]
+
+
+class FusedHead:
+    """Adds the loss and the embeddings' gradient at once, and the centres' update on request."""
+
+    def __init__(
+        self,
+        b: Builder,
+        head: Head,
+        batch: tuple[str, str, str],
+        rows: str | None,
+        half: bool,
+        with_norm: bool,
+    ) -> None:
+        """`batch` names the embeddings, the labels and dLoss; `rows` the sampled centres."""
+        embedding, labels, d_loss = self._batch = batch
+        self._rows = rows
+        self._attributes = {
+            **head.attributes,
+            "products": onnx.TensorProto.FLOAT16 if half else onnx.TensorProto.FLOAT,
+        }
+        inputs = [embedding, CENTRES, labels, d_loss, rows]
+        outputs = b.multi("MarginHead", inputs, 3 + with_norm, DOMAIN, **self._attributes)
+        self.losses, d_embedding, self._log_sum, *self.squares = outputs
+        self.seeds = {embedding: d_embedding}
+
+    def update(self, state: State, rate: str, scale: str) -> None:
+        b, moment = state.b, state.zeros_like(CENTRES, MOMENT)
+        inputs = [CENTRES, moment, *self._batch, self._log_sum, rate, scale, self._rows]
+        outputs = [state.next(CENTRES), state.next(moment)]
+        b.multi("MarginHeadAdagrad", inputs, outputs, DOMAIN, **self._attributes)
