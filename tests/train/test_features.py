@@ -90,11 +90,15 @@ def test_sub_centres_separate_what_one_centre_cannot(out):
 
 
 def test_sampled_classes_learn_as_well(device, out):
-    data, held = blobs(400, classes=20, noise=0.3), blobs(classes=20, noise=0.3, seed=1)
+    random, y = np.random.default_rng(0), np.arange(600) % 50
+    x = random.standard_normal((50, 32))[y] + random.standard_normal((600, 32)) * 0.3
+    x += random.standard_normal((600, 3)) @ random.standard_normal((3, 32)) * 2  # shared noise
+    data, held = (x[:400], y[:400]), (x[400:], y[400:])
     settings = {"eval": held, "batch_size": 8, "validation": 0, "device": device}
     whole, sampled = (arctune.finetune(data, out, sample_rate=r, **settings) for r in (1, 0.2))
     assert sampled.losses[0] < whole.losses[0]  # fewer rivals
-    assert sampled.accuracy > whole.accuracy - 0.05 > whole.baselines.nearest_class_mean
+    assert min(sampled.accuracy, whole.accuracy) > 0.95
+    assert whole.baselines.nearest_class_mean < 0.5
 
 
 def test_the_best_epoch_is_the_one_exported(out):
