@@ -30,7 +30,10 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from autodiff import networks
 
 CLASSES, SCALE, MARGIN, RATE = 100, 30.0, 0.2, 1e-4
+LOSS_SCALE = 2.0**12
 ROUNDS = 5
+
+Gradients = dict[str, np.ndarray]
 
 
 @dataclass
@@ -122,7 +125,7 @@ class PeerStep:
         self.optimizer = torch.optim.Adagrad(
             [*work.peer.parameters(), self.centres], RATE, eps=1e-6
         )
-        self.scaler = torch.amp.GradScaler(device, 2.0**12, enabled=device == "cuda")
+        self.scaler = torch.amp.GradScaler(device, LOSS_SCALE, enabled=device == "cuda")
 
     def loss(self, half: bool) -> torch.Tensor:
         with torch.autocast(self.device, torch.float16, enabled=half):
@@ -143,20 +146,31 @@ class PeerStep:
             self.optimizer.step()
 
 
-def gradient_error(work: Workload, runner: steps.StepRunner, peer: PeerStep) -> float:
-    """The worst relative error of any weight's gradient, read back from a first Adagrad update."""
-    peer.loss(half=False).backward()
-    before = {name: runner.executor.read(name) for name in work.weights}
+def peer_gradients(work: Workload, peer: PeerStep, half: bool, tf32: bool) -> Gradients:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    peer.optimizer.zero_grad()
+    (peer.loss(half) * LOSS_SCALE).backward()
+    return {
+        name: (weight.grad.T if transposed else weight.grad).cpu().numpy() / LOSS_SCALE
+        for name, (weight, transposed) in work.weights.items()
+    }
+
+
+def our_gradients(work: Workload, runner: steps.StepRunner) -> Gradients:
+    """Read back from a first Adagrad update, whose moments are their squares."""
+    read = runner.executor.read
+    before = {name: read(name) for name in work.weights}
     runner.run()
-    errors = []
-    for name, (weight, transposed) in work.weights.items():
-        if name.endswith("key.bias"):  # Softmax ignores it, so its gradient is only rounding.
-            continue
-        sign = np.sign(before[name] - runner.executor.read(name))
-        ours = sign * np.sqrt(runner.executor.read(name + MOMENT))
-        theirs = (weight.grad.T if transposed else weight.grad).cpu().numpy()
-        errors.append(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-    return float(np.max(errors))
+    return {
+        name: np.sign(w - read(name)) * np.sqrt(read(name + MOMENT)) for name, w in before.items()
+    }
+
+
+def worst_error(found: Gradients, exact: Gradients) -> float:
+    # Softmax ignores the keys' bias, so its gradient is only rounding.
+    names = [name for name in exact if not name.endswith("key.bias")]
+    norm = np.linalg.norm
+    return float(np.max([norm(found[name] - exact[name]) / norm(exact[name]) for name in names]))
 
 
 def main() -> None:
@@ -166,20 +180,26 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--size", type=int, help="tokens, or pixels a side (default: 32, 224)")
     parser.add_argument("--half", action="store_true", help="mixed precision, on both sides")
+    parser.add_argument("--channels-last", action="store_true", help="for PyTorch, on resnet18")
     args = parser.parse_args()
     make, default_size = WORKLOADS[args.model]
     work = make(args.batch, args.size or default_size)
     rng = np.random.default_rng(1)
     centres = rng.standard_normal((CLASSES, work.width), np.float32)
     labels = rng.integers(0, CLASSES, args.batch)
-    torch.backends.cuda.matmul.allow_tf32 = True  # As in ONNX Runtime.
 
     peer = PeerStep(work, centres, labels, args.device)
+    if args.channels_last:
+        peer.network.to(memory_format=torch.channels_last)
+        peer.inputs = [x.contiguous(memory_format=torch.channels_last) for x in peer.inputs]
     runner = our_runner(work, centres, labels, args.device, args.half)
-    error = gradient_error(work, runner, peer)
-    # TF32 and float16 keep 11 bits, and each Relu that rounding flips changes a whole term.
-    if not error < (0.1 if args.half or args.device == "cuda" else 0.01):
-        sys.exit(f"the gradients differ from PyTorch's by {error:.1e}")
+    # Each Relu that rounding flips changes a whole term, so in TF32 (on for both sides) and
+    # in float16 the yardstick is PyTorch's own distance from its full float32 result.
+    exact = peer_gradients(work, peer, half=False, tf32=False)
+    peer_error = worst_error(peer_gradients(work, peer, args.half, tf32=True), exact)
+    error = worst_error(our_gradients(work, runner), exact)
+    if not error < 0.01 + 1.5 * peer_error:
+        sys.exit(f"the gradients are off by {error:.1e}, and PyTorch's by {peer_error:.1e}")
 
     contenders = {"arctune": runner.run, "torch eager": lambda: peer.run(args.half)}
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -190,7 +210,9 @@ def main() -> None:
     print(
         f"{args.model}, batch {args.batch}, size {args.size or default_size}, {args.device}, "
         f"{'float16' if args.half else 'float32'}: arctune {ours:.2f} ms, torch eager "
-        f"{theirs:.2f} ms, ratio {ours / theirs:.2f}; worst gradient error {error:.1e}"
+        f"{'channels last ' * args.channels_last}"
+        f"{theirs:.2f} ms, ratio {ours / theirs:.2f}; worst gradient error {error:.1e} "
+        f"(torch {peer_error:.1e})"
     )
 
 

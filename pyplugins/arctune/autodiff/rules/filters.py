@@ -17,7 +17,7 @@ from arctune.autodiff.rules.windows import Window
 
 _MOST_TAPS = 49
 # On a GPU, products per sample beat one product over all of them for images at least this large.
-_LARGE_IMAGE = 28 * 28
+_LARGE_IMAGE = 32 * 32
 
 
 def filter_gradient(
@@ -29,8 +29,9 @@ def filter_gradient(
         if groups == max(*window.kernel, *strides) == 1 and not any(pads):
             return by_product(b, x, dy, shape, window)
         return by_convolution(b, x, dy, shape, window, groups)
-    tappable = len(window.kernel) == 2 and math.prod(window.kernel) <= _MOST_TAPS
-    large = math.prod(static(b.shape(dy)[2:], "an image")) >= _LARGE_IMAGE
+    places = math.prod(static(b.shape(dy)[2:], "an image"))
+    tappable = len(window.kernel) == 2 and math.prod(window.kernel) <= min(_MOST_TAPS, places - 1)
+    large = places >= _LARGE_IMAGE
     if tappable and (groups > 1 or (device == "cuda" and large and shape[0] <= 4 * shape[1])):
         return by_taps(b, x, dy, shape, window, groups)
     if groups == 1:
