@@ -4,6 +4,7 @@ from arctune import ArctuneError, SetupError, library_path, tensorrt
 from arctune.tensorrt._module import import_tensorrt, release
 from arctune.tensorrt._registry import unregister
 from support.backends import parse_model
+from trt.life_cycle import Driver, compile_driver, registered_creators
 
 
 @pytest.fixture(scope="session")
@@ -57,3 +58,29 @@ def use_adapter(trt, request):
 @pytest.fixture(params=["cpp", "python"])
 def adapter(use_adapter, request):
     return use_adapter(request.param)
+
+
+@pytest.fixture(scope="session")
+def programs(tmp_path_factory):
+    return compile_driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def drive(programs, tmp_path, request):
+    """Runs layers on the library alone, or builds with one adapter and loads with another."""
+
+    def run(pair, layers, on_gpu=False):
+        driver = Driver(programs, tmp_path, on_gpu)
+        if pair == "library":
+            return driver.run_library(layers, request.getfixturevalue("plugin_library"))
+        trt, use_adapter = map(request.getfixturevalue, ("trt", "use_adapter"))
+        if pair.startswith("python") and not hasattr(trt, "Builder"):
+            pytest.skip("the lean runtime lacks the classes of a Python plugin's build phase")
+        creators, alive = {}, []
+        for name in set(pair.split(" to ")):
+            use_adapter(name)
+            creators[name] = registered_creators(trt)
+            alive.append(trt.get_plugin_registry().all_creators)
+        return driver.run_creators(layers, *(creators[name] for name in pair.split(" to ")))
+
+    return run

@@ -88,6 +88,10 @@ class Driver:
         return [reader.result() for _ in range(count)]
 
 
+def assert_no_errors(results):
+    assert [result.error for result in results if result.error] == []
+
+
 def registered_creators(trt):
     """The addresses of the creators in TensorRT's registry, which its binding does not give."""
     names = {"tensorrt": "libnvinfer", "tensorrt_lean": "libnvinfer_lean"}

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from arctune.tensorrt import prepare_model
-from support import cases
+from support import cases, heads
 from support.backends import BFLOAT16, INDICES, Case
 
 FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BFLOAT16]
@@ -29,8 +29,23 @@ def types_of(kind):
     return FLOATS + INDICES if kind.startswith("shuffle") else FLOATS
 
 
+def _head(rng, shape, dtype, sampled, updates):
+    case = heads.head(rng, shape[0], 64, shape[1], sampled=sampled)
+    return heads.Expectation(case).update() if updates else case
+
+
+# Float32 only, for (batch, classes). A sampled update has Rows after a skipped GradScale.
+HEAD_MAKERS = {
+    f"head{'_update' * updates}{'_sampled' * sampled}": partial(
+        _head, sampled=sampled, updates=updates
+    )
+    for updates in (False, True)
+    for sampled in (False, True)
+}
+
+
 def make_case(kind, shape, dtype=np.float32):
-    return MAKERS[kind](cases.generator(kind, shape), shape, np.dtype(dtype))
+    return (MAKERS | HEAD_MAKERS)[kind](cases.generator(kind, shape), shape, np.dtype(dtype))
 
 
 def node_fields(case, in_place=False):

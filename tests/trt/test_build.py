@@ -13,42 +13,12 @@ from arctune.tensorrt._module import logger
 from arctune.train.head import Head
 from support.backends import Case, parse_model
 from train.test_step import ARCFACE, CLASSES, make_step
+from trt.networks import build, layouts, plugins_of
 from trt.nodes import MAKERS, make_case, profile_of, types_of
 
 pytestmark = pytest.mark.usefixtures("builder")
 
 SOFTMAX = "g (float[batch, 8] x) => (float[batch, 8] y) {y = ai.arctune.Softmax(x)}"
-
-
-def plugins_of(network):
-    """The name of each of our plugins in a network."""
-    trt, names = tensorrt._module.import_tensorrt(), []
-    for layer in map(network.get_layer, range(network.num_layers)):
-        if layer.type == trt.LayerType.PLUGIN_V3:
-            layer.__class__ = trt.IPluginV3Layer
-            core = layer.plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
-            assert core.plugin_namespace == DOMAIN
-            names.append(core.plugin_name)
-    return names
-
-
-def build(model, shapes=None, **options):
-    """Returns the engine, its plugins, and the shape and type of each output."""
-    seen = []
-
-    def inspect(network, config):
-        outputs = map(network.get_output, range(network.num_outputs))
-        seen.extend([plugins_of(network), [(tuple(y.shape), y.dtype.name) for y in outputs]])
-
-    engine = tensorrt.build_engine(model, shapes, configure=inspect, **options)
-    # The layers outlived the optimiser, since the engine holds their fields.
-    assert engine.count(b"plugin_format") >= len(seen[0])
-    return engine, *seen
-
-
-def layouts(case):
-    names = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16"}
-    return [(shape, names.get(t.name, t.name.upper())) for shape, t in case.output_layouts()]
 
 
 @pytest.mark.parametrize("kind", MAKERS)
@@ -115,9 +85,11 @@ def test_nodes_in_functions_and_branches_are_plugins_too(adapter):
         (ARCFACE, {}),
         (ARCFACE, {"half": True, "clip": 1.0}),
         (ARCFACE, {"accumulate": True, "sub_centres": 2}),
+        (ARCFACE, {"fuse": True}),
+        (ARCFACE, {"fuse": True, "sample_rate": 0.6, "rows": 4}),
         (Head(CLASSES, 8.0, soft_labels=True), {}),
     ],
-    ids=["plain", "half", "accumulated", "soft"],
+    ids=["plain", "half", "accumulated", "fused", "sampled", "soft"],
 )
 def test_a_training_step_builds(adapter, head, options):
     model = make_step(head, device="tensorrt", **options).model

@@ -11,7 +11,7 @@ from arctune.runtime import _native
 from ops.test_golden import golden_cases
 from support.backends import Case
 from support.compare import assert_outputs
-from trt.life_cycle import Driver, Layer, compile_driver, registered_creators
+from trt.life_cycle import Layer, assert_no_errors
 from trt.nodes import MAKERS, make_case, types_of
 
 STORED_FIELDS = Path(__file__).with_name("stored_fields_1.json")
@@ -37,36 +37,6 @@ def generated_layers():
 
 def one_layer(kind, **options):
     return Layer(kind, [make_case(kind, (4, 6))], **options)
-
-
-@pytest.fixture(scope="session")
-def programs(tmp_path_factory):
-    return compile_driver(tmp_path_factory.mktemp("driver"))
-
-
-@pytest.fixture
-def drive(programs, tmp_path, request):
-    """Runs layers on the library alone, or builds with one adapter and loads with another."""
-
-    def run(pair, layers, on_gpu=False):
-        driver = Driver(programs, tmp_path, on_gpu)
-        if pair == "library":
-            return driver.run_library(layers, request.getfixturevalue("plugin_library"))
-        trt, use_adapter = map(request.getfixturevalue, ("trt", "use_adapter"))
-        if pair.startswith("python") and not hasattr(trt, "Builder"):
-            pytest.skip("the lean runtime lacks the classes of a Python plugin's build phase")
-        creators, alive = {}, []
-        for name in set(pair.split(" to ")):
-            use_adapter(name)
-            creators[name] = registered_creators(trt)
-            alive.append(trt.get_plugin_registry().all_creators)
-        return driver.run_creators(layers, *(creators[name] for name in pair.split(" to ")))
-
-    return run
-
-
-def assert_no_errors(results):
-    assert [result.error for result in results if result.error] == []
 
 
 def plain(fields):
@@ -134,7 +104,7 @@ def test_fields_of_format_1_still_load(drive, pair):
         one_layer(kind, stored={k: np.array(v, dtype) for k, (dtype, *v) in fields.items()})
         for kind, fields in fixture.items()
     ]
-    assert len({layer.calls[0].op for layer in layers}) == 10
+    assert len({layer.calls[0].op for layer in layers}) == 12
     results = drive(pair, layers)
     assert_no_errors(results)
     for fields, result in zip(fixture.values(), results, strict=True):
