@@ -151,4 +151,4 @@ KERNELS = {
     "sparse": sparse_adagrad,
     "sparse_master": _variant(sparse_adagrad, index=np.int32, scale=-2.0, master=True),
 }
-"""A maker `(rng, shape, dtype) -> Case` for each path through the ten ops."""
+"""A maker `(rng, shape, dtype) -> Case` for each path through the ops but the fused head."""
