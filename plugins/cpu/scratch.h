@@ -16,17 +16,20 @@ constexpr int64_t kLineFloats = 16;
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
 // Floats that start on a cache line and are not initialised, so untouched pages cost nothing.
+// A thread must release them in the reverse order of taking them, as local variables do.
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : memory_(new float[count + kLineFloats]) {}
+  explicit Scratch(int64_t count);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
 
-  float* data() const {
-    return memory_.get() +
-           -reinterpret_cast<uintptr_t>(memory_.get()) / sizeof(float) % kLineFloats;
-  }
+  float* data() const { return data_; }
 
  private:
-  std::unique_ptr<float[]> memory_;
+  std::unique_ptr<float[]> own_;
+  int64_t borrowed_ = 0;
+  float* data_;
 };
 
 constexpr int64_t kMaxScratchTasks = 64;
