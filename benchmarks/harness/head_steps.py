@@ -1,6 +1,7 @@
 """One training step of an ArcFace head, by arctune and by its peers."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -117,11 +118,21 @@ def unfused(problem: Problem) -> Step:
     return b.step(state, loss=loss, d_embeddings=gradients["embeddings"])
 
 
+def _masked_arcface_loss(cosines: Tensor, label: Tensor, scale: float, margin: float) -> Tensor:
+    """With no gather or scatter, the compiler need not store the logits in float32."""
+    cosines = cosines.float()
+    is_target = label[:, None] == torch.arange(cosines.shape[1], device=label.device)
+    sines = (1 - cosines * cosines).clamp(min=1e-6).sqrt()
+    moved = cosines * math.cos(margin) - sines * math.sin(margin)
+    logits = scale * torch.where(is_target, moved, cosines)
+    return logits.logsumexp(1) - torch.where(is_target, logits, 0).sum(1)
+
+
 @functools.cache
 def _torch_step(products: torch.dtype, loss_scale: float, compiled: bool) -> Callable[..., Named]:
     def objective(embeddings: Tensor, centres: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
         e, w = (functional.normalize(x).to(products) for x in (embeddings, centres))
-        loss = arcface_loss(e @ w.T, label, SCALE, MARGIN)
+        loss = (_masked_arcface_loss if compiled else arcface_loss)(e @ w.T, label, SCALE, MARGIN)
         return loss.mean() * loss_scale, loss.detach()
 
     def by_autograd(embeddings: Tensor, centres: Tensor, label: Tensor) -> tuple[tuple, Tensor]:
@@ -134,11 +145,13 @@ def _torch_step(products: torch.dtype, loss_scale: float, compiled: bool) -> Cal
 
     def step(embeddings: Tensor, centres: Tensor, moment: Tensor, label: Tensor) -> Named:
         (d_embeddings, gradient), loss = differentiate(embeddings, centres, label)
+        if compiled and not centres.is_cuda:
+            torch._dynamo.graph_break()  # the CPU compiler of PyTorch 2.13 fails on the whole step
         moment.addcmul_(gradient, gradient, value=loss_scale**-2)
         centres.addcdiv_(gradient, moment.sqrt().add_(EPSILON), value=-LEARNING_RATE / loss_scale)
         return {"loss": loss, "d_embeddings": d_embeddings}
 
-    return torch.compile(step, dynamic=False, fullgraph=True) if compiled else step
+    return torch.compile(step, dynamic=False) if compiled else step
 
 
 def in_torch(problem: Problem, compiled: bool, captured: bool) -> Step:
