@@ -180,6 +180,7 @@ def test_json_lines_and_lists(read):
     ("name", "content"),
     [
         ("a.txt", "Hi, you\n\nYes, no\n"),
+        ("a.txt", "Title\ntext\tlabel\nHi, you\ta\nYes, no\tb\n"),
         ("a.csv", "text\nHi, you\nYes, no\n"),
         ("a.csv", 'label,text\n,"Hi, you"\nx,"Yes, no"\n'),
         ("a.jsonl", '"Hi, you"\n"Yes, no"\n'),

@@ -78,6 +78,15 @@ def _roles(cells: Sequence[str], options: ReadOptions) -> list[int]:
     return found
 
 
+def has_known_header(sample: Sequence[tuple[int, str]], options: ReadOptions) -> bool:
+    """Whether a line near the top names both an input column and a label column."""
+    return any(
+        len(_roles(cells, options)) == 2
+        for delimiter in _DELIMITERS
+        for _, cells in _records(sample[:_TITLE_ROWS], delimiter)
+    )
+
+
 def _usual(counts: Iterable[int]) -> int:
     """The most frequent count; the larger of two that tie."""
     return max(Counter(counts).items(), key=lambda item: (item[1], item[0]))[0]

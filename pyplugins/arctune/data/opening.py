@@ -14,7 +14,7 @@ import numpy as np
 
 from arctune.data import arrays, columns
 from arctune.data.dataset import Dataset, Kind
-from arctune.data.delimited import read_delimited
+from arctune.data.delimited import has_known_header, read_delimited
 from arctune.data.images import IMAGE_SUFFIXES, read_images
 from arctune.data.json_lines import read_json
 from arctune.data.labels import shown
@@ -104,13 +104,18 @@ def _read_path(path: Path, kind: Kind | None, labelled: bool, options: ReadOptio
     lines = chain(sample, lines)
     if suffix in (".jsonl", ".ndjson", ".json") or opening == '{"':
         table = read_json(lines, str(path))
-    elif suffix == ".txt" and not labelled and kind != "features" and options.input_column is None:
+    elif suffix == ".txt" and not labelled and kind != "features" and _is_plain(sample, options):
         table = _one_column(lines, str(path), "image" if kind == "images" else "text")
     else:
         table = read_delimited(lines, str(path), options)
     if encoding == FALLBACK_ENCODING and options.encoding is None:
         table.notes.append(f"{path} is not UTF-8; read it as Windows-1252 (see --encoding).")
     return table_dataset(table, kind, labelled, options)
+
+
+def _is_plain(sample: list[tuple[int, str]], options: ReadOptions) -> bool:
+    """Whether each line is one input. Excel also gives its tables the suffix .txt."""
+    return not (options.input_column or options.delimiter or has_known_header(sample, options))
 
 
 def _one_column(lines: Iterator[tuple[int, str]], source: str, name: str) -> Table:
