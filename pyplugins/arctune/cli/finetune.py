@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eval-labels-file", metavar="FILE", help="as --labels-file, for --eval")
     add("--out", required=True, type=Path, metavar="FILE.onnx", help="the trained model")
     add("--embedding-out", type=Path, metavar="FILE.onnx", help="also write the backbone alone")
-    add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
+    add("--device", default="cpu", help="cpu (default), cuda, cuda:N or tensorrt")
     add("--json", action="store_true", help="print the report as one JSON object")
     add("--report", type=Path, metavar="FILE.html", help="also write the report as a web page")
     add("--quiet", action="store_true", help="show no progress bars")

@@ -13,10 +13,14 @@ from arctune.convert.running import run_rows
 from arctune.errors import ArctuneError
 
 
+def is_quantised(model: onnx.ModelProto) -> bool:
+    return any("Quant" in node.op_type for node in model.graph.node)
+
+
 def parity_tolerance(backbone: onnx.ModelProto, device: str) -> float:
     """The largest difference allowed in a cosine, or in an element of a unit embedding."""
-    if any("Quant" in node.op_type for node in backbone.graph.node):
-        return 0.1  # int8 ranges are taken per batch, and the batches differ
+    if is_quantised(backbone):
+        return 0.1  # a last-bit difference can move a value to the next int8 level
     half = any(t.data_type == onnx.TensorProto.FLOAT16 for t in backbone.graph.initializer)
     return 1e-2 if half or device != "cpu" else 1e-4  # a GPU's products have 10 mantissa bits
 

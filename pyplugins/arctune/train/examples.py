@@ -11,6 +11,8 @@ from arctune.train.frozen import TOKENS, Cut
 from arctune.train.inputs import Inputs
 from arctune.train.progress import progress_bar
 
+_BLOCK = 2048  # rows that are embedded, by length, before they are stored
+
 
 class Examples:
     """The inputs of a cut's live part. Creating it runs the frozen part over the data."""
@@ -19,11 +21,18 @@ class Examples:
         self.inputs = inputs
         self._stores: dict[str, DiskArray] = {}
         self._ragged: set[str] = set()
+        self._sorted_rows = _BLOCK if cut.frozen is None else len(inputs.data)
         if cut.frozen is not None:
             self._fill(cut.frozen, device, show_progress)
         self._raw = [value.name for value in cut.live.graph.input if value.name not in self._stores]
         # Tokens per row, where the live part still sees tokens.
         self.lengths = inputs.lengths if self._ragged or self._raw else None
+
+    @property
+    def first_batch(self) -> np.ndarray:
+        """Rows that went through the frozen part together."""
+        count = len(self.inputs.data)
+        return next(self.inputs.batches(np.arange(min(count, self._sorted_rows))))
 
     def keep_only(self, name: str, values: DiskArray) -> None:
         """From now on, a batch is rows of `values`, which are in the data's order."""
@@ -50,7 +59,7 @@ class Examples:
         data, output = self.inputs.data, model.graph.output[0]
         result = DiskArray(np.float32, (output.type.tensor_type.shape.dim[1].dim_value,))
         with progress_bar("Embedding", len(data), "rows", show_progress) as bar:
-            for block in data.batches(2048):
+            for block in data.batches(_BLOCK):
                 values = np.empty((block.stop - block.start, *result.row_shape), np.float32)
                 for rows in self.inputs.batches(np.arange(block.start, block.stop)):
                     values[rows - block.start] = run_rows(session, self.feeds(rows))[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from arctune.convert.export import CENTRES, drop_in_model, save_classifier, save_model
-from arctune.convert.parity import check_drop_in, check_parity, parity_tolerance
+from arctune.convert.parity import check_drop_in, check_parity, is_quantised, parity_tolerance
 from arctune.errors import ArctuneError
 from arctune.report import class_means
 from arctune.train.batches import Batches
@@ -92,6 +92,8 @@ class Fitting:
         centres = weights.pop(CENTRES)
         count = max(1, min(_PARITY_ROWS, len(inputs.data), MOST_SCORES // len(centres)))
         rows = np.linspace(0, len(inputs.data) - 1, count).astype(np.int64)
+        if is_quantised(network.backbone.pooled):  # its ranges depend on the whole batch
+            rows = network.examples.first_batch[:count]
         _, best_scores, embeddings = loop.scorer.score(executor, network.examples, rows)
         tolerance = parity_tolerance(network.backbone.pooled, self.device)
 

@@ -53,7 +53,7 @@ def finetune(
         train: A file, a folder of images, or a pair (inputs, labels).
         backbone: An ONNX file, its folder or a Hugging Face id. Without one, `train` holds vectors.
         eval: Data like `train`. It is scored with the exported file and never steers training.
-        device: "cpu", "cuda" or "cuda:N".
+        device: "cpu", "cuda", "cuda:N" or "tensorrt".
         embedding_out: Also write the backbone alone, with its own inputs and outputs.
         checkpoint: Where the run is saved and kept. By default it is beside `out`, until the end.
         checkpoint_seconds: The time between checkpoints.

@@ -159,8 +159,11 @@ class Loop:
         predicted, scores, _ = self.scorer.score(executor, examples, self.held_out)
         assert examples.inputs.data.labels is not None
         accuracy = float(np.mean(predicted == examples.inputs.data.labels[self.held_out]))
-        if accuracy >= progress.best_accuracy:
-            progress.best_epoch, progress.best_accuracy = epoch, accuracy
+        best = progress.best_accuracy = max(accuracy, progress.best_accuracy)
+        # An epoch's luck does not carry over to a refit, so one standard error is a tie there.
+        error = math.sqrt(best * (1 - best) / len(self.held_out))
+        if accuracy >= best - (error if self.batches.settings.refit else 0):
+            progress.best_epoch = epoch
             progress.threshold = calibrate_threshold(scores)
             self._best.clear()
             if not is_last:
