@@ -302,7 +302,7 @@ def margin_head(
     """Loss, dEmbeddings, LogSum and SquaredNorm. `products` has no effect."""
     x, centres = _float64(embeddings), _float64(centres)
     named, counted, labels = _head_classes("MarginHead", label, rows, len(centres), ignore_index)
-    margins = {"margin1": margin1, "margin2": margin2, "margin3": margin3, "scale": scale}
+    margins: Any = {"margin1": margin1, "margin2": margin2, "margin3": margin3, "scale": scale}
     inputs = x[counted], centres[named], labels, _float64(dloss)[counted]
     loss, dx, log_sum = np.zeros(len(x)), np.zeros_like(x), np.zeros(len(x))
     loss[counted], dx[counted], log_sum[counted], d_centres = _head(
@@ -336,7 +336,7 @@ def margin_head_adagrad(
     centres, moment = _float64(centres), _float64(moment)
     op = "MarginHeadAdagrad"
     named, counted, labels = _head_classes(op, label, rows, len(centres), ignore_index)
-    margins = {"margin1": margin1, "margin2": margin2, "margin3": margin3, "scale": scale}
+    margins: Any = {"margin1": margin1, "margin2": margin2, "margin3": margin3, "scale": scale}
     inputs = _float64(embeddings)[counted], centres[named], labels, _float64(dloss)[counted]
     gradient = _head(*inputs, **margins, detach_margin=detach_margin)[3]
     finite = np.isfinite(gradient).all() and not np.isnan(_float64(log_sum)[counted]).any()
