@@ -104,7 +104,7 @@ def run_shape(shape: str, products: str, names: list[str], device: str, copy_rat
         try:
             result["steps"][name] = measure(name, problem, device)
         except Exception as error:
-            result["failures"][name] = f"{type(error).__name__}: {str(error)[:300]}"
+            result["failures"][name] = f"{type(error).__name__}: {str(error)[:2000]}"
     return result
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from arctune import runtime
 from arctune.autodiff import Builder
+from arctune.train.executor import NEXT, OrtExecutor
 from arctune.train.fused_head import sample_classes
 
 
@@ -26,7 +27,7 @@ def test_rows_are_distinct_and_hold_the_batchs_classes(device, batch, classes, r
         named = rows[rows != -1]
         assert len(set(named)) == len(named)
         assert set(named) <= set(range(classes))
-        assert len(rows) == batch + np.ceil(rate * classes)
+        assert len(rows) == batch + np.ceil(rate * max(classes, batch))
 
 
 @pytest.mark.parametrize("classes", [50, 1000])
@@ -38,3 +39,17 @@ def test_consecutive_seeds_draw_every_other_class_equally_often(device, classes)
     scores = (np.delete(counts, labels) - steps * rate) / np.sqrt(steps * rate * (1 - rate))
     assert np.abs(scores).max() < 5
     assert scores.std() == pytest.approx(1, abs=0.35)
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_draws_from_a_million_classes_as_the_cpu_does():
+    b, labels, classes = Builder(), np.arange(512) * 1953, 10**6
+    inputs = b.input("labels", np.int64, [512]), b.input("seed", np.int64, [1])
+    b.op("Identity", sample_classes(b, *inputs, classes, 0.1)[0], out="rows" + NEXT)
+    buffers = {"labels": labels, "seed": np.array([0]), "rows": np.zeros(100512, np.int32)}
+    executor = OrtExecutor(b.to_model(["rows" + NEXT]), buffers, "cuda", capture=True)
+    on_cpu = sampler(512, classes, 0.1, "cpu")
+    for seed in (1, 2, 3):
+        executor.write("seed", np.array([seed]))
+        executor.run()
+        np.testing.assert_array_equal(executor.read("rows"), on_cpu(labels, seed)[0])

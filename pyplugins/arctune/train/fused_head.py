@@ -24,10 +24,14 @@ def sample_classes(b: Builder, labels: str, seed: str, classes: int, rate: float
     places = np.arange(int(b.shape(labels)[0]), dtype=np.int32)
     none = np.full_like(places, -1)
     once = b.op("Where", b.op("Equal", b.cast(first, np.int32), places), own, none)
-    others = b.op("ScatterElements", np.arange(classes, dtype=np.int32), own, none)
+    # Empty slots make the pool as long as the batch, which TensorRT's scatter needs.
+    pool = np.r_[np.arange(classes, dtype=np.int32), none[classes:]]
+    others = b.op("ScatterElements", pool, own, none)
     shuffled = b.multi("ShuffleBatch", [others, seed], 3, domain=DOMAIN)[0]
-    drawn = b.op("Slice", shuffled, [0], [math.ceil(rate * classes)])
-    return [b.op("Concat", once, drawn, axis=0), b.cast(first, np.int32)]
+    # Not Concat, whose CUDA kernel uploads a table as long as its output on every run.
+    picks = np.r_[places, np.arange(math.ceil(rate * len(pool)), dtype=np.int32)]
+    rows = b.op("ScatterElements", b.op("Gather", shuffled, picks), places, once)
+    return [rows, b.cast(first, np.int32)]
 
 
 class FusedHead:
