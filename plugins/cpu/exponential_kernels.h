@@ -3,6 +3,7 @@
 // tile's input are prefetched.
 #pragma once
 
+#include "cpu/column_kernels.h"
 #include "cpu/tile.h"
 #include "cpu/vector_math.h"
 #include "cpu/vector_memory.h"
@@ -33,43 +34,85 @@ ARCTUNE_INLINE A stage_row(int width, A* staged, Logits logits) {
   return max_of_lanes(larger(even, odd));
 }
 
+// Replaces `count` staged vectors, `step` elements apart, by exp(logit - max) and returns their
+// sum. fetch(n, i) prefetches for vector n, the i-th of those that are taken together.
+template <class A, class Fetch>
+ARCTUNE_INLINE Vector<A> exponentiate_staged(A* staged, int64_t step, int count, Vector<A> max,
+                                             Fetch fetch) {
+  constexpr int kTogether = 4;
+  Vector<A> total = {};
+  int n = 0;
+  for (; n + kTogether <= count; n += kTogether) {
+    Vector<A> powers[kTogether];
+    for (int i = 0; i < kTogether; ++i) {
+      fetch(n + i, i);
+      powers[i] = load(staged + (n + i) * step) - max;
+    }
+    exp_nonpositive_each(powers);
+    for (int i = 0; i < kTogether; ++i) store(staged + (n + i) * step, powers[i]);
+    total += (powers[0] + powers[1]) + (powers[2] + powers[3]);
+  }
+  for (; n < count; ++n) {
+    fetch(n, 0);
+    const Vector<A> power = exp_nonpositive(load(staged + n * step) - max);
+    store(staged + n * step, power);
+    total += power;
+  }
+  return total;
+}
+
 template <class T, class A>
 void exponentiate_staged_rows(const Tile tile, const T* x, const T* out, A* staged, const A* max,
                               A* sum) {
+  constexpr int kPerCacheLine = 64 / (kLanes<A> * sizeof(T));
+  const int vectors = (tile.width + kLanes<A> - 1) / kLanes<A>;
   for (int row = 0; row < tile.height; ++row, staged += tile.staged_stride) {
-    const Vector<A> shift = broadcast(max[row]);
     const int64_t start = row * tile.stride;
-    sum[row] = sum_vectors<A>(tile.width, [&](int64_t i, auto) ARCTUNE_INLINE_LAMBDA {
-      prefetch(x, tile.next_offset + start + i);
-      prefetch(out, tile.offset + start + i);
-      const Vector<A> power = exp_nonpositive(load(staged + i) - shift);
-      store(staged + i, power);
-      return power;
-    });
+    const auto fetch = [&](int64_t n, int among) ARCTUNE_INLINE_LAMBDA {
+      if (among % kPerCacheLine != 0) return;
+      prefetch(x, tile.next_offset + start + n * kLanes<A>);
+      prefetch(out, tile.offset + start + n * kLanes<A>);
+    };
+    sum[row] =
+        sum_of_lanes(exponentiate_staged(staged, kLanes<A>, vectors, broadcast(max[row]), fetch));
   }
 }
 
 template <class T, class A>
 void exponentiate_columns(const Tile tile, const T* x, const T* out, A* staged, A* max, A* sum) {
+  alignas(64) A of_columns[kMaxTileLines], room[kMaxTileLines];
+  if (tile.width <= 0) __builtin_unreachable();
+  const int last = tile.height - 1;
   each_vector<A>(0, tile.width, [&](int64_t i, auto extent) ARCTUNE_INLINE_LAMBDA {
+    const T* from = x + tile.offset + i;
     Vector<A> largest = broadcast(kLowest<A>);
-    for (int run = 0; run < tile.height; ++run) {
-      const Vector<A> logits = load(x + tile.offset + run * tile.stride + i, extent);
+    const auto stage = [&](int run, Vector<A> logits) ARCTUNE_INLINE_LAMBDA {
       store(staged + run * tile.staged_stride + i, logits);
       largest = larger(largest, logits);
+    };
+    for (int run = 0; run < last; ++run) stage(run, load(from + run * tile.stride, extent));
+    const Part rest{int(tile.last_width - i)};
+    if (rest.lanes >= kLanes<A>) {
+      stage(last, load(from + last * tile.stride));
+    } else if (rest.lanes > 0) {
+      stage(last, pad(load(from + last * tile.stride, rest), -kInfinity<A>, rest));
+    } else {
+      stage(last, broadcast(-kInfinity<A>));
     }
-    store(max + i, largest);
-    store(sum + i, Vector<A>{});
+    store(of_columns + i, largest);
   });
-  for (int run = 0; run < tile.height; ++run, staged += tile.staged_stride) {
-    for (int i = 0; i < tile.width; i += kLanes<A>) {
+  fold_columns(tile, of_columns, max, [](A a, A b) { return a > b ? a : b; });
+
+  const A* shift = spread_lines(tile, max, room);
+  for (int i = 0; i < tile.width; i += kLanes<A>) {
+    const auto fetch = [&](int run, int) ARCTUNE_INLINE_LAMBDA {
       prefetch(x, tile.next_offset + run * tile.stride + i);
       prefetch(out, tile.offset + run * tile.stride + i);
-      const Vector<A> power = exp_nonpositive(load(staged + i) - load(max + i));
-      store(staged + i, power);
-      store(sum + i, load(sum + i) + power);
-    }
+    };
+    store(of_columns + i,
+          exponentiate_staged(staged + i, tile.staged_stride, tile.height, load(shift + i), fetch));
   }
+  fold_columns(tile, of_columns, sum, [](A a, A b) { return a + b; });
 }
 
 template <class T, class A = Accumulator<T>>
@@ -107,11 +150,13 @@ void exponentiate_others(const Tile& given, const T* x, const T* out, A scale, c
 template <class T, class A = Accumulator<T>>
 void scale_lines(const Tile& given, const A* from, int64_t from_stride, const A* weight, T* out) {
   const Tile tile = given;
+  alignas(64) A room[kMaxTileLines];
+  weight = spread_lines(tile, weight, room);
   for (int run = 0; run < tile.height; ++run) {
     const A* source = from + run * from_stride;
     T* to = out + tile.offset + run * tile.stride;
     if (tile.columns) {
-      each_vector<A>(0, tile.width, [&](int64_t i, auto extent) ARCTUNE_INLINE_LAMBDA {
+      each_vector<A>(0, run_width(tile, run), [&](int64_t i, auto extent) ARCTUNE_INLINE_LAMBDA {
         store(to + i, load(source + i, extent) * load(weight + i), extent);
       });
     } else {

@@ -6,6 +6,7 @@
 #include "cpu/matrix_kernels.h"
 #include "ops/adagrad/cpu_kernels.h"
 #include "ops/cross_entropy/cpu_kernels.h"
+#include "ops/margin_cross_entropy/cpu_kernels.h"
 #include "ops/softmax/cpu_kernels.h"
 
 namespace arctune::cpu {
@@ -21,6 +22,7 @@ constexpr Kernels<T> kernels_of() {
   table.exponentiate = exponentiate<T>;
   table.exponentiate_others = exponentiate_others<T>;
   table.scale_lines = scale_lines<T>;
+  table.join_targets = join_targets<A>;
   table.dot_lines = dot_lines<T>;
   table.softmax_grad = softmax_grad_tile<T>;
   table.soft_cross_entropy = soft_cross_entropy<T>;

@@ -24,6 +24,14 @@ struct AdagradSpan {
   A learning_rate, grad_scale, epsilon;
 };
 
+// The arguments and results of join_target (margin.h), for each row of a tile.
+template <class A>
+struct TargetJoins {
+  using Values = A[kMaxTileLines];
+  Values target_logit, others_max, others_sum;
+  Values loss, target_probability, others_probability, others_weight;
+};
+
 // Kernels that take a tile take whole tensors, and arrays with one value for each of its lines.
 template <class T, class A = Accumulator<T>>
 struct Kernels {
@@ -38,6 +46,8 @@ struct Kernels {
                               A* staged, A* max, A* sum);
   // out = from * weight, where `from` points at the tile's first element.
   void (*scale_lines)(const Tile&, const A* from, int64_t from_stride, const A* weight, T* out);
+
+  void (*join_targets)(int count, TargetJoins<A>&);
 
   void (*dot_lines)(const Tile&, const T* y, const T* d_y, A* dot);
   void (*softmax_grad)(const Tile&, const T* y, const T* d_y, const A* dot, T* d_x);

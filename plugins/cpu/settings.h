@@ -12,6 +12,8 @@ struct Settings {
   int64_t task_elements = 16384;
   // With fewer groups of lines than this, threads share the blocks of each.
   int64_t split_below_rows = 32;
+  // Up to this many columns are folded to fill whole vectors.
+  int64_t fold_columns = 7;
 };
 
 extern Settings settings;

@@ -1,6 +1,7 @@
 #include "cpu/tiling.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/tensor.h"
 #include "cpu/settings.h"
@@ -13,6 +14,11 @@ constexpr int64_t kLeastColumns = 64;
 
 int64_t whole_vectors(int64_t count) { return count / kMaxLanes * kMaxLanes; }
 
+bool worth_folding(int64_t length, int64_t inner, int64_t capacity) {
+  return inner <= settings.fold_columns && length >= kMaxLanes &&
+         std::lcm(inner, kMaxLanes) <= capacity;
+}
+
 }  // namespace
 
 Tiling::Tiling(int64_t outer, int64_t length, int64_t inner)
@@ -23,6 +29,11 @@ Tiling::Tiling(int64_t outer, int64_t length, int64_t inner)
     block_length_ = int(std::min(nonempty, capacity));
     group_lines_ = int(std::min<int64_t>(capacity / pad_to_vectors(block_length_), kMaxTileLines));
     groups_ = ceil_div(outer, group_lines_);
+  } else if (worth_folding(length, inner, capacity)) {
+    folded_width_ = std::lcm(int(inner), kMaxLanes);
+    group_lines_ = int(inner);
+    block_length_ = int(std::min(length, capacity / folded_width_ * folded_width_ / inner));
+    groups_ = outer;
   } else {
     const int64_t columns = std::max(whole_vectors(capacity / nonempty), kLeastColumns);
     group_lines_ = int(std::min({columns, inner, capacity, int64_t{kMaxTileLines}}));
@@ -59,6 +70,13 @@ Tile Tiling::tile(int64_t group, int64_t block) const {
     tile.stride = length_;
     tile.offset = tile.first_line * length_ + tile.first_position;
     tile.next_offset = tile.offset + tile.height * length;
+  }
+  tile.last_width = tile.width;
+  if (folded_width_) {
+    const int elements = tile.height * tile.width;
+    tile.stride = tile.width = folded_width_;
+    tile.height = int(ceil_div(elements, tile.width));
+    tile.last_width = elements - (tile.height - 1) * tile.width;
   }
   tile.staged_stride = pad_to_vectors(tile.width);
   return tile;

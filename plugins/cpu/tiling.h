@@ -22,6 +22,7 @@ class Tiling {
  private:
   int64_t outer_, length_, inner_;
   int group_lines_, block_length_;
+  int folded_width_ = 0;
   int64_t groups_per_slice_ = 1;  // of columns, in one [length, inner] slice
   int64_t groups_, blocks_;
 };

@@ -112,7 +112,7 @@ ARCTUNE_INLINE V square_root(V x) {
 #endif
 }
 
-// The larger of the two; `so_far` where `next` is NaN.
+// The larger of the two; `so_far` where either is NaN.
 template <class V>
 ARCTUNE_INLINE V larger(V so_far, V next) {
 #if defined(ARCTUNE_X86)

@@ -10,39 +10,43 @@ namespace {
 template <class A>
 struct Format;
 
-// ln 2 is split so that the high part times any exponent is exact.
+// ln 2 is split so that the high part times any exponent is exact. kExpSeries gives exp(r) for
+// |r| <= ln(2) / 2, and kExpCutoff / ln 2 rounds to -kBias.
 template <>
 struct Format<float> {
   static constexpr int kFractionBits = 23, kBias = 127;
   static constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
-  static constexpr float kSmallestNormal = __FLT_MIN__, kExpCutoff = -87.33f;
-  static constexpr int kExpDegree = 7, kLogTerms = 4;
+  static constexpr float kSmallestNormal = __FLT_MIN__, kExpCutoff = -87.7f;
+  // Minimax for the relative error, with the constant term held at 1.
+  static constexpr float kExpSeries[] = {
+      1, 0.999999702f, 0.499991506f, 0.166676477f, 0.0418978371f, 0.00828971341f};
+  static constexpr int kExpDegree = 5, kLogTerms = 4;
 };
 
 template <>
 struct Format<double> {
   static constexpr int kFractionBits = 52, kBias = 1023;
   static constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 0x1.a39ef35793c76p-33;
-  static constexpr double kSmallestNormal = __DBL_MIN__, kExpCutoff = -708.39;
-  static constexpr int kExpDegree = 13, kLogTerms = 10;
+  static constexpr double kSmallestNormal = __DBL_MIN__, kExpCutoff = -708.8;
+  static constexpr double kExpSeries[] = {1,
+                                          1,
+                                          1.0 / 2,
+                                          1.0 / 6,
+                                          1.0 / 24,
+                                          1.0 / 120,
+                                          1.0 / 720,
+                                          1.0 / 5040,
+                                          1.0 / 40320,
+                                          1.0 / 362880,
+                                          1.0 / 3628800,
+                                          1.0 / 39916800,
+                                          1.0 / 479001600};
+  static constexpr int kExpDegree = 12, kLogTerms = 10;
 };
 
 // In [2^fraction bits, twice that) floats are the integers, and the fraction field counts them.
 template <class A>
 constexpr A kIntegerBase = A(uint64_t{1} << Format<A>::kFractionBits);
-
-constexpr double factorial(int n) { return n == 0 ? 1 : n * factorial(n - 1); }
-
-// 1 / k! + r / (k + 1)! + ..., up to the format's degree.
-template <int k, class V, class A = LaneOf<V>>
-ARCTUNE_INLINE V exp_series(V r) {
-  constexpr A kCoefficient = A(1 / factorial(k));
-  if constexpr (k == Format<A>::kExpDegree) {
-    return broadcast(kCoefficient);
-  } else {
-    return multiply_add(exp_series<k + 1>(r), r, broadcast(kCoefficient));
-  }
-}
 
 // 2 / (2k + 1) + 2z / (2k + 3) + ..., up to the format's number of terms.
 template <int k, class V, class A = LaneOf<V>>
@@ -55,18 +59,38 @@ ARCTUNE_INLINE V log_series(V z) {
   }
 }
 
-// exp(x) for x <= 0, within 1.5 ULP. Exactly 1 at 0, and exactly 0 below kExpCutoff, where the
-// result is about to become subnormal. NaN gives NaN.
-template <class V, class A = LaneOf<V>>
-ARCTUNE_INLINE V exp_nonpositive(V x) {
+// exp(x) for x <= 0, within 3 ULP where it is a normal number. Exactly 1 at 0, and exactly 0 from
+// kExpCutoff down, a little way into the subnormals. NaN gives NaN.
+//
+// The steps form one long chain, so several vectors take each step together.
+template <int kCount, class V, class A = LaneOf<V>>
+ARCTUNE_INLINE void exp_nonpositive_each(V (&x)[kCount]) {
   using F = Format<A>;
   // x = n ln 2 + r. The sum rounds to an integer, and has n + bias in its lowest bits.
   constexpr A kShift = A(1.5) * kIntegerBase<A> + F::kBias;
-  const V shifted = multiply_add(x, broadcast(A(1.4426950408889634)), broadcast(kShift));
-  const V n = shifted - kShift;
-  const V r = multiply_add(n, broadcast(-F::kLn2Low), multiply_add(n, broadcast(-F::kLn2High), x));
-  const V power = V(BitsOf<A>(shifted) << F::kFractionBits);
-  return x < F::kExpCutoff ? V{} : exp_series<0>(r) * power;
+  V power[kCount], r[kCount], series[kCount];
+  for (int i = 0; i < kCount; ++i) {
+    x[i] = larger(x[i], broadcast(F::kExpCutoff));  // where 2^n comes out as 0
+    const V shifted = multiply_add(x[i], broadcast(A(1.4426950408889634)), broadcast(kShift));
+    const V n = shifted - kShift;
+    r[i] = multiply_add(n, broadcast(-F::kLn2Low), multiply_add(n, broadcast(-F::kLn2High), x[i]));
+    power[i] = V(BitsOf<A>(shifted) << F::kFractionBits);
+    series[i] = broadcast(F::kExpSeries[F::kExpDegree]);
+  }
+#pragma GCC unroll 16
+  for (int k = F::kExpDegree - 1; k >= 0; --k) {
+    for (int i = 0; i < kCount; ++i) {
+      series[i] = multiply_add(series[i], r[i], broadcast(F::kExpSeries[k]));
+    }
+  }
+  for (int i = 0; i < kCount; ++i) x[i] = series[i] * power[i];
+}
+
+template <class V>
+ARCTUNE_INLINE V exp_nonpositive(V x) {
+  V one[] = {x};
+  exp_nonpositive_each(one);
+  return one[0];
 }
 
 // log(x) within 1.5 ULP, subnormals included. 0 gives -inf, inf gives inf, and x < 0 gives NaN.
@@ -93,6 +117,13 @@ ARCTUNE_INLINE V logarithm(V x) {
 
   const V not_positive = x == 0 ? broadcast(-kInfinity<A>) : broadcast(A(__builtin_nan("")));
   return x > 0 ? (x == kInfinity<A> ? x : result) : not_positive;
+}
+
+// log(1 + x) within 2 ULP, for finite x > -1. -1 gives NaN.
+template <class V>
+ARCTUNE_INLINE V log_one_plus(V x) {
+  const V sum = 1 + x;
+  return logarithm(sum) + (x - (sum - 1)) / sum;  // the second term is what the sum rounded away
 }
 
 }  // namespace

@@ -12,8 +12,6 @@ namespace {
 
 using namespace arctune::cpu;
 
-constexpr double kBoundUlp = 1.5;
-
 // Compile with -DSAMPLES=2200000000 to try every float32.
 #ifndef SAMPLES
 #define SAMPLES 400000
@@ -24,7 +22,8 @@ using Exact = std::conditional_t<sizeof(A) == 4, double, long double>;
 
 // Over floats that are evenly spaced in their bits, from `first` to `last` of the same sign.
 template <class A, class Function, class Reference>
-int check_bound(const char* name, A first, A last, Function function, Reference reference) {
+int check_bound(const char* name, A first, A last, Function function, Reference reference,
+                double bound = 1.5) {
   const uint64_t begin = BitsOf<A>(broadcast(first))[0], end = BitsOf<A>(broadcast(last))[0];
   const uint64_t step = (end - begin) / (sizeof(A) == 4 ? SAMPLES : 100000) | 1;
   double worst = 0, worst_at = 0;
@@ -45,7 +44,7 @@ int check_bound(const char* name, A first, A last, Function function, Reference 
   }
   std::printf("float%zu %s from %g to %g: at most %.3f ULP, at %a\n", 8 * sizeof(A), name, first,
               last, worst, worst_at);
-  return !(worst <= kBoundUlp);
+  return !(worst <= bound);
 }
 
 template <class A, class Function>
@@ -66,14 +65,21 @@ int check_type() {
   const auto exact_exp = [](Exact<A> x) { return std::exp(x); };
   const auto exact_log = [](Exact<A> x) { return std::log(x); };
 
-  int failures = check_bound<A>("exp", -0.0, -0.01, exp, exact_exp);
-  failures += check_bound<A>("exp", -0.01, kCut, exp, exact_exp);
+  int failures = check_bound<A>("exp", -0.0, -0.01, exp, exact_exp, 3);
+  failures += check_bound<A>("exp", -0.01, std::log(kSmall) + A(0.001), exp, exact_exp, 3);
   failures += check_bound<A>("log", kTiniest, kSmall, log, exact_log);
   failures += check_bound<A>("log", kSmall, kLargest, log, exact_log);
   failures += check_bound<A>("log", 0.25, 4, log, exact_log);
 
-  const A exp_values[][2] = {{0, 1},     {kCut - A(0.01), 0}, {-1e9, 0},    {-kLargest, 0},
-                             {-kInf, 0}, {kNan, kNan},        {-kNan, kNan}};
+  const auto log1p = [](Vector<A> x) { return log_one_plus(x); };
+  const auto exact_log1p = [](Exact<A> x) { return std::log1p(x); };
+  failures += check_bound<A>("log1p", kSmall, 1e-9, log1p, exact_log1p, 2);
+  failures += check_bound<A>("log1p", 1e-9, 1e15, log1p, exact_log1p, 2);
+  failures += check_bound<A>("log1p", -1e-9, -0.999, log1p, exact_log1p, 2);
+  failures += check_value<A>("log1p", log1p, -1, kNan) + check_value<A>("log1p", log1p, 0, 0);
+
+  const A exp_values[][2] = {{0, 1},     {kCut, 0},    {-1e9, 0},    {-kLargest, 0},
+                             {-kInf, 0}, {kNan, kNan}, {-kNan, kNan}};
   for (const auto& [x, expected] : exp_values) failures += check_value("exp", exp, x, expected);
   const A log_values[][2] = {{1, 0},     {0, -kInf},        {-0.0, -kInf}, {kInf, kInf},
                              {-1, kNan}, {-kTiniest, kNan}, {-kInf, kNan}, {kNan, kNan}};

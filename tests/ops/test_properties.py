@@ -34,6 +34,16 @@ def test_inner_axes(backend, make, dtype):
             check(backend, make(generator(shape, axis), shape, dtype, axis))
 
 
+@pytest.mark.parametrize("make", [cases.softmax, cases.softmax_grad])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_few_long_columns(direct, make, dtype):
+    """The CPU folds up to seven columns of 16 or more values into whole vectors."""
+    for inner in range(2, 9):
+        for length in (15, 16, 17, 1027):
+            shape = (2, length, inner)
+            check(direct, make(generator(shape), shape, dtype, 1))
+
+
 @pytest.mark.parametrize("family", MARGINS)
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
 def test_margin_families(backend, family, dtype):

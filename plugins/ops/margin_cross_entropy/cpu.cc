@@ -36,23 +36,31 @@ class MarginReduction final : public SoftmaxReduction<T> {
   }
 
   void join(const Tile& tile, Partials<A> partials) const override {
+    const auto at_target = [&](int row, int64_t label) -> A& {
+      return partials.slot(kTarget, partials.blocks > 1 ? label / block_length_ : 0)[row];
+    };
+    TargetJoins<A> rows;
+    A slope[kMaxTileLines];
+    for (int row = 0; row < tile.height; ++row) {
+      const int64_t label = labels_[tile.first_line + row];
+      const Target<A> target =
+          label == ignore_index_ ? kNoTarget : margin_.target(at_target(row, label));
+      const auto [max, sum] = Base::join_line(partials, row);
+      rows.target_logit[row] = target.logit;
+      rows.others_max[row] = max;
+      rows.others_sum[row] = sum;
+      slope[row] = target.slope;
+    }
+    this->kernels_.join_targets(tile.height, rows);
     for (int row = 0; row < tile.height; ++row) {
       const int64_t index = tile.first_line + row;
       const int64_t label = labels_[index];
-      const auto [max, sum] = Base::join_line(partials, row);
-      if (label == ignore_index_) {
-        if (loss_) loss_[index] = 0;
-        Base::set_weight(partials, row, 1 / sum);
-        continue;
-      }
-      A& at_target = partials.slot(kTarget, partials.blocks > 1 ? label / block_length_ : 0)[row];
-      const Target<A> target = margin_.target(at_target);
-      const RowSoftmax<A> softmax = join_target(target.logit, max, sum);
-      if (loss_) loss_[index] = softmax.loss;
       const A factor = d_loss_ ? d_loss_[index] * margin_.scale : A(1);
-      Base::set_weight(partials, row, factor * softmax.others_weight);
-      at_target = d_loss_ ? -factor * softmax.others_probability * target.slope
-                          : softmax.target_probability;
+      Base::set_weight(partials, row, factor * rows.others_weight[row]);
+      if (loss_) loss_[index] = label == ignore_index_ ? 0 : rows.loss[row];
+      if (label == ignore_index_) continue;
+      at_target(row, label) = d_loss_ ? -factor * rows.others_probability[row] * slope[row]
+                                      : rows.target_probability[row];
     }
   }
 
@@ -73,6 +81,9 @@ class MarginReduction final : public SoftmaxReduction<T> {
  private:
   // In the block that holds the target: its cosine, and after join its output.
   static constexpr int kTarget = Base::kFreeSlot;
+
+  // In an ignored row all classes are among the others.
+  static constexpr Target<A> kNoTarget = {-INFINITY, 0};
 
   // -1 where the row is ignored or its target lies in another block.
   int target_column(const Tile& tile, int row) const {
