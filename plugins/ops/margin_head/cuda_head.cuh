@@ -24,11 +24,22 @@ struct RowAccess {
   int64_t width;
   bool packed;  // every row starts on a pack boundary
 
+  // Predicated, not branched: after a branch the compiler waits for each load before the next.
+  __device__ float4 load_packed(const float* row, int64_t at) const {
+    float4 values{};
+    asm volatile(
+        "{ .reg .pred p;"
+        "  setp.ne.u32 p, %5, 0;"
+        "  @p ld.global.v4.f32 {%0, %1, %2, %3}, [%4]; }"
+        : "+f"(values.x), "+f"(values.y), "+f"(values.z), "+f"(values.w)
+        : "l"(reinterpret_cast<uintptr_t>(row) + at * sizeof(float)), "r"(int{row && at < width}));
+    return values;
+  }
+
   __device__ float4 load(const float* row, int64_t at) const {
-    if (!row || at >= width) return {};
-    if (packed) return *reinterpret_cast<const float4*>(row + at);
-    return {row[at], at + 1 < width ? row[at + 1] : 0, at + 2 < width ? row[at + 2] : 0,
-            at + 3 < width ? row[at + 3] : 0};
+    if (packed) return load_packed(row, at);
+    const auto value = [&](int i) { return row && at + i < width ? row[at + i] : 0; };
+    return {value(0), value(1), value(2), value(3)};
   }
 
   __device__ void store(float* row, int64_t at, float4 values) const {

@@ -1,8 +1,8 @@
-// Both of the head's sweeps on Hopper have one shape. A block keeps a tile X of 64 unit rows in
-// shared memory, and streams tiles Y past it:
+// Both of the head's sweeps on Hopper have one shape. A block keeps a tile X of 64 unit rows,
+// and streams tiles Y past it:
 //   S = X Y^T,  P = f(S),  O += P Y
-// Each of two warpgroups takes half of S's columns and then, after they swap their P, half of O's.
-// S, P and O never leave registers.
+// Two warpgroups each take half of the width, in both products. In between, each adds up and maps
+// half of S's columns, and they swap the results. X and O stay in registers throughout.
 #pragma once
 
 #include "ops/margin_head/cuda_head.cuh"
@@ -19,6 +19,7 @@ using Scores = Array<float, 16>;
 using Weights = Array<uint32_t, 8>;
 
 struct Swap {
+  float4 scores[4][kBlock];
   uint4 weights[2][kBlock];
   float2 maxima[kBlock];
 };
@@ -45,41 +46,27 @@ __device__ inline uint64_t descriptor(const char* matrix) {
 #define ARCTUNE_FOUR(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define ARCTUNE_SIXTEEN(d, i) \
   ARCTUNE_FOUR(d, i), ARCTUNE_FOUR(d, i + 4), ARCTUNE_FOUR(d, i + 8), ARCTUNE_FOUR(d, i + 12)
-#define ARCTUNE_FIRST_SIXTEEN "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define ARCTUNE_MULTIPLY(type)                                                                     \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                         \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"           \
+               " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}," \
+               " {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"                                         \
+               : ARCTUNE_SIXTEEN(d, 0), ARCTUNE_SIXTEEN(d, 16)                                     \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kDownRows}))
 
-// s [64, 32] += a b^T over 16 columns, both from shared memory.
-template <class P>
-__device__ void multiply_scores(float (&s)[16], uint64_t a, uint64_t b) {
-#define ARCTUNE_MULTIPLY(type)                                             \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type \
-               " {" ARCTUNE_FIRST_SIXTEEN "}, %16, %17, 1, 1, 1, 0, 0;"    \
-               : ARCTUNE_SIXTEEN(s, 0)                                     \
-               : "l"(a), "l"(b))
+// d [64, 64] += a [64, 16] times 16 rows of the panel `b`, or else times 16 columns, transposed.
+template <class P, bool kDownRows>
+__device__ void multiply(float (&d)[32], const uint32_t* a, uint64_t b) {
   if constexpr (std::is_same_v<P, __half>) {
     ARCTUNE_MULTIPLY("f16");
   } else {
     ARCTUNE_MULTIPLY("bf16");
   }
-#undef ARCTUNE_MULTIPLY
 }
 
-// o [64, 64] += a b over 16 rows of b, with a from registers.
-template <class P>
-__device__ void multiply_weights(float (&o)[32], const uint32_t* a, uint64_t b) {
-#define ARCTUNE_MULTIPLY(type)                                                               \
-  asm volatile(                                                                              \
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" ARCTUNE_FIRST_SIXTEEN \
-      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"   \
-      " {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                                              \
-      : ARCTUNE_SIXTEEN(o, 0), ARCTUNE_SIXTEEN(o, 16)                                        \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-  if constexpr (std::is_same_v<P, __half>) {
-    ARCTUNE_MULTIPLY("f16");
-  } else {
-    ARCTUNE_MULTIPLY("bf16");
-  }
 #undef ARCTUNE_MULTIPLY
-}
+#undef ARCTUNE_SIXTEEN
+#undef ARCTUNE_FOUR
 
 // Keeps the compiler from moving a use of these registers across the products' start or end.
 template <int kSize>
@@ -132,21 +119,50 @@ class TileProducts {
 
   __device__ void await_x() const { barrier_wait(&arrived_[2], 0); }
 
-  __device__ Scores scores(int tile) const {
+  // Moves this warpgroup's half of X from shared memory to registers.
+  __device__ void hold_x() {
+    const P* x = reinterpret_cast<const P*>(memory->x);
+#pragma unroll
+    for (int i = 0; i < 16 * kPanels; ++i) {
+      const int at = Operand::in_tile(row + i % 2 * 8, group * kPanels * 64 + i / 2 * 8 + column);
+      x_[i] = *reinterpret_cast<const uint32_t*>(x + at);
+    }
+  }
+
+  // Ends with a barrier of the block. `meanwhile` runs beside the product.
+  template <class Work>
+  __device__ Scores scores(int tile, Work meanwhile) const {
     barrier_wait(&arrived_[tile % 2], tile / 2 % 2);
-    const uint64_t x = descriptor(memory->x);
-    const uint64_t y = descriptor(memory->y[tile % 2] + group * (kPanelBytes / 2));
-    Scores s = {};
-    pin(s.at);
+    const uint64_t y = descriptor(memory->y[tile % 2] + group * kPanels * kPanelBytes);
+    float partial[32] = {};
+    pin(partial);
     begin_products();
 #pragma unroll
-    for (int step = 0; step < 8 * kPanels; ++step) {
-      const int offset = (step / 4 * kPanelBytes + step % 4 * 32) >> 4;
-      multiply_scores<P>(s.at, x + offset, y + offset);
+    for (int step = 0; step < 4 * kPanels; ++step) {
+      multiply<P, false>(partial, x_ + 4 * step,
+                         y + ((step / 4 * kPanelBytes + step % 4 * 32) >> 4));
     }
+    meanwhile();
     await_products();
-    pin(s.at);
-    return s;
+    pin(partial);
+
+    Scores kept, sent;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      kept.at[i] = group ? partial[16 + i] : partial[i];
+      sent.at[i] = group ? partial[i] : partial[16 + i];
+    }
+    auto& slots = memory->swap.scores;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) slots[i][threadIdx.x] = bit_cast<Array<float4, 4>>(sent).at[i];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 16; i += 4) {
+      const auto received = bit_cast<Array<float, 4>>(slots[i / 4][partner()]);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) kept.at[i + e] += received.at[e];
+    }
+    return kept;
   }
 
   static __device__ Weights rounded(const Scores& values) {
@@ -177,8 +193,8 @@ class TileProducts {
       const int first_row = (step < 2 ? group : 1 - group) * 32 + step % 2 * 16;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        multiply_weights<P>(o[panel], (step < 2 ? own : other).at + step % 2 * 4,
-                            y + ((panel * kPanelBytes + first_row * 128) >> 4));
+        multiply<P, true>(o[panel], (step < 2 ? own : other).at + step % 2 * 4,
+                          y + ((panel * kPanelBytes + first_row * 128) >> 4));
       }
     }
     await_products();
@@ -222,6 +238,7 @@ class TileProducts {
     for (int panel = 0; panel < kPanels; ++panel) pin(o[panel]);
   }
 
+  uint32_t x_[16 * kPanels];
   const char* tiles_;
   int count_;
   uint64_t* arrived_;

@@ -1,4 +1,6 @@
 // The head's sweeps on Hopper, each fused around two products on the tensor cores.
+#include <cuda_pipeline.h>
+
 #include <algorithm>
 
 #include "cuda/thresholds.h"
@@ -55,11 +57,12 @@ __global__ void __launch_bounds__(kBlock, 1)
     a = pair.x, b = pair.y;
   });
   tiles.await_x();
+  tiles.hold_x();
 
   for (int tile = 0; tile < count; ++tile) {
     const int first_class = (begin + tile) * kTile + tiles.group * 32;
     const bool is_absent = chunk.absent[first_class + threadIdx.x % kWarp];
-    Scores s = tiles.scores(tile);
+    Scores s = tiles.scores(tile, [] {});
     const unsigned absent = __ballot_sync(kAllLanes, is_absent);
     unsigned masked[2];
 #pragma unroll
@@ -142,7 +145,7 @@ __global__ void __launch_bounds__(kBlock, 1)
   using Products = TileProducts<P, kPanels>;
   constexpr int kRows = kNormGroup, kPrefetchTiles = 3;
   if (!to.has_work()) return;
-  const RowAccess& access = head.access;
+  const RowAccess access{head.access.width, /*packed=*/true};
   const int count = head.padded_batch / kTile, first_class = blockIdx.x * kTile;
   Products tiles(nullptr, static_cast<const char*>(head.embeddings.data), count);
   const int lane = threadIdx.x % kWarp, first_row = threadIdx.x / kWarp * kRows;
@@ -151,7 +154,8 @@ __global__ void __launch_bounds__(kBlock, 1)
   const auto offset_of = [&](int r) { return __shfl_sync(kAllLanes, lane_offset, r); };
   const auto load_row = [&](const float* row, float4(&values)[kPanels]) {
 #pragma unroll
-    for (int p = 0; p < kPanels; ++p) values[p] = access.load(row, p * kWidthUnit + lane * 4);
+    for (int p = 0; p < kPanels; ++p)
+      values[p] = access.load_packed(row, p * kWidthUnit + lane * 4);
   };
   const auto row_dot = [](const float4(&a)[kPanels], const float4(&b)[kPanels]) {
     float total = 0;
@@ -177,9 +181,10 @@ __global__ void __launch_bounds__(kBlock, 1)
       }
     }
   }
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();
+  tiles.hold_x();
 
+  __shared__ Sample samples[kTile];
   const float gain = to.gain();
   tiles.for_each_pair([](int, int, float& a, float& b) { a = b = 0; });
   for (int tile = 0; tile < count; ++tile) {
@@ -191,18 +196,22 @@ __global__ void __launch_bounds__(kBlock, 1)
           asm volatile("prefetch.global.L2 [%0];" ::"l"(to.moment + lane_offset + at));
       }
     }
-    Sample samples[8];
+    if (threadIdx.x < kTile) {
+      __pipeline_memcpy_async(&samples[threadIdx.x], &head.samples[tile * kTile + threadIdx.x],
+                              sizeof(Sample));
+    }
+    __pipeline_commit();
+    Scores s = tiles.scores(tile, [] { __pipeline_wait_prior(0); });
 #pragma unroll
-    for (int j = 0; j < 8; ++j)
-      samples[j] = head.samples[tile * kTile + tiles.group * 32 + tiles.column + j / 2 * 8 + j % 2];
-    Scores s = tiles.scores(tile);
+    for (int j = 0; j < 8; ++j) {
+      const Sample sample = samples[tiles.group * 32 + tiles.column + j / 2 * 8 + j % 2];
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const Sample& sample = samples[i / 4 * 2 + i % 2];
-      const float other = sample.weight * gain * fast_exp2(s.at[i] * head.rate - sample.offset);
-      s.at[i] = sample.target == first_class + tiles.row + i / 2 % 2 * 8
-                    ? sample.target_gradient * gain
-                    : other;
+      for (int half = 0; half < 2; ++half) {
+        float& value = s.at[j / 2 * 4 + half * 2 + j % 2];
+        const float other = sample.weight * gain * fast_exp2(value * head.rate - sample.offset);
+        value = sample.target == first_class + tiles.row + half * 8 ? sample.target_gradient * gain
+                                                                    : other;
+      }
     }
     Weights own = Products::rounded(s);
     Weights other = tiles.swap(own);
@@ -327,7 +336,10 @@ const Sweeps& warpgroup_sweeps() {
 }
 
 bool warpgroups_fit(const HeadArgs& args) {
-  return args.products != DType::kFloat32 && args.width <= limits.head_warpgroup_width;
+  return args.products != DType::kFloat32 && args.width <= limits.head_warpgroup_width &&
+         args.width % 4 == 0 &&
+         pack_aligned(args.embeddings.data, args.centres.data, args.moment.data,
+                      args.centres_out.data, args.moment_out.data);
 }
 
 // Only the code for sm_90a has a body, and with it static shared memory.
