@@ -37,6 +37,16 @@ struct Function {
   int (*address)(Parameters...);
 };
 
+// Loading cuBLAS and its kernels allocates, which a capture forbids unless the thread asks.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 struct Library {
   void* file = open_library();
   Function<void**> create{file, "cublasCreate_v2"};
@@ -56,6 +66,7 @@ void Blas::multiply(float* product, int64_t rows, int64_t columns, int64_t depth
   if (std::max({rows, columns, depth, a.stride, b.stride}) > INT32_MAX) {
     fail("a matrix is too large for cuBLAS");
   }
+  const RelaxedCapture relaxed;
   static Library library;
   int device = 0;
   check(cudaGetDevice(&device), "finding a GPU");
