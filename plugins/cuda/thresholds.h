@@ -17,15 +17,15 @@ namespace arctune::cuda {
   /* From here on, sizes count all of an op's wide inputs. Up to here a row fits one warp. */ \
   F(warp_row_bytes, 4096, 16, 4096)                                                           \
   /* The share of a row that a block aims for, and the most that it holds. */                 \
-  F(block_row_bytes, 48 << 10, 1024, 224 << 10)                                               \
+  F(block_row_bytes, 32 << 10, 1024, 224 << 10)                                               \
   F(max_block_row_bytes, 96 << 10, 1024, 224 << 10)                                           \
   F(staged_thread_bytes, 128, 16, 4096)                                                       \
   /* 1 behaves like a GPU without clusters. */                                                \
   F(max_cluster, 16, 1, 16)                                                                   \
   /* How far a split row's second read trails its first. */                                   \
-  F(split_lag_bytes, 8 << 20, 0, 1 << 30)                                                     \
+  F(split_lag_bytes, 6 << 20, 0, 1 << 30)                                                     \
   /* Fewer blocks in flight keep what lies between the two reads within L2. */                \
-  F(split_resident_blocks, 4, 1, 8)                                                           \
+  F(split_resident_blocks, 2, 1, 8)                                                           \
   /* With fewer tiles than this, a long inner axis is split over blocks. */                   \
   F(column_blocks, 512, 1, 1024)                                                              \
   /* More rows than this are sorted by radix. */                                              \
