@@ -1,5 +1,7 @@
 """make_portable as a pass over models. The bodies' values are tested with the other back ends."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import pytest
@@ -40,7 +42,7 @@ def test_every_type_and_variant_in_one_model():
             assert_outputs(case, [results.pop(0) for _ in range(case.outputs)])
 
 
-@pytest.mark.parametrize("version", [11, 17, 18, 21, 23])
+@pytest.mark.parametrize("version", [11, 17, 18, 21, 22, 23])
 def test_opsets(version):
     model, feeds = every_op.model(), every_op.feeds(3)
     model.opset_import[0].version, model.ir_version = version, 7 if version < 18 else 10
@@ -170,3 +172,21 @@ def test_bodies_load_without_warnings(kernel, capfd):
     model = make_portable(KERNELS[kernel](generator(), (3, 5), np.float32).model())
     runtime.create_session(model, kernels=False, threads=1)
     assert capfd.readouterr().err == ""
+
+
+def test_newest_opset_that_the_runtime_takes():
+    model, feeds = every_op.model(), every_op.feeds(3, rows=300)
+    plain = parse_model("g (float[1] x) => (float[1] y) { y = Neg(x) }")
+    for version in range(onnx.defs.onnx_opset_version(), 22, -1):
+        plain.opset_import[0].version = model.opset_import[0].version = version
+        with contextlib.suppress(Exception):
+            runtime.create_session(plain, kernels=False)
+            break
+    for results in runs(model, feeds):
+        every_op.assert_results(results, feeds)
+
+
+def test_bodies_run_on_each_device(device):
+    session = runtime.create_session(make_portable(every_op.model()), device, kernels=False)
+    feeds = every_op.feeds(4, rows=300)
+    every_op.assert_results(session.run(None, feeds), feeds)

@@ -124,3 +124,17 @@ def test_same_bits_run_after_run(native, kernel):
         first = native.run(case)
         for _ in range(2):
             assert_same_bits(native.run(case), first, case)
+
+
+@each_kernel
+@each_type
+def test_comparison_rejects_zeros_and_small_errors(kernel, dtype):
+    case = KERNELS[kernel](generator(kernel), (2, 4099), dtype)
+    expected = case.reference()
+    right = [x.astype(kind) for x, (_, kind) in zip(expected, case.output_layouts(), strict=True)]
+    assert_outputs(case, right, expected)
+    for position, output in enumerate(right):
+        for wrong in (np.zeros_like(output), output * 0.95):
+            results = [*right[:position], wrong.astype(output.dtype), *right[position + 1 :]]
+            with pytest.raises(AssertionError):
+                assert_outputs(case, results, expected)

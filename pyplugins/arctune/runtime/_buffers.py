@@ -50,7 +50,7 @@ def buffer_of(array: Any, stream: int | None, where: str) -> Buffer:
 
 def _expect_dense(shape: Sequence[int], strides: Sequence[int], step: int, where: str) -> None:
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if size > 1 and stride != step and math.prod(shape):
+        if size > 1 and stride != step and 0 not in shape:
             raise InputError(
                 f"{where}: expected a contiguous row-major array, got shape {list(shape)} with "
                 f"strides {list(strides)}"

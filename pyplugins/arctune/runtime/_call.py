@@ -132,7 +132,7 @@ class _Binder:
     def _as_array(self, name: str, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("=")
-            return np.require(value, dtype, "CA")
+            return np.require(value, dtype, ["C", "A"])
         if is_array(value):
             return value
         try:

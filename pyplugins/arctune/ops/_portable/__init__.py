@@ -176,6 +176,7 @@ def _complete(node: onnx.NodeProto) -> None:
                 f"{values[name]}: a sharded node has no portable body"
             )
     values |= plugin_attributes(node.op_type, node.output)
+    values |= _presence(node.op_type, node.input)
     if node.op_type in _NEED_ACCUMULATOR:
         values[_ACCUMULATOR] = TensorProto.FLOAT
     if node.op_type in _NEED_ROWS_TYPE:
@@ -185,12 +186,21 @@ def _complete(node: onnx.NodeProto) -> None:
     node.attribute.sort(key=lambda attribute: attribute.name)
 
 
+def _presence(op_type: str, inputs: Iterable[str]) -> dict[str, int]:
+    """An attribute for each optional input that tells the body whether the node names it."""
+    signature = SIGNATURES[op_type]
+    named = dict(zip(signature.inputs, inputs, strict=False))
+    optional = (name for name in signature.inputs if name in signature.optional)
+    return {f"has_{name}": int(bool(named.get(name))) for name in optional}
+
+
 def _function(op_type: str, version: int) -> onnx.FunctionProto:
     signature, body = SIGNATURES[op_type], Body()
     results = _BODIES[op_type](body, *(Value(body, name) for name in signature.inputs))
     for result, name in zip(results, signature.outputs, strict=True):
         body.nodes.append(helper.make_node("Identity", [result.name], [name]))
     attributes = [*signature.attributes, *plugin_attributes(op_type, signature.outputs)]
+    attributes += _presence(op_type, [])
     if op_type in _NEED_ACCUMULATOR:
         attributes.append(_ACCUMULATOR)
     if op_type in _NEED_ROWS_TYPE:

@@ -102,9 +102,14 @@ class Body:
     def float_attribute(self, name: str, like: Value) -> Value:
         return self.Constant(value_float=Reference(name, AttributeProto.FLOAT)).to(like)
 
+    def is_given(self, optional: Value) -> Value:
+        """Whether the node names this input. OptionalHasElement lacks a kernel in some opsets."""
+        return self.integer_attribute(f"has_{optional.name}").to(TensorProto.BOOL)
+
     def opaque_zero(self) -> Value:
-        """A float32 scalar 0 that no optimiser folds: a random draw from [0, 0]."""
-        return self.RandomUniform(shape=[1], low=0.0, high=0.0).reshape([])
+        """A float32 scalar 0 that the runtime does not fold, as it comes out of a Loop."""
+        zeros = self.repeat(lambda state: (self._tensor(np.False_), state), self._tensor([0]))
+        return zeros.reshape([]).to(TensorProto.FLOAT)
 
     def branch(
         self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]

@@ -35,7 +35,7 @@ class _UnitRows:
 def _slots(b: Body, centres: Value, rows: Value) -> Value:
     # Max hands Rows back, apart from values that are out of range either way.
     return b.branch(
-        b.OptionalHasElement(rows),
+        b.is_given(rows),
         lambda: b.Max((b.opaque_zero() - 2.0).to(ROWS_TYPE), rows).to(TensorProto.INT64),
         lambda: b.Range(0, centres.shape(end=1).reshape([]), 1),
     )
