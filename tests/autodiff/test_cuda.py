@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnxruntime import OrtValue
 
 from autodiff import harness
 from autodiff.cases import FAMILIES
@@ -74,3 +75,32 @@ def test_cuda_gives_the_cpu_values(family, dtype, dynamic, tolerance, tmp_path):
             f"{node} ran on the CPU" for node in nodes_on_cpu(session) if node[0] not in CPU_ONLY
         ]
     assert not problems, "\n".join(problems)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+def test_a_captured_graph_follows_its_inputs(family):
+    cases = [case for case in family() if case.op not in CPU_ONLY]
+    model, feeds, owners = joined(cases, np.float32, "cuda")
+    expected = harness.run(model, feeds)
+
+    def on_device(array):
+        return OrtValue.ortvalue_from_numpy(array, "cuda", 0)
+
+    session = harness.session(model, "cuda", cuda_graph=True)
+    binding = session.io_binding()
+    inputs = {name: on_device(np.ones_like(value)) for name, value in feeds.items()}
+    outputs = [on_device(np.zeros_like(value)) for value in expected]
+    for name, buffer in inputs.items():
+        binding.bind_ortvalue_input(name, buffer)
+    for value, buffer in zip(model.graph.output, outputs, strict=True):
+        binding.bind_ortvalue_output(value.name, buffer)
+    session.run_with_iobinding(binding)
+    for name, buffer in inputs.items():
+        buffer.update_inplace(feeds[name])
+    session.run_with_iobinding(binding)
+    wrong = [
+        owner
+        for owner, buffer, wanted in zip(owners, outputs, expected, strict=True)
+        if not np.abs(buffer.numpy() - wanted).max() <= 1e-4 * np.abs(wanted).max()
+    ]
+    assert not wrong, "\n".join(wrong)
