@@ -117,6 +117,27 @@ ARCTUNE_EXPORT const char* arctune_cuda_copy(int32_t device, void* to, const voi
                                              size_t bytes);
 ARCTUNE_EXPORT const char* arctune_cuda_device_of(const void* pointer, int32_t* device);
 
+/* Collectives with NCCL's signatures and type numbers, so that ncclAllGather, ncclAllReduce,
+ * ncclGetErrorString and an ncclComm_t will do. Gathers are of bytes and reductions are sums of
+ * float32, perhaps in place. Each returns 0 on success. On host memory `stream` is null. */
+typedef struct ArctuneCollectives {
+  void* communicator;
+  int (*all_gather)(const void* own, void* all, size_t count, int type, void* communicator,
+                    void* stream);
+  int (*all_reduce)(const void* own, void* total, size_t count, int type, int operation,
+                    void* communicator, void* stream);
+  const char* (*error_string)(int status);
+} ArctuneCollectives;
+
+/* The processes that share sharded ops. Collectives that are not needed may be all zeros. */
+typedef struct ArctuneGroup {
+  int32_t rank, size;
+  ArctuneCollectives cpu, cuda;
+} ArctuneGroup;
+
+/* Copies `group` under a free `ring_id`. NULL frees the number, once no op is using it. */
+ARCTUNE_EXPORT const char* arctune_set_group(int64_t ring_id, const ArctuneGroup* group);
+
 /* For tests and benchmarks, between runs. The names that arctune_describe lists may change. */
 ARCTUNE_EXPORT const char* arctune_select_isa(const char* name);
 ARCTUNE_EXPORT const char* arctune_set_threshold(const char* name, int64_t value);

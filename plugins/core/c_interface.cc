@@ -2,6 +2,7 @@
 
 #include "core/checks.h"
 #include "core/describe.h"
+#include "core/group.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 
@@ -178,6 +179,10 @@ const char* arctune_cuda_copy(int32_t device, void* to, const void* from, size_t
 
 const char* arctune_cuda_device_of(const void* pointer, int32_t* device) {
   return guarded([&] { *device = cuda::device_of(pointer); });
+}
+
+const char* arctune_set_group(int64_t ring_id, const ArctuneGroup* group) {
+  return guarded([&] { set_group(ring_id, group); });
 }
 
 const char* arctune_select_isa(const char* name) {

@@ -189,8 +189,10 @@ void expect_one_element(const Call& call, int input) {
 
 std::string out_of_range_message(const Op& op, int input, int64_t position, int64_t value,
                                  int64_t limit) {
-  return text(op.name, ": ", op.inputs[input].name, "[", position,
-              "] is out of range: expected a value in [0, ", limit, "), got ", value);
+  const std::string expected = limit == kHeldByOneRank ? "a class that exactly one rank holds"
+                                                       : text("a value in [0, ", limit, ")");
+  return text(op.name, ": ", op.inputs[input].name, "[", position, "] is out of range: expected ",
+              expected, ", got ", value);
 }
 
 void expect_in_range(const Call& call, int input, int64_t limit, const int64_t* ignored) {

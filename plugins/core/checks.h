@@ -30,6 +30,9 @@ void expect_same_shape(const Call& call, int input, int other);
 void expect_one_per_row(const Call& call, int input);  // [...] or [..., 1], for input 0 [..., D]
 void expect_one_element(const Call& call, int input);
 
+// As a limit: the range is that of all ranks' classes.
+constexpr int64_t kHeldByOneRank = -1;
+
 // For a value of `input` outside [0, limit).
 std::string out_of_range_message(const Op& op, int input, int64_t position, int64_t value,
                                  int64_t limit);

@@ -1,5 +1,6 @@
 #include "core/op.h"
 #include "ops/adagrad/adagrad.h"
+#include "ops/all_reduce/all_reduce.h"
 #include "ops/cross_entropy/cross_entropy.h"
 #include "ops/margin_cross_entropy/margin_cross_entropy.h"
 #include "ops/margin_head/margin_head.h"
@@ -35,6 +36,7 @@ const std::vector<Op>& op_table() {
       sparse_adagrad_op(),
       margin_head_op(),
       margin_head_adagrad_op(),
+      all_reduce_op(),
   };
   return table;
 }

@@ -93,7 +93,7 @@ def test_wrong_tensor(native, kernel, argument, value, expected, got):
         ("hard", "soft_label", 2, "0 or 1"),
         ("margin", "scale", np.inf, "finite"),
         ("margin", "margin2", np.nan, "finite"),
-        ("margin", "nranks", 2, "1"),
+        ("margin", "nranks", 0, "1 to"),
         ("margin_grad", "rank", 1, "0"),
         ("margin_grad", "class_offset", 5, "0"),
         ("margin_grad", "detach_margin", -1, "0 or 1"),

@@ -21,7 +21,7 @@ def attributes(node):
     return {a.name: helper.get_attribute_value(a) for a in node.attribute}
 
 
-@pytest.mark.parametrize("op_type", SIGNATURES)
+@pytest.mark.parametrize("op_type", [op for op in SIGNATURES if op != "AllReduce"])
 def test_builder_and_reference_follow_the_signature(op_type):
     signature, name = SIGNATURES[op_type], re.sub(r"(?<=.)([A-Z])", r"_\1", op_type).lower()
     builder = getattr(ops, name)

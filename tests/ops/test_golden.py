@@ -23,7 +23,7 @@ def golden_cases(shared, op):
 
 
 each_op = pytest.mark.parametrize(
-    "op", [op for op in SIGNATURES if not op.startswith(("Shuffle", "MarginHead"))]
+    "op", [op for op in SIGNATURES if not op.startswith(("Shuffle", "MarginHead", "AllReduce"))]
 )
 
 

@@ -1,4 +1,4 @@
-"""One graph that holds all ops but the fused head, with standard nodes between them."""
+"""One graph of all ops but the fused head and AllReduce, with standard nodes between them."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from arctune.ops import reference
 from arctune.ops._signatures import SIGNATURES
 from support.backends import parse_model
 
-OPS = [op for op in SIGNATURES if not op.startswith("MarginHead")]
+OPS = [op for op in SIGNATURES if not op.startswith(("MarginHead", "AllReduce"))]
 
 _TEXT = """
 every_op (float[n, d] x, int64[n] label, int64[1] seed, float[n] dloss, float[n, d] moment,

@@ -70,7 +70,7 @@ def test_enqueue_matches_the_reference(drive, pair):
 @pytest.mark.gpu
 @pytest.mark.parametrize("pair", PAIRS)
 def test_enqueue_matches_the_golden_cases(drive, pair, shared):
-    ops = [op for op in SIGNATURES if not op.startswith(("Shuffle", "MarginHead"))]
+    ops = [op for op in SIGNATURES if not op.startswith(("Shuffle", "MarginHead", "AllReduce"))]
     golden = [row for op in ops for row in golden_cases(shared, op)]
     # TensorRT has no float64, so those cases run rounded, against the reference.
     for position, (case, _, _, name) in enumerate(golden):

@@ -1,7 +1,5 @@
-#include <limits>
-
 #include "cuda/rows.cuh"
-#include "ops/margin_cross_entropy/margin_cross_entropy.h"
+#include "ops/margin_cross_entropy/cuda_sharded.cuh"
 
 namespace arctune::cuda {
 namespace {
@@ -44,6 +42,10 @@ struct MarginCrossEntropy : RowOp<T, 1, MaxAndSum<A>> {
 
   __device__ Result finish(MaxAndSum<A> others, const Row& state, int64_t row,
                            bool is_leader) const {
+    if (statistics) {
+      if (is_leader) statistics[row] = others;
+      return {};
+    }
     const A max = negated ? -others.max : others.max;
     if (!counts(state.label)) {
       const bool ignored = state.label == ignore_index;
@@ -74,35 +76,50 @@ struct MarginCrossEntropy : RowOp<T, 1, MaxAndSum<A>> {
   Margin<A> margin;
   int64_t ignore_index;
   RangeCheck range;
+  MaxAndSum<A>* statistics = nullptr;  // if given, all that is written
 };
+
+template <class T, class A = Accumulator<T>>
+MarginCrossEntropy<T> row_op(const MarginArgs& args, const Context& context) {
+  const Margin<A> margin = args.margin<A>();
+  const A rate = rate_of(margin.scale);
+  const bool negated = margin.scale < 0;
+  return {{{args.logits.as<T>()}, args.out.as<T>(), rate},
+          negated ? -rate : rate,
+          negated,
+          args.label.indices(),
+          args.d_loss.as<A>(),
+          args.loss.as<A>(),
+          margin,
+          args.ignore_index,
+          context.range_check(MarginArgs::kLabelInput, args.width)};
+}
 
 }  // namespace
 
+void reduce_other_classes(const MarginArgs& args, const int64_t* columns, void* statistics,
+                          Context& context) {
+  with_float_type(args.logits.type, [&](auto t) {
+    auto op = row_op<decltype(t)>(args, context);
+    op.out = nullptr;
+    op.labels = {columns, /*wide=*/true};
+    op.ignore_index = -1;
+    op.statistics = static_cast<decltype(op.statistics)>(statistics);
+    launch_rows(op, args.rows, args.width, context);
+  });
+}
+
 void margin_cross_entropy(const Call& call, Context& context) {
   const MarginArgs args(call);
+  if (args.shard.active()) return sharded_margin_cross_entropy(call, context);
   with_float_type(args.logits.type, [&](auto t) {
-    using T = decltype(t);
-    using A = Accumulator<T>;
-    const Margin<A> margin = args.margin<A>();
-    // At scale 0 the smallest rate keeps a masked -inf from becoming NaN, and changes no number.
-    const A rate =
-        std::max(A(std::abs(margin.scale) * kLog2E), std::numeric_limits<A>::denorm_min());
-    const bool negated = margin.scale < 0;
-    const MarginCrossEntropy<T> op{{{args.logits.as<T>()}, args.out.as<T>(), rate},
-                                   negated ? -rate : rate,
-                                   negated,
-                                   args.label.indices(),
-                                   args.d_loss.as<A>(),
-                                   args.loss.as<A>(),
-                                   margin,
-                                   args.ignore_index,
-                                   context.range_check(MarginArgs::kLabelInput, args.width)};
-    launch_rows(op, args.rows, args.width, context);
+    launch_rows(row_op<decltype(t)>(args, context), args.rows, args.width, context);
   });
 }
 
 size_t margin_cross_entropy_workspace(const Call& call) {
   const MarginArgs args(call);
+  if (args.shard.active()) return sharded_margin_cross_entropy_workspace(call);
   return rows_workspace(args.rows, args.width, args.logits.type, 1);
 }
 

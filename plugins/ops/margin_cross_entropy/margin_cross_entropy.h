@@ -2,7 +2,7 @@
 //   dLogits = dLoss * scale * p, and at the target dLoss * scale * (p - 1) * slope
 #pragma once
 
-#include "core/op.h"
+#include "core/group.h"
 #include "ops/margin_cross_entropy/margin.h"
 
 namespace arctune {
@@ -32,6 +32,7 @@ struct MarginArgs {
         rows(logits.shape.leading().size()),
         width(logits.shape.last()),
         ignore_index(call.integer(kIgnoreIndex)),
+        shard(call, kRank),
         call(call) {}
 
   template <class A>
@@ -44,11 +45,13 @@ struct MarginArgs {
   Tensor loss;  // may be absent in the gradient op
   Tensor out;   // dLogits, or Softmax, which may be absent
   int64_t rows, width, ignore_index;
+  Shard shard;
   const Call& call;
 };
 
 Op margin_cross_entropy_op();
 Op margin_cross_entropy_grad_op();
 ARCTUNE_DECLARE_KERNELS(margin_cross_entropy)
+ARCTUNE_DECLARE_KERNELS(sharded_margin_cross_entropy)
 
 }  // namespace arctune

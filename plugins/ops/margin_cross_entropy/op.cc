@@ -6,25 +6,18 @@ namespace {
 
 // In the order of MarginArgs' enumeration.
 std::vector<Attribute> attributes() {
-  return {real_attribute("margin1", 1),
-          real_attribute("margin2", 0.5),
-          real_attribute("margin3", 0),
-          real_attribute("scale", 64),
-          integer_attribute("ignore_index", -100),
-          integer_attribute("rank", 0),
-          integer_attribute("nranks", 1),
-          integer_attribute("ring_id", 0, Range::kNonNegative),
-          integer_attribute("class_offset", 0)};
+  std::vector<Attribute> list{real_attribute("margin1", 1), real_attribute("margin2", 0.5),
+                              real_attribute("margin3", 0), real_attribute("scale", 64),
+                              integer_attribute("ignore_index", -100)};
+  Shard::add_attributes(list);
+  return list;
 }
 
-void check_unsharded(const Call& call) {
-  for (const int index : {MarginArgs::kRankCount, MarginArgs::kRank, MarginArgs::kClassOffset}) {
-    const ArctuneAttributeInfo& info = call.op->attributes[index].info;
-    if (call.integer(index) == info.default_value.integer) continue;
-    reject(call, info.name,
-           text(info.default_value.integer, ", as this release does not shard classes over ranks"),
-           text(call.integer(index)));
-  }
+void check_shard(const Call& call) { Shard::check(call, MarginArgs::kRank); }
+
+void run_on_cpu(const Call& call, const cpu::Context& context) {
+  if (MarginArgs(call).shard.active()) return cpu::sharded_margin_cross_entropy(call, context);
+  cpu::margin_cross_entropy(call, context);
 }
 
 void check_shapes(const Call& call) {
@@ -42,9 +35,9 @@ Op margin_cross_entropy_op() {
            {"Softmax", kOptional, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, 0}},
           attributes(),
           check_shapes,
-          cpu::margin_cross_entropy,
+          run_on_cpu,
           ARCTUNE_CUDA_KERNEL(margin_cross_entropy),
-          check_unsharded};
+          check_shard};
 }
 
 Op margin_cross_entropy_grad_op() {

@@ -18,17 +18,29 @@ class EmbeddingGradient {
         parts_(head.count_parts(8 * kBlockClasses, kMaxScratchTasks / chunks_)),
         max_(parts_ * head.padded_batch, -FLT_MAX),
         sum_(max_.size()),
+        own_(args_.batch),
         totals_(parts_ * head.padded_batch * head.stride) {}
 
-  void run(const Context& context) {
+  void run(const Call& call, const Context& context) {
     const int64_t rows = std::min(kChunkRows, head_.padded_batch);
     parallel_with_scratch(
         context, chunks_ * parts_, args_.classes / parts_ * args_.width * rows / kLineFloats,
         head_.block_floats + head_.block_rows * panel_,
         [&](int64_t task, float* memory) { sweep(task / chunks_, task % chunks_, memory); });
-    parallel_with_scratch(context, head_.padded_batch / panel_, parts_ * panel_ * args_.width,
-                          args_.width,
-                          [&](int64_t task, float* memory) { finish(task * panel_, memory); });
+    const auto each_panel = [&](auto step) {
+      parallel_with_scratch(context, head_.padded_batch / panel_, parts_ * panel_ * args_.width,
+                            args_.width,
+                            [&](int64_t task, float* memory) { step(task * panel_, memory); });
+    };
+    if (!args_.shard.active()) {
+      return each_panel([&](int64_t first, float* memory) {
+        find_shares(first);
+        finish(first, memory);
+      });
+    }
+    each_panel([&](int64_t first, float*) { find_shares(first); });
+    whole_ = exchange_shares(call, args_.shard, own_, args_.label_input, args_.ignore_index);
+    each_panel([&](int64_t first, float* memory) { finish(first, memory); });
   }
 
  private:
@@ -77,9 +89,17 @@ class EmbeddingGradient {
     }
   }
 
-  void finish(int64_t first, float* gradient) const {
+  void find_shares(int64_t first) {
     float max[kMaxPanel], sum[kMaxPanel];
     join_parts(first, max, sum);
+    for (int64_t row = first; row < std::min(first + panel_, args_.batch); ++row) {
+      const Example& example = head_.examples[row];
+      own_[row] = {max[row - first], sum[row - first], example.target.logit,
+                   example.has_centre() ? 1.f : 0.f};
+    }
+  }
+
+  void finish(int64_t first, float* gradient) const {
     for (int64_t row = first; row < std::min(first + panel_, args_.batch); ++row) {
       const Example& example = head_.examples[row];
       float* out = args_.d_embeddings.as<float>() + row * args_.width;
@@ -88,18 +108,19 @@ class EmbeddingGradient {
         std::fill_n(out, args_.width, 0.f);
         continue;
       }
-      const int64_t lane = row - first;
-      const RowSoftmax<float> softmax = join_target(example.target.logit, max[lane], sum[lane]);
+      const Share<float>&own = own_[row], &whole = whole_.empty() ? own : whole_[row];
+      const RowSoftmax<float> softmax = shared_softmax(own, whole);
       args_.loss.as<float>()[row] = softmax.loss;
-      args_.log_sum.as<float>()[row] = max[lane] + std::log(sum[lane]);
+      args_.log_sum.as<float>()[row] = shared_log_sum(own, whole);
 
-      const float* others = totals(0, first) + lane;
-      for (int64_t i = 0; i < args_.width; ++i) gradient[i] = others[i * panel_];
+      const float* others = totals(0, first) + (row - first);
+      for (int64_t i = 0; i < args_.width; ++i)
+        gradient[i] = args_.classes ? others[i * panel_] : 0;
       const float factor = args_.d_loss.as<float>()[row] * args_.margin.scale;
       const float at_target = -factor * softmax.others_probability * example.target.slope;
+      const float* centre = example.has_centre() ? head_.centre(example.label) : gradient;
       head_.kernels.combine(factor * softmax.others_weight, gradient,
-                            at_target * example.centre_inverse_norm, head_.centre(example.label),
-                            args_.width, gradient);
+                            at_target * example.centre_inverse_norm, centre, args_.width, gradient);
       head_.through_norm(gradient, head_.unit_embedding(row), example.inverse_norm, out);
     }
   }
@@ -107,7 +128,8 @@ class EmbeddingGradient {
   const Head& head_;
   const HeadArgs& args_;
   const int64_t panel_, chunks_, parts_;
-  std::vector<float> max_, sum_;  // [parts, padded_batch]
+  std::vector<float> max_, sum_;           // [parts, padded_batch]
+  std::vector<Share<float>> own_, whole_;  // [batch]; one rank leaves the second empty
   Scratch totals_;
 };
 
@@ -143,7 +165,7 @@ void margin_head(const Call& call, const Context& context) {
     return;
   }
   const Head head(args, context);
-  EmbeddingGradient(head).run(context);
+  EmbeddingGradient(head).run(call, context);
   if (args.squared_norm.present()) *args.squared_norm.as<float>() = squared_norm(head, context);
 }
 

@@ -18,7 +18,8 @@ int64_t padded_width(int64_t width, const MatrixKernels& kernels) {
 }  // namespace
 
 void check_indices(const Call& call, const HeadArgs& args) {
-  expect_in_range(call, args.label_input, args.classes, &args.ignore_index);
+  const bool sharded = args.shard.active();  // then the exchange checks the labels
+  if (!sharded) expect_in_range(call, args.label_input, args.classes, &args.ignore_index);
   if (!args.rows.present()) return;
   constexpr int64_t kEmpty = -1;
   expect_in_range(call, args.rows_input, args.centres.shape[0], &kEmpty);
@@ -31,7 +32,7 @@ void check_indices(const Call& call, const HeadArgs& args) {
     }
     named[rows[i]] = true;
   }
-  for (int64_t i = 0; i < args.batch; ++i) {
+  for (int64_t i = 0; !sharded && i < args.batch; ++i) {
     if (labels[i] == args.ignore_index || rows[labels[i]] != kEmpty) continue;
     fail(call.op->name, ": Label[", i,
          "] is out of range: expected a slot of Rows that is not empty, got ", labels[i]);
@@ -63,12 +64,15 @@ void Head::prepare_example(int64_t row) {
     std::fill_n(unit, stride, 0.f);
   } else {
     Example& example = examples[row];
-    example.label = args.label.indices()[row];
+    const int64_t slot = args.shard.place_of(args.label.indices()[row], args.classes);
+    example.label = slot >= 0 && row_of(slot) >= 0 ? slot : Example::kElsewhere;
     example.inverse_norm = normalise(args.embeddings.as<float>() + row * args.width, unit);
-    const float* own = centre(example.label);
-    example.centre_inverse_norm = inverse_norm(own);
-    example.target =
-        args.margin.target(kernels.dot(unit, own, args.width) * example.centre_inverse_norm);
+    if (example.has_centre()) {
+      const float* own = centre(example.label);
+      example.centre_inverse_norm = inverse_norm(own);
+      example.target =
+          args.margin.target(kernels.dot(unit, own, args.width) * example.centre_inverse_norm);
+    }
   }
   float* column = panels_ + (row - row % panel) * args.width + row % panel;
   const float scale = args.margin.scale;

@@ -25,10 +25,15 @@ struct Block {
 };
 
 // A row of the batch. One that is ignored has label -1 and a unit embedding of zeros.
+// One whose target another rank holds has a label past the classes.
 struct Example {
+  static constexpr int64_t kElsewhere = INT64_MAX;
+
+  bool has_centre() const { return label >= 0 && label != kElsewhere; }
+
   int64_t label = -1;
   float inverse_norm = 0, centre_inverse_norm = 0;
-  Target<float> target{};
+  Target<float> target{-INFINITY, 0};
 };
 
 class Head {

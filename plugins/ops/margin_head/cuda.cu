@@ -1,6 +1,7 @@
 // The head's work on each sample, before and after the sweeps over the classes.
 #include <algorithm>
 
+#include "core/checks.h"
 #include "ops/margin_head/cuda_head.cuh"
 
 namespace arctune::cuda {
@@ -16,6 +17,7 @@ struct Batch {
   int64_t ignore_index;
   RangeCheck label_range;
   Margin<float> margin;
+  Shard shard;
 };
 
 // A sample and its own centre, in float32 whatever the products are. Each warp finds it alone.
@@ -23,9 +25,10 @@ struct Pair {
   __device__ Pair(const Head& head, const Batch& batch, int64_t sample) {
     const RowAccess& access = head.access;
     label = sample < head.batch ? batch.labels[sample] : batch.ignore_index;
-    if (label == batch.ignore_index || !batch.label_range.holds(label)) return;
-    centre = head.centres.at(head.centres.offset(label, access.width));
-    if (!centre) return;
+    if (label == batch.ignore_index) return;
+    slot = batch.shard.place_of(label, head.centres.classes);
+    if (slot >= 0) centre = head.centres.at(head.centres.offset(slot, access.width));
+    if (!centre && !batch.shard.active()) return;
     embedding = batch.embeddings + sample * access.width;
     float embedding_squares = 0, centre_squares = 0, product = 0;
 #pragma unroll 4
@@ -37,13 +40,15 @@ struct Pair {
     }
     embedding_inverse = inverse_norm(embedding_squares);
     centre_inverse = inverse_norm(centre_squares);
-    target = batch.margin.target(lane_sum(product) * embedding_inverse * centre_inverse);
+    const float cosine = lane_sum(product) * embedding_inverse * centre_inverse;
+    if (centre) target = batch.margin.target(cosine);
   }
 
-  int64_t label;
-  const float *embedding = nullptr, *centre = nullptr;  // null if the sample does not count
+  int64_t label, slot = -1;
+  const float* embedding = nullptr;  // null if the sample does not count
+  const float* centre = nullptr;     // null also if another rank holds it
   float embedding_inverse = 0, centre_inverse = 0;
-  Target<float> target{};
+  Target<float> target{-INFINITY, 0};
 };
 
 // One warp for each sample. Without `log_sum` it knows only the target.
@@ -55,9 +60,10 @@ __global__ void __launch_bounds__(kBlock)
     head.embeddings.store(index, at, head.access.load(pair.embedding, at) * pair.embedding_inverse);
   }
   if (threadIdx.x % kWarp != 0) return;
-  if (!pair.centre && pair.label != batch.ignore_index) batch.label_range.report(index, pair.label);
-  Sample sample{0, 0, 0, pair.centre ? static_cast<int>(pair.label) : -1};
-  if (pair.centre && log_sum) {
+  if (!pair.embedding && pair.label != batch.ignore_index)
+    batch.label_range.report(index, pair.label);
+  Sample sample{0, 0, 0, pair.centre ? static_cast<int>(pair.slot) : -1};
+  if (pair.embedding && log_sum) {
     const RowSoftmax<float> softmax = join_target(pair.target.logit, log_sum[index], 1.f);
     sample.offset = log_sum[index] == -INFINITY ? 0 : log_sum[index] * float(kLog2E);
     sample.weight = batch.d_loss[index] * batch.margin.scale * softmax.others_probability;
@@ -103,28 +109,55 @@ struct Outputs {
   float *loss, *d_embeddings, *log_sum;
 };
 
-// One block for each sample: merges the parts, and brings in the target.
-__global__ void __launch_bounds__(kBlock)
-    finish_samples_kernel(Head head, Batch batch, Attention attention, Outputs outputs) {
-  const int64_t index = blockIdx.x, width = head.access.width;
-  float* d_embedding = outputs.d_embeddings + index * width;
-  const Pair pair(head, batch, index);
-  if (!pair.centre) {
-    for (int64_t at = threadIdx.x; at < width; at += kBlock) d_embedding[at] = 0;
-    if (threadIdx.x != 0) return;
-    outputs.loss[index] = pair.label == batch.ignore_index ? 0 : NAN;
-    outputs.log_sum[index] = 0;
-    return;
-  }
-  const auto slot = [&](int part) { return part * head.padded_batch + index; };
+// A warp merges the parts of one sample.
+__device__ MaxAndSum<float> merge_parts(const Head& head, const Attention& attention,
+                                        int64_t sample) {
   auto others = MaxAndSum<float>{kNoMaximum, 0};
   for (int part = threadIdx.x % kWarp; part < attention.parts; part += kWarp) {
-    const Progress progress = attention.progress[slot(part)];
+    const Progress progress = attention.progress[part * head.padded_batch + sample];
     others.merge({progress.max, progress.sums[0] + progress.sums[1]}, 1.f);
   }
   others.merge_lanes(kWarp, 1.f);
-  const float others_max = (others.max - kHeadroomBits) * kLn2;
-  const RowSoftmax<float> softmax = join_target(pair.target.logit, others_max, others.sum);
+  return others;
+}
+
+__device__ Share<float> share_of(const Pair& pair, MaxAndSum<float> others) {
+  return {(others.max - kHeadroomBits) * kLn2, others.sum, pair.target.logit,
+          pair.centre ? 1.f : 0.f};
+}
+
+// One warp for each sample.
+__global__ void __launch_bounds__(kBlock)
+    share_samples_kernel(Head head, Batch batch, Attention attention, Share<float>* shares) {
+  const int64_t index = thread_index() / kWarp;
+  if (index >= head.batch) return;
+  const Share<float> own = share_of(Pair(head, batch, index), merge_parts(head, attention, index));
+  if (threadIdx.x % kWarp == 0) shares[index] = own;
+}
+
+// One block for each sample: merges the parts and any ranks' `shares`, and brings in the target.
+__global__ void __launch_bounds__(kBlock)
+    finish_samples_kernel(Head head, Batch batch, Attention attention, const Share<float>* shares,
+                          Outputs outputs) {
+  const int64_t index = blockIdx.x, width = head.access.width;
+  float* d_embedding = outputs.d_embeddings + index * width;
+  const Pair pair(head, batch, index);
+  const MaxAndSum<float> others = merge_parts(head, attention, index);
+  const Share<float> own =
+      shares ? shares[batch.shard.rank * head.batch + index] : share_of(pair, others);
+  const Share<float> whole =
+      shares ? join_shares(shares, batch.shard.ranks, head.batch, index) : own;
+  if (!pair.embedding || whole.owners != 1) {
+    for (int64_t at = threadIdx.x; at < width; at += kBlock) d_embedding[at] = 0;
+    if (threadIdx.x != 0) return;
+    outputs.loss[index] = pair.label == batch.ignore_index ? 0 : NAN;
+    // Only here do the ranks learn of a bad label, and NaN keeps the update from using its row.
+    outputs.log_sum[index] = pair.embedding ? NAN : 0;
+    if (pair.embedding) batch.label_range.report(index, pair.label);
+    return;
+  }
+  const auto slot = [&](int part) { return part * head.padded_batch + index; };
+  const RowSoftmax<float> softmax = shared_softmax(own, whole);
   const float d_logit = batch.d_loss[index] * batch.margin.scale;
   const float target_weight = -softmax.others_probability * pair.target.slope * pair.centre_inverse;
 
@@ -136,8 +169,8 @@ __global__ void __launch_bounds__(kBlock)
       mixture += attention.mixtures[slot(part) * head.embeddings.width + at] *
                  fast_exp2(attention.progress[slot(part)].max - others.max);
     }
-    const float d_unit =
-        d_logit * (mixture * softmax.others_weight + target_weight * pair.centre[at]);
+    const float at_target = pair.centre ? target_weight * pair.centre[at] : 0;
+    const float d_unit = d_logit * (mixture * softmax.others_weight + at_target);
     d_embedding[at] = d_unit;
     along.sum += d_unit * pair.embedding[at];
   }
@@ -146,7 +179,7 @@ __global__ void __launch_bounds__(kBlock)
   if (threadIdx.x == 0) {
     radial = along.sum * pair.embedding_inverse * pair.embedding_inverse;
     outputs.loss[index] = softmax.loss;
-    outputs.log_sum[index] = others_max + logf(others.sum);
+    outputs.log_sum[index] = shared_log_sum(own, whole);
   }
   __syncthreads();
   for (int64_t at = threadIdx.x; at < width; at += kBlock) {
@@ -174,8 +207,10 @@ struct Step {
               args.d_loss.as<float>(),
               args.label.indices(),
               args.ignore_index,
-              context.range_check(args.label_input, args.classes),
-              args.margin} {
+              context.range_check(args.label_input,
+                                  args.shard.active() ? kHeldByOneRank : args.classes),
+              args.margin,
+              args.shard} {
     if (args.classes > INT32_MAX - kTile)
       fail(context.op.name, ": expected fewer than 2^31 classes, got ", args.classes);
     head.access = {args.width,
@@ -195,6 +230,20 @@ struct Step {
 
   void begin(const float* log_sum, float* peak, Context& context) const {
     context.launch(begin_samples_kernel, {head.padded_batch / kWarps}, head, batch, log_sum, peak);
+  }
+
+  // The one collective. Returns all ranks' shares, or null with one rank.
+  const Share<float>* exchange(const Call& call, const Attention& attention,
+                               Context& context) const {
+    const Shard& shard = batch.shard;
+    if (!shard.active()) return nullptr;
+    const Peers peers = shard.peers(call, Peers::kDevice, context.stream);
+    Share<float>* all = context.take<Share<float>>(shard.ranks * head.batch);
+    Share<float>* own = all + shard.rank * head.batch;
+    context.launch(share_samples_kernel, {ceil_div(head.batch, kWarps)}, head, batch, attention,
+                   own);
+    peers.gather(own, all, head.batch * sizeof(Share<float>));
+    return all;
   }
 
   // Takes the context by value, so that the sweep's workspace can serve again.
@@ -218,6 +267,7 @@ size_t workspace(const HeadArgs& args) {
   HeadArgs narrow = args;  // keeps the size from falling where the width outgrows the warpgroups
   narrow.width = std::min<int64_t>(args.width, 512);
   return room_for<float>(batch * padded(args.width, 128)) + room_for<Sample>(batch) +
+         room_for<Share<float>>(args.shard.active() ? args.shard.ranks * batch : 0) +
          room_for<float>(1) + room_for<float>(norm_groups(args)) +
          std::max(blas_sweeps().workspace(args), warpgroup_sweeps().workspace(narrow));
 }
@@ -237,9 +287,10 @@ void margin_head(const Call& call, Context& context) {
   if (args.batch > 0) {
     Context scratch = context;
     step.begin(nullptr, nullptr, scratch);
+    const head::Attention attention = step.sweeps.attend(step.head, scratch);
     context.launch(
-        head::finish_samples_kernel, {args.batch}, step.head, step.batch,
-        step.sweeps.attend(step.head, scratch),
+        head::finish_samples_kernel, {args.batch}, step.head, step.batch, attention,
+        step.exchange(call, attention, scratch),
         {args.loss.as<float>(), args.d_embeddings.as<float>(), args.log_sum.as<float>()});
   }
   if (!args.squared_norm.present()) return;

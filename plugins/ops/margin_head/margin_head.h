@@ -4,11 +4,12 @@
 //                      row's other classes, from which the second op rebuilds G
 //   MarginHeadAdagrad  Adagrad on Centres, from dw = G^T e
 // They are two ops so that the graph can clip, or skip the step, between them.
+// Over ranks, dEmbeddings and SquaredNorm are a rank's own terms of their sums. A target that
+// another rank holds counts among the other classes in LogSum, so the second op needs no exchange.
 // Through a unit row u = x / |x|: dx = (du - u (u . du)) / |x|.
 #pragma once
 
-#include "core/op.h"
-#include "ops/margin_cross_entropy/margin.h"
+#include "ops/margin_cross_entropy/shares.h"
 
 namespace arctune {
 
@@ -35,6 +36,7 @@ struct HeadArgs {
   Margin<float> margin;
   DType products;  // what a GPU rounds the matrix products' operands to
   float epsilon;
+  Shard shard;
 };
 
 Op margin_head_op();

@@ -7,10 +7,11 @@ namespace {
 // Where each op has the inputs that both take.
 struct Positions {
   int embeddings, centres, label, d_loss, rows;
+  int shard;  // the first of its attributes
 };
 
-constexpr Positions kHead{0, 1, 2, 3, 4};
-constexpr Positions kUpdate{2, 0, 3, 4, 8};
+constexpr Positions kHead{0, 1, 2, 3, 4, HeadArgs::kProducts + 1};
+constexpr Positions kUpdate{2, 0, 3, 4, 8, HeadArgs::kEpsilon + 1};
 enum { kMoment = 1, kLogSum = 5, kLearningRate, kGradScale };
 
 // In the order of HeadArgs' enumeration.
@@ -30,6 +31,12 @@ void check_products(const Call& call) {
     if (given == static_cast<int>(type)) return;
   }
   reject(call, "products", "1 (float32), 10 (float16) or 16 (bfloat16)", text(given));
+}
+
+template <const Positions& kAt>
+void check_values(const Call& call) {
+  check_products(call);
+  Shard::check(call, kAt.shard);
 }
 
 void expect_rank(const Call& call, int input, int rank) {
@@ -67,7 +74,8 @@ HeadArgs::HeadArgs(const Call& call, bool updates)
       margin(call.real(kMargin1), call.real(kMargin2), call.real(kMargin3), call.real(kScale),
              call.integer(kDetachMargin)),
       products(static_cast<DType>(call.integer(kProducts))),
-      epsilon(updates ? static_cast<float>(call.real(kEpsilon)) : 0) {
+      epsilon(updates ? static_cast<float>(call.real(kEpsilon)) : 0),
+      shard(call, (updates ? kUpdate : kHead).shard) {
   const Positions& at = updates ? kUpdate : kHead;
   embeddings = call.in[at.embeddings];
   centres = call.in[at.centres];
@@ -93,21 +101,23 @@ HeadArgs::HeadArgs(const Call& call, bool updates)
 }
 
 Op margin_head_op() {
-  return {"MarginHead",
-          {{"Embeddings", Accepts::kFloat32},
-           {"Centres", Accepts::kFloat32},
-           {"Label", Accepts::kIndex},
-           {"dLoss", Accepts::kFloat32},
-           {"Rows", Accepts::kIndex, kOptional}},
-          {{"Loss", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_LEADING, -1},
-           {"dEmbeddings", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, -1},
-           {"LogSum", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_LEADING, -1},
-           {"SquaredNorm", kOptional, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_ONE, -1}},
-          attributes(),
-          check_head,
-          cpu::margin_head,
-          ARCTUNE_CUDA_KERNEL(margin_head),
-          check_products};
+  Op op{"MarginHead",
+        {{"Embeddings", Accepts::kFloat32},
+         {"Centres", Accepts::kFloat32},
+         {"Label", Accepts::kIndex},
+         {"dLoss", Accepts::kFloat32},
+         {"Rows", Accepts::kIndex, kOptional}},
+        {{"Loss", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_LEADING, -1},
+         {"dEmbeddings", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, -1},
+         {"LogSum", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_LEADING, -1},
+         {"SquaredNorm", kOptional, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_ONE, -1}},
+        attributes(),
+        check_head,
+        cpu::margin_head,
+        ARCTUNE_CUDA_KERNEL(margin_head),
+        check_values<kHead>};
+  Shard::add_attributes(op.attributes);
+  return op;
 }
 
 Op margin_head_adagrad_op() {
@@ -127,8 +137,9 @@ Op margin_head_adagrad_op() {
         check_update,
         cpu::margin_head_adagrad,
         ARCTUNE_CUDA_KERNEL(margin_head_adagrad),
-        check_products};
+        check_values<kUpdate>};
   op.attributes.push_back(real_attribute("epsilon", 1e-6f, Range::kNonNegative));
+  Shard::add_attributes(op.attributes);
   op.updates_state = true;
   return op;
 }

@@ -28,6 +28,7 @@ _SHAPED_LIKE: dict[str, tuple[int | str, ...]] = {
     f"{DOMAIN}.SparseAdagrad": (0, 3, 6),
     f"{DOMAIN}.MarginHead": ("loss", 0, "loss", "one"),
     f"{DOMAIN}.MarginHeadAdagrad": (0, 1),
+    f"{DOMAIN}.AllReduce": (0,),
 }
 
 

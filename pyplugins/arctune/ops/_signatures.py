@@ -30,8 +30,9 @@ def _signature(tensors: str, **attributes: int | float) -> Signature:
 
 _LABELS = {"soft_label": 0, "ignore_index": -100}
 _MARGINS = {"margin1": 1.0, "margin2": 0.5, "margin3": 0.0, "scale": 64.0, "ignore_index": -100}
+_SHARD = {"rank": 0, "nranks": 1, "ring_id": 0, "class_offset": 0}
 _HEAD = _MARGINS | {"detach_margin": 0, "products": 10}
-_MARGINS |= {"rank": 0, "nranks": 1, "ring_id": 0, "class_offset": 0}
+_MARGINS |= _SHARD
 _UPDATE = "Grad Moment LearningRate GradScale? MasterParam? -> ParamOut MomentOut MasterParamOut?"
 
 SIGNATURES = {
@@ -48,14 +49,18 @@ SIGNATURES = {
     "Adagrad": _signature(f"Param {_UPDATE}", epsilon=1e-6),
     "SparseAdagrad": _signature(f"Param Rows {_UPDATE}", epsilon=1e-6),
     "MarginHead": _signature(
-        "Embeddings Centres Label dLoss Rows? -> Loss dEmbeddings LogSum SquaredNorm?", **_HEAD
+        "Embeddings Centres Label dLoss Rows? -> Loss dEmbeddings LogSum SquaredNorm?",
+        **_HEAD,
+        **_SHARD,
     ),
     "MarginHeadAdagrad": _signature(
         "Centres Moment Embeddings Label dLoss LogSum LearningRate GradScale? Rows? "
         "-> CentresOut MomentOut",
         **_HEAD,
         epsilon=1e-6,
+        **_SHARD,
     ),
+    "AllReduce": _signature("X -> Y", nranks=1, ring_id=0),
 }
 
 

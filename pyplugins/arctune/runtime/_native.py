@@ -49,6 +49,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "cuda_free": [c_int32, c_void_p],
     "cuda_copy": [c_int32, c_void_p, c_void_p, c_size_t],
     "cuda_device_of": [c_void_p, POINTER(c_int32)],
+    "set_group": [c_int64, c_void_p],
     "select_isa": [c_char_p],
     "set_threshold": [c_char_p, c_int64],
 }

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 _registered: weakref.WeakSet[SessionOptions] = weakref.WeakSet()
 
+# Set while the ranks of a sharded run share this machine's cores.
+usual_threads: int | None = None
+
 
 def register(options: SessionOptions) -> SessionOptions:
     """Adds the ops to `options`, for every provider that the install supports, and returns it."""
@@ -65,7 +68,7 @@ def create_session(
         raise SetupError(f"Cannot use device {device!r}: {obstacle}.")
 
     options = options or ort.SessionOptions()
-    if threads is not None:
+    if threads := threads or options.intra_op_num_threads or usual_threads:
         options.intra_op_num_threads = threads
     if profile is not None:
         options.enable_profiling = True

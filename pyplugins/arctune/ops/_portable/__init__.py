@@ -44,6 +44,7 @@ _BODIES: dict[str, Callable[..., list[Value]]] = {
     "SparseAdagrad": _adagrad.sparse_adagrad,
     "MarginHead": _head.margin_head,
     "MarginHeadAdagrad": _head.margin_head_adagrad,
+    "AllReduce": lambda _body, x: [x],  # over one rank
 }
 _NEED_ACCUMULATOR = {"Softmax", "SoftmaxGrad", "CrossEntropy", "MarginCrossEntropy"}
 _NEED_ROWS_TYPE = {"MarginHead", "MarginHeadAdagrad"}
