@@ -26,7 +26,8 @@ def embedded(args: argparse.Namespace, folder: Path) -> list[tuple[np.ndarray, n
             parts.append((data.inputs(slice(None)), names))
             continue
         if embedder is None:
-            path, some = folder / "embedder.onnx", data.subset([0, len(data) - 1])
+            path = folder / "embedder.onnx"
+            some = data.subset(np.unique(data.labels, return_index=True)[1][:2])
             arctune.finetune(some, path, backbone=args.backbone, tune="head", epochs=0)
             embedder = arctune.Classifier(path, progress=True)
         parts.append((np.stack([found.embedding for found in embedder.stream(data)]), names))
