@@ -5,8 +5,12 @@ import pytest
 
 from arctune import runtime
 from arctune.autodiff import Builder
+from arctune.convert.backbone import identity_model
+from arctune.convert.export import CENTRES
+from arctune.train import step
 from arctune.train.executor import NEXT, OrtExecutor
 from arctune.train.fused_head import sample_classes
+from arctune.train.head import Head
 
 
 def sampler(batch, classes, rate, device):
@@ -33,7 +37,7 @@ def test_rows_are_distinct_and_hold_the_batchs_classes(device, batch, classes, r
 @pytest.mark.parametrize("classes", [50, 1000])
 def test_consecutive_seeds_draw_every_other_class_equally_often(device, classes):
     draw, labels, rate, steps = sampler(4, classes, 0.2, device), np.array([7, 0, 7, 49]), 0.2, 400
-    rows = np.concatenate([draw(labels, 2**40 + step)[0] for step in range(steps)])
+    rows = np.concatenate([draw(labels, 2**40 + i)[0] for i in range(steps)])
     counts = np.bincount(rows[rows >= 0], minlength=classes)
     assert counts[labels].tolist() == [steps] * 4
     scores = (np.delete(counts, labels) - steps * rate) / np.sqrt(steps * rate * (1 - rate))
@@ -53,3 +57,23 @@ def test_a_captured_graph_draws_from_a_million_classes_as_the_cpu_does():
         executor.write("seed", np.array([seed]))
         executor.run()
         np.testing.assert_array_equal(executor.read("rows"), on_cpu(labels, seed)[0])
+
+
+def test_a_sampled_step_moves_only_the_drawn_centres(device):
+    """On a GPU the step is captured, and large enough that a node's host buffers would show."""
+    classes, random = 10**4 if device == "cpu" else 10**6, np.random.default_rng(0)
+    centres, x = (random.standard_normal((rows, 8), np.float32) for rows in (classes, 16))
+    labels, network = random.integers(classes, size=16), identity_model((8,))
+    options = step.StepOptions(16, device=device, sample_rate=0.1)
+    graph = step.build_step(network, Head(classes, 1.0), centres.copy(), {CENTRES: 1.0}, options)
+    runner, draw = step.StepRunner(graph, device), sampler(16, classes, 0.1, "cpu")
+    assert runner.executor.captured == (device == "cuda")
+    batch = {network.graph.input[0].name: x, step.LABELS: labels}
+    batch |= {step.ROW_WEIGHTS: np.ones(16, "f"), step.CONTROLS: np.ones(3, "f")}
+    for seed in (5, 6):
+        runner.load({step.SEED: np.array([[seed]])} | {k: v[None] for k, v in batch.items()})
+        runner.run()
+        before, centres = centres, runner.executor.read(CENTRES)
+        rows = draw(labels, seed)[0]
+        moved = np.flatnonzero((centres != before).any(1))
+        np.testing.assert_array_equal(moved, np.sort(rows[rows >= 0]))
