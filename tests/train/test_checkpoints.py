@@ -24,6 +24,7 @@ ROWS = np.arange(40)
 DATA = np.stack([ROWS % 3, ROWS % 5, ROWS % 7], axis=1).astype("f"), ROWS % 3
 SETTINGS = {"epochs": 4, "batch_size": 8, "width": 4, "validation": 0.25, "refit": True}
 SETTINGS |= {"learning_rate": 0.1, "projection_rate": 0.03, "scale": 16, "margin": 0.2}
+SETTINGS |= {"backbone_rate": 5e-4}
 
 
 @pytest.fixture

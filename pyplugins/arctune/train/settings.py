@@ -53,7 +53,7 @@ class Settings:
     accumulate: int = _setting(1, int, "batches per update", least=1)
     learning_rate: float | None = _setting(None, float, "of the class centres", least=0)
     projection_rate: float | None = _setting(None, float, "of the projection", least=0)
-    backbone_rate: float = _setting(5e-4, float, "of the backbone's weights", least=0)
+    backbone_rate: float = _setting(1.5e-3, float, "of the backbone's weights", least=0)
     warmup: float = _setting(0.05, float, "share of the steps that warm up", least=0, below=1)
     decay: str = _setting("cosine", str, "after warm-up", choices=("cosine", "linear", "none"))
     clip: float | None = _setting(None, float, "largest gradient norm; off", above=0)
