@@ -62,6 +62,9 @@ def bound_run(
     for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, tensor in tensors.items():
             bind(name, device, 0, ONNX_TYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr())
+    if capture:
+        # Runs that are waited for have freed their buffers, so the captured one allocates none.
+        session.run_with_iobinding(binding)
     run_options = onnxruntime.RunOptions()
     run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
     return lambda: session.run_with_iobinding(binding, run_options)
