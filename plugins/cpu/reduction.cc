@@ -83,11 +83,10 @@ void Reduction<A>::run_groups(const Context& context, const Tiling& tiling) cons
                         reduce(tiling.tile(group, block), partials.from_block(block), staged);
                       }
                       join(first, partials);
-                      // Backwards, as the last blocks are the likeliest to be in the cache.
-                      for (int64_t block = blocks - 1; block > 0; --block) {
+                      write(first, partials, staged);
+                      for (int64_t block = 1; block < blocks; ++block) {
                         write(tiling.tile(group, block), partials.from_block(block), staged);
                       }
-                      write(first, partials, staged);
                     }
                   });
 }

@@ -21,13 +21,20 @@ class SoftmaxReduction : public Reduction<A> {
   }
 
   void reduce(const Tile& tile, Partials<A> partials, A* staged) const override {
-    const bool written_soon = partials.blocks == 1 || kOutputHoldsPowers;
-    exponentiate(tile, written_soon ? out_ : nullptr, staged, partials.slot(kMax),
-                 partials.slot(kSum));
-    if (kOutputHoldsPowers && partials.blocks > 1 && out_) {
+    A* max = partials.slot(kMax);
+    A* sum = partials.slot(kSum);
+    if (partials.blocks == 1 || !out_) return exponentiate(tile, out_, staged, max, sum);
+    if constexpr (kOutputHoldsPowers) {
+      if (!tile.columns && tile.width == tile.staged_stride) {
+        // Needs no padding, so it is staged in the output, and prefetches the next tile's.
+        return exponentiate(tile, out_ + tile.width, out_ + tile.offset, max, sum);
+      }
+      exponentiate(tile, out_, staged, max, sum);
       A ones[kMaxTileLines];
       std::fill_n(ones, pad_to_vectors(tile.line_count), A(1));
       kernels_.scale_lines(tile, staged, tile.staged_stride, ones, out_);
+    } else {
+      exponentiate(tile, nullptr, staged, max, sum);
     }
   }
 
