@@ -10,6 +10,7 @@ from arctune.runtime import call, library_path, register
 if TYPE_CHECKING:
     from arctune.inference import Classifier
     from arctune.train.job import finetune
+    from arctune.train.sharding.mpi_team import sharded
 
 __all__ = [
     "ArctuneError",
@@ -21,6 +22,7 @@ __all__ = [
     "library_path",
     "make_portable",
     "register",
+    "sharded",
     "tensorrt",
 ]
 
@@ -31,6 +33,10 @@ def __getattr__(name: str) -> Any:
         from arctune.train.job import finetune
 
         return finetune
+    if name == "sharded":
+        from arctune.train.sharding.mpi_team import sharded
+
+        return sharded
     if name == "Classifier":
         from arctune.inference import Classifier
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,11 @@ from typing import Any
 from arctune.cli import data_flags
 from arctune.convert.files import replacing
 from arctune.data import open_dataset
+from arctune.errors import ArctuneError
 from arctune.train.job import check_destinations, finetune
 from arctune.train.settings import Settings
+from arctune.train.sharding.mpi_team import TIMEOUT, launched_ranks, sharded
+from arctune.train.sharding.team import ALONE, Team
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--checkpoint-seconds", type=float, default=60.0, metavar="S", help="between saves (60)")
     add("--resume", action="store_true", help="go on from the checkpoint, if there is one")
 
+    add = parser.add_argument_group("under mpiexec").add_argument
+    add(
+        "--rank-timeout",
+        type=float,
+        default=TIMEOUT,
+        metavar="S",
+        help=f"the longest wait for another rank ({TIMEOUT:g})",
+    )
+
     group = parser.add_argument_group("training")
     for setting in fields(Settings):
         group.add_argument(f"--{setting.name.replace('_', '-')}", **_flag(setting))
@@ -38,7 +51,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_flags.add_preprocess_flags(parser)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
+    team = ALONE
+    try:
+        with (
+            sharded(timeout=args.rank_timeout)
+            if launched_ranks() > 1
+            else nullcontext(ALONE) as team
+        ):
+            _run(args, team)
+    except (ArctuneError, OSError, KeyboardInterrupt) as error:
+        if team.rank == 0:
+            raise
+        return 130 if isinstance(error, KeyboardInterrupt) else 1  # rank 0 gives the reason
+    return 0
+
+
+def _run(args: argparse.Namespace, team: Team) -> None:
     others = [args.train, args.eval, args.backbone, args.out, args.embedding_out, args.checkpoint]
     check_destinations([args.report], others)
     read, held = data_flags.read_options(args), args.eval
@@ -56,9 +85,12 @@ def run(args: argparse.Namespace) -> None:
         resume=args.resume,
         progress=not args.quiet,
         read=read,
+        team=team,
         preprocess=data_flags.preprocess_options(args),
         **{setting.name: getattr(args, setting.name) for setting in fields(Settings)},
     )
+    if team.rank > 0:
+        return
     print(json.dumps(report.to_dict()) if args.json else report.to_text())
     if args.report:
         with replacing(args.report) as draft:

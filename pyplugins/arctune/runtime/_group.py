@@ -43,7 +43,7 @@ class ProcessGroup:
         if gpu is not None and (obstacle := _native.ask("check_cuda", gpu)):
             raise SetupError(f"Cannot use device {device!r}: {obstacle}")
         communicator = import_mpi().COMM_WORLD if communicator is None else communicator
-        self.ring_id = int(ring_id)
+        self.ring_id: int = int(ring_id)
         self.rank: int = communicator.rank
         self.size: int = communicator.size
         self._parts: list[MpiCollectives | NcclCollectives] = [MpiCollectives(communicator)]

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from arctune.autodiff import Builder
 from arctune.ops import DOMAIN
 from arctune.train.examples import Examples
 from arctune.train.settings import Settings
+from arctune.train.sharding.team import Shard
 from arctune.train.step import CONTROLS, LABELS, ROW_WEIGHTS, SEED
 
 _SORTED_BATCHES = 16  # texts of similar length share a batch, within this many batches
@@ -46,6 +47,7 @@ class Batches:
     rows: np.ndarray
     size: int
     settings: Settings
+    shard: Shard = field(default_factory=Shard)
 
     @property
     def per_epoch(self) -> int:
@@ -70,10 +72,12 @@ class Batches:
         assert data.labels is not None and settings.epochs is not None
         places = steps[:, None] * self.size + np.arange(self.size)
         rows = order[np.minimum(places, len(order) - 1).ravel()]
-        window = self.examples.feeds(rows)
+        own = rows.reshape(places.shape)[:, self.shard.batch_places(self.size)]
+        window = self.examples.feeds(own.ravel())
         window[LABELS] = data.soft_labels(rows) if data.has_soft_labels else data.labels[rows]
         window = {
-            name: value.reshape(*places.shape, *value.shape[1:]) for name, value in window.items()
+            name: value.reshape(len(steps), len(value) // len(steps), *value.shape[1:])
+            for name, value in window.items()
         }
 
         # A short last update weighs each row as any other does.

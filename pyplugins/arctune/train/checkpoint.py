@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from arctune.convert.files import replacing
 from arctune.errors import ArctuneError, InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds `parts`; a file without them is written as format 1
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,14 @@ class Checkpoint:
     identity: dict[str, Any]
     progress: dict[str, Any]
     tensors: dict[str, np.ndarray]
+    parts: dict[str, Any] | None = None  # names the files that hold several ranks' centres
 
     def save(self, path: Path) -> None:
         """Replaces `path` in one move, so that it always holds a whole checkpoint."""
-        record = json.dumps({"identity": self.identity, "progress": self.progress})
+        parts = {"parts": self.parts} if self.parts else {}
+        record = json.dumps({"identity": self.identity, "progress": self.progress, **parts})
         metadata = {
-            "arctune_checkpoint": str(FORMAT_VERSION),
+            "arctune_checkpoint": str(FORMAT_VERSION if parts else 1),
             "record": record,
             "crc32": str(checksum(self.tensors, record)),
         }

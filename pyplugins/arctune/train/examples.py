@@ -10,6 +10,7 @@ from arctune.errors import InputError
 from arctune.train.frozen import TOKENS, Cut
 from arctune.train.inputs import Inputs
 from arctune.train.progress import progress_bar
+from arctune.train.sharding.team import ALONE, Team
 
 _BLOCK = 2048  # rows that are embedded, by length, before they are stored
 
@@ -17,8 +18,10 @@ _BLOCK = 2048  # rows that are embedded, by length, before they are stored
 class Examples:
     """The inputs of a cut's live part. Creating it runs the frozen part over the data."""
 
-    def __init__(self, inputs: Inputs, cut: Cut, device: str, show_progress: bool) -> None:
-        self.inputs = inputs
+    def __init__(
+        self, inputs: Inputs, cut: Cut, device: str, show_progress: bool, team: Team = ALONE
+    ) -> None:
+        self.inputs, self._team = inputs, team
         self._stores: dict[str, DiskArray] = {}
         self._ragged: set[str] = set()
         self._sorted_rows = _BLOCK if cut.frozen is None else len(inputs.data)
@@ -61,8 +64,11 @@ class Examples:
         with progress_bar("Embedding", len(data), "rows", show_progress) as bar:
             for block in data.batches(_BLOCK):
                 values = np.empty((block.stop - block.start, *result.row_shape), np.float32)
-                for rows in self.inputs.batches(np.arange(block.start, block.stop)):
-                    values[rows - block.start] = run_rows(session, self.feeds(rows))[0]
+                batches = self.inputs.batches(np.arange(block.start, block.stop))
+                for rows, results in self._team.map(
+                    lambda rows: run_rows(session, self.feeds(rows)), batches
+                ):
+                    values[rows - block.start] = results[0]
                     bar.update(len(rows))
                 if not (finite := np.isfinite(values).all(1)).all():
                     place = data.place(block.start + int(finite.argmin()))
@@ -80,8 +86,9 @@ class Examples:
         self._places = np.empty(count, np.int64)
         done = 0
         with progress_bar("Frozen part", count, "rows", show_progress) as bar:
-            for rows in self.inputs.batches():
-                results = run_rows(session, self.inputs.feeds(rows))
+            for rows, results in self._team.map(
+                lambda rows: run_rows(session, self.inputs.feeds(rows)), self.inputs.batches()
+            ):
                 for value, result in zip(model.graph.output, results, strict=True):
                     if lengths is not None and value.name in self._ragged:
                         result = result[np.arange(result.shape[1]) < lengths[rows, None]]

@@ -16,6 +16,7 @@ from arctune.train.loop import Checkpoints, Loop, Progress
 from arctune.train.network import Network, projected
 from arctune.train.scoring import MOST_SCORES, Scorer
 from arctune.train.settings import Settings
+from arctune.train.sharding.team import Team
 from arctune.train.step import StepOptions, StepRunner, build_step
 
 _PARITY_ROWS = 32
@@ -30,6 +31,7 @@ class Fitting:
     device: str
     checkpoints: Checkpoints
     show_progress: bool
+    team: Team
 
     def fit(self, progress: Progress, saved: dict[str, np.ndarray]) -> Loop:
         """Goes on from `progress`, with the `saved` tensors of a checkpoint if there are any."""
@@ -46,8 +48,22 @@ class Fitting:
 
     def export(self, loop: Loop, out: Path, embedding_out: Path | None) -> float:
         """Writes the models, and returns the difference that the parity check found."""
+        executor, examples = loop.runner.executor, self.network.examples
+        count = len(examples.inputs.data)
+        centres = len(examples.inputs.data.classes) * self.settings.sub_centres
+        sample = max(1, min(_PARITY_ROWS, count, MOST_SCORES // centres))
+        rows = np.linspace(0, count - 1, sample).astype(np.int64)
+        if is_quantised(self.network.backbone.pooled):  # its ranges depend on the whole batch
+            rows = examples.first_batch[:sample]
+        expected = loop.scorer.score(executor, examples, rows)[1:]
+        weights = {name: executor.read(name) for name in loop.weights}
+        weights[CENTRES] = self.team.stack_on_first(weights[CENTRES])
+        threshold = loop.progress.threshold
         try:
-            return self._export(loop, out, embedding_out)
+            return self.team.on_first(
+                lambda: self._write(weights, threshold, rows, expected, out, embedding_out),
+                "for the export",
+            )
         except ArctuneError:
             with suppress(ArctuneError):
                 loop.save()  # so that --resume only has to export
@@ -63,9 +79,11 @@ class Fitting:
     ) -> Loop:
         network, settings, data = self.network, self.settings, self.network.examples.inputs.data
         assert data.labels is not None and settings.batch_size is not None
-        classes, rates = len(data.classes), network.rates(settings)
-        means = class_means(network.starting_embeddings(rows), data.labels[rows], classes)[:]
-        centres = starting_centres(means, settings.sub_centres, settings.seed)
+        shard, rates = self.team.shard(len(data.classes)), network.rates(settings)
+        first, classes = shard.classes.start, len(shard.classes)
+        own = rows[(data.labels[rows] >= first) & (data.labels[rows] < first + classes)]
+        means = class_means(network.starting_embeddings(own), data.labels[own] - first, classes)[:]
+        centres = starting_centres(means, settings.sub_centres, settings.seed + first)
         options = StepOptions(
             batch_size=settings.batch_size,
             accumulate=settings.accumulate > 1,
@@ -74,27 +92,30 @@ class Fitting:
             device=self.device,
             sample_rate=settings.sample_rate,
         )
-        head = Head.of(settings, classes, data.has_soft_labels)
-        runner = StepRunner(build_step(network.model, head, centres, rates, options), self.device)
-        scorer = Scorer(network.model, list(rates), centres.shape, classes, self.device)
-        del means, centres
-        batches = Batches(network.examples, rows, settings.batch_size, settings)
+        head = Head.of(settings, shard, data.has_soft_labels)
+        step = build_step(network.model, head, centres, rates, options)
+        runner = StepRunner(step, self.device, capture=shard.ranks == 1)
+        scorer = Scorer(network.model, list(rates), centres.shape, classes, self.device, self.team)
+        del means, centres, step
+        batches = Batches(network.examples, rows, settings.batch_size, settings, shard)
         loop = Loop(runner, scorer, batches, held_out, list(rates), progress, self.checkpoints)
         if saved:
             loop.restore(saved)
         loop.run(epochs, self.show_progress)
         return loop
 
-    def _export(self, loop: Loop, out: Path, embedding_out: Path | None) -> float:
-        network, executor = self.network, loop.runner.executor
-        inputs = network.examples.inputs
-        weights = {name: executor.read(name) for name in loop.weights}
-        centres = weights.pop(CENTRES)
-        count = max(1, min(_PARITY_ROWS, len(inputs.data), MOST_SCORES // len(centres)))
-        rows = np.linspace(0, len(inputs.data) - 1, count).astype(np.int64)
-        if is_quantised(network.backbone.pooled):  # its ranges depend on the whole batch
-            rows = network.examples.first_batch[:count]
-        _, best_scores, embeddings = loop.scorer.score(executor, network.examples, rows)
+    def _write(
+        self,
+        weights: dict[str, np.ndarray],
+        threshold: float | None,
+        rows: np.ndarray,
+        expected: list[np.ndarray],
+        out: Path,
+        embedding_out: Path | None,
+    ) -> float:
+        """`expected` holds the best scores and the embeddings of `rows`."""
+        network, inputs = self.network, self.network.examples.inputs
+        centres, (best_scores, embeddings) = weights.pop(CENTRES), expected
         tolerance = parity_tolerance(network.backbone.pooled, self.device)
 
         backbone, projection = network.trained(weights)
@@ -102,7 +123,6 @@ class Fitting:
         for key in ("classes", "threshold"):
             metadata.pop(key, None)
         metadata.update(inputs.preprocessor.metadata())
-        threshold = loop.progress.threshold
         feeds, differences = inputs.feeds(rows), []
         save_classifier(
             out,

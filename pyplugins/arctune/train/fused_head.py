@@ -53,6 +53,8 @@ class FusedHead:
             **head.attributes,
             "products": onnx.TensorProto.FLOAT16 if half else onnx.TensorProto.FLOAT,
         }
+        if rows and head.shard.ranks > 1:
+            self._attributes["class_offset"] = 0  # each rank has its own labels into its rows
         inputs = [embedding, CENTRES, labels, d_loss, rows]
         outputs = b.multi("MarginHead", inputs, 3 + with_norm, DOMAIN, **self._attributes)
         self.losses, d_embedding, self._log_sum, *self.squares = outputs

@@ -1,6 +1,6 @@
 """The cosine head and its losses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from arctune.convert.export import CENTRES, class_scores
 from arctune.convert.graphs import unit_rows
 from arctune.ops import DOMAIN
 from arctune.train.settings import MARGINS, Settings
+from arctune.train.sharding.team import Shard
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,20 @@ class Head:
     margin2: float = 0.0
     margin3: float = 0.0
     soft_labels: bool = False
+    shard: Shard = field(default_factory=Shard)  # `classes` counts only this rank's
 
     @classmethod
-    def of(cls, settings: Settings, classes: int, soft_labels: bool) -> "Head":
+    def of(cls, settings: Settings, shard: Shard, soft_labels: bool) -> "Head":
         assert settings.loss and settings.scale and settings.margin is not None
         margins = {MARGINS[settings.loss][0]: settings.margin}
-        return cls(classes, settings.scale, soft_labels=soft_labels, **margins)
+        return cls(
+            len(shard.classes), settings.scale, soft_labels=soft_labels, shard=shard, **margins
+        )
 
     @property
     def attributes(self) -> dict[str, float]:
-        return {name: getattr(self, name) for name in ("margin1", "margin2", "margin3", "scale")}
+        own = {name: getattr(self, name) for name in ("margin1", "margin2", "margin3", "scale")}
+        return own | self.shard.attributes
 
     def add_loss(
         self, b: Builder, embedding: str, labels: str, d_loss: str, dtype: type

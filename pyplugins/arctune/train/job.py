@@ -12,7 +12,14 @@ import numpy as np
 
 from arctune import data as reading
 from arctune import runtime
-from arctune.convert.backbone import Backbone, identity_model, open_backbone, probe, read_model
+from arctune.convert.backbone import (
+    LARGEST_BYTES,
+    Backbone,
+    identity_model,
+    open_backbone,
+    probe,
+    read_model,
+)
 from arctune.convert.files import check_writable, remove_drafts
 from arctune.data import Dataset, PreprocessOptions, ReadOptions
 from arctune.errors import InputError
@@ -27,6 +34,7 @@ from arctune.train.inputs import Inputs
 from arctune.train.loop import Checkpoints, Progress
 from arctune.train.network import Network, assemble
 from arctune.train.settings import Settings
+from arctune.train.sharding.team import ALONE, Team
 
 Location = str | PathLike[str]
 
@@ -45,6 +53,7 @@ def finetune(
     progress: bool = True,
     read: ReadOptions | None = None,
     preprocess: PreprocessOptions | None = None,
+    team: Team = ALONE,
     **settings: Any,
 ) -> Report:
     """Trains a model, writes it to `out` as standard ONNX, and reports how good it is.
@@ -61,6 +70,7 @@ def finetune(
         progress: Show progress bars on a terminal.
         read: How to read the files, where they do not make it plain.
         preprocess: The tokenizer and image settings, where the backbone's own will not do.
+        team: From `arctune.sharded`, to spread the classes over MPI ranks. All get the report.
         **settings: `epochs`, `tune`, `margin` and the other flags of `arctune finetune`.
     """
     started, asked = time.monotonic(), Settings(**settings)
@@ -69,6 +79,7 @@ def finetune(
     saved_path = Path(checkpoint or f"{out_path}.checkpoint").expanduser()
     file = None if backbone is None else reading.find_backbone(backbone)
     check_destinations([out_path, embedding_path, saved_path], sources=[train, eval, file])
+    device, progress = team.open_device(device), progress and team.rank == 0
     forward_device = session_device(device)
     runtime.create_session(identity_model((1,)), forward_device)  # refuses a missing device now
 
@@ -79,40 +90,59 @@ def finetune(
         options = read and replace(read, labels_file=None)  # that file labels the training data
         held = reading.open_dataset(eval, kind=data.kind, options=options).like(data)
     weights = choose_weights(opened.pooled, asked)
-    chosen, notes = _resolve(asked, data, opened)
+    chosen, notes = _resolve(asked, data, opened, team.size)
     notes = [*data.notes, *inputs.preprocessor.notes, *notes]
     if held is not None:
         notes += [*held.notes, *unseen_class_notes(held, data.classes)]
 
-    checkpoints = Checkpoints(saved_path, checkpoint_seconds, _identity(chosen, inputs, opened))
+    checkpoints = Checkpoints(
+        saved_path, checkpoint_seconds, _identity(chosen, inputs, opened), team
+    )
+    team.require_same(
+        {
+            **checkpoints.identity,
+            "the embedding's width": width,
+            "keeping the checkpoint": bool(checkpoint),
+            "finding a checkpoint to resume": resume and saved_path.exists(),
+        }
+    )
+    own, each = team.shard(len(data.classes)).classes, chosen.sub_centres
     state, saved = Progress(), dict[str, np.ndarray]()
-    if resume:
+    if resume and team.rank == 0:
         remove_drafts(saved_path)
     if resume and saved_path.exists():
-        state, saved = checkpoints.load()
+        state, saved = checkpoints.load(
+            range(own.start * each, own.stop * each) if team.size > 1 else None
+        )
     elif resume:
         notes.append(f"There was no checkpoint at {saved_path}, so the run started afresh.")
     elif saved_path.exists() and progress:
         print(f"Starting afresh. --resume would go on from {saved_path}.", file=sys.stderr)
 
     with explaining_exhaustion():
-        network = assemble(opened, weights, inputs, width, chosen, forward_device, progress)
-        fitting = Fitting(network, chosen, device, checkpoints, progress)
+        network = assemble(opened, weights, inputs, width, chosen, forward_device, progress, team)
+        fitting = Fitting(network, chosen, device, checkpoints, progress, team)
         loop = fitting.fit(state, saved)
     parity = fitting.export(loop, out_path, embedding_path)
     if checkpoint:
         loop.save()
-    elif checkpoints.written:
-        saved_path.unlink(missing_ok=True)
+    else:
+        checkpoints.remove()
     del loop
 
-    results = assess(out_path, network, held, state.threshold, forward_device, progress)
+    if team.size > 1 and len(data.classes) * each * network.width * 4 > LARGEST_BYTES:
+        forward_device = "cpu"  # all the centres may not fit on one GPU
+    results = team.on_first(
+        lambda: assess(out_path, network, held, state.threshold, forward_device, progress),
+        "for the evaluation",
+    )
     if state.refitting:
         notes.append(
             "The model was trained again with the held-out rows. Validation accuracy and the "
             "threshold are those of the first run."
         )
     facts = _facts(network, chosen, state, backbone, device)
+    facts.update({"ranks": team.size} if team.size > 1 else {})
     facts.update(parity=parity, seconds=round(time.monotonic() - started, 1))
     return Report(
         title=out_path.name,
@@ -162,13 +192,17 @@ def _open(
     return backbone, inputs, probe(backbone, sample).shape[1]
 
 
-def _resolve(asked: Settings, data: Dataset, backbone: Backbone) -> tuple[Settings, list[str]]:
+def _resolve(
+    asked: Settings, data: Dataset, backbone: Backbone, ranks: int
+) -> tuple[Settings, list[str]]:
     settings = asked.resolved(len(data), len(data.classes), data.has_soft_labels)
     assert settings.batch_size is not None
+    if data.has_soft_labels and ranks > 1:
+        raise InputError("Soft labels cannot be sharded. Train on one rank, or with hard labels.")
     notes = []
     if asked.validation is None and not settings.validation:
         notes.append("Too few rows to hold some out: there is no best epoch and no threshold.")
-    if (fixed := backbone.fixed_batch) and settings.trains_backbone:
+    if (fixed := (backbone.fixed_batch or 0) * ranks) and settings.trains_backbone:
         accumulate = max(1, settings.batch_size * settings.accumulate // fixed)
         settings = replace(settings, batch_size=fixed, accumulate=accumulate)
         notes.append(f"The batch size is fixed at {fixed}; {accumulate} batches make an update.")

@@ -22,6 +22,8 @@ from arctune.train.batches import Batches
 from arctune.train.checkpoint import Checkpoint
 from arctune.train.progress import progress_bar
 from arctune.train.scoring import Scorer
+from arctune.train.sharding import parts
+from arctune.train.sharding.team import ALONE, Team
 from arctune.train.step import ROW_WEIGHTS, StepRunner
 
 _BEST = "best/"
@@ -49,6 +51,7 @@ class Checkpoints:
     path: Path
     seconds: float
     identity: dict[str, Any]
+    team: Team = ALONE
     written: bool = False
     _last: float = field(default_factory=time.monotonic)
 
@@ -59,15 +62,24 @@ class Checkpoints:
     def save(self, progress: Progress, tensors: dict[str, np.ndarray]) -> None:
         record = dict(vars(progress))
         losses = np.array(record.pop("losses"), np.float32)
-        Checkpoint(self.identity, record, {**tensors, _LOSSES: losses}).save(self.path)
+        parts.save(
+            Checkpoint(self.identity, record, {**tensors, _LOSSES: losses}), self.path, self.team
+        )
         self.written, self._last = True, time.monotonic()
 
-    def load(self) -> tuple[Progress, dict[str, np.ndarray]]:
+    def load(self, centres: range | None = None) -> tuple[Progress, dict[str, np.ndarray]]:
+        """With only those rows of the centres, if they are given."""
         checkpoint = Checkpoint.load(self.path)
         checkpoint.require_run(self.identity, self.path)
         losses = array("f", checkpoint.tensors.pop(_LOSSES).tobytes())
         self.written = True
-        return Progress(**checkpoint.progress, losses=losses), checkpoint.tensors
+        tensors = parts.own_tensors(checkpoint, self.path, centres)
+        return Progress(**checkpoint.progress, losses=losses), tensors
+
+    def remove(self) -> None:
+        if self.written and self.team.rank == 0:
+            self.path.unlink(missing_ok=True)
+            parts.remove_parts(self.path)
 
 
 @dataclass
@@ -113,13 +125,14 @@ class Loop:
     ) -> None:
         progress, shares = self.progress, window[ROW_WEIGHTS].sum(1)
         self.runner.load(window)
-        recorded = 0
+        recorded, team = 0, self.checkpoints.team
         for done in range(1, len(shares) + 1):
-            self.runner.run()
+            with team.waiting(f"in step {progress.step + 1}"):
+                self.runner.run()
             progress.step += 1
             bar.update()
-            wanted = interrupted.is_set() or self.checkpoints.due
-            saving = wanted and self.batches.ends_update(progress.step - 1)
+            stopping, due = team.any_of(interrupted.is_set(), self.checkpoints.due)
+            saving = (stopping or due) and self.batches.ends_update(progress.step - 1)
             if not saving and done < len(shares):
                 continue
             self._record((self.runner.losses()[:done] / shares[:done])[recorded:])
@@ -128,7 +141,7 @@ class Loop:
                 bar.set_postfix_str(self._end_epoch(is_last=progress.step == steps))
             if saving:
                 self.save()
-                if interrupted.is_set():
+                if stopping:
                     raise KeyboardInterrupt(f"--resume goes on from {self.checkpoints.path}")
 
     def _record(self, losses: np.ndarray) -> None:

@@ -18,6 +18,7 @@ from arctune.train.frozen import cut_backbone
 from arctune.train.inputs import Inputs
 from arctune.train.precision import with_single_weights
 from arctune.train.settings import Settings
+from arctune.train.sharding.team import Team
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,11 @@ def assemble(
     settings: Settings,
     device: str,
     show_progress: bool,
+    team: Team,
 ) -> Network:
     """Runs the backbone once over the data, to fill the cache and to start the new layers."""
     cut = cut_backbone(backbone, weights, inputs, width)
-    examples = Examples(inputs, cut, device, show_progress)
+    examples = Examples(inputs, cut, device, show_progress, team)
     untrained = examples.embed(cut.live, device, show_progress)
     live, projection = with_single_weights(cut.live, weights), None
     if not weights:
@@ -100,6 +102,9 @@ def assemble(
         live = b.to_model([b.input(backbone.output, np.float32, ["batch", width])])
     if settings.tune != "head":
         size = settings.width or usual_width(width, backbone.has_weights)
-        projection = new_projection(untrained, settings.hidden, size, settings.seed)
+        projection = team.on_first(
+            lambda: new_projection(untrained, settings.hidden, size, settings.seed),
+            "for the projection",
+        )
     model, names = projected(live, projection)
     return Network(backbone, projection, model, examples, untrained, weights, names)

@@ -11,6 +11,7 @@ from arctune.convert.export import CENTRES, class_scores, row_norms
 from arctune.convert.graphs import unit_rows
 from arctune.train.examples import Examples
 from arctune.train.executor import Executor, OrtExecutor, session_device
+from arctune.train.sharding.team import ALONE, Team
 
 MOST_SCORES = 2**25  # in one forward pass
 _NORMS = "arctune.norms"
@@ -26,7 +27,9 @@ class Scorer:
         centres_shape: tuple[int, ...],
         classes: int,
         device: str,
+        team: Team = ALONE,
     ) -> None:
+        self._classes, self._team = classes, team
         b = Builder(network)
         for name in weights:
             if name != CENTRES:
@@ -57,4 +60,12 @@ class Scorer:
             pieces.append([result[: len(batch)] for result in self._executor.run()])
             seen.append(batch)
         places = np.argsort(np.concatenate(seen))[np.argsort(np.argsort(rows))]
-        return [np.concatenate(results)[places] for results in zip(*pieces, strict=True)]
+        best, scores, embeddings = (np.concatenate(x)[places] for x in zip(*pieces, strict=True))
+        return [*self._over_ranks(best, scores), embeddings]
+
+    def _over_ranks(self, best: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From each row's best among this rank's classes to its best among all."""
+        everyones = self._team.gather((self._classes, best, scores), "to score rows")
+        counts, best, scores = map(np.array, zip(*everyones, strict=True))
+        winners, rows = scores.argmax(0), np.arange(scores.shape[1])
+        return (np.cumsum(counts) - counts)[winners] + best[winners, rows], scores[winners, rows]

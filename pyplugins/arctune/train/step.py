@@ -17,10 +17,11 @@ from arctune.convert.export import CENTRES
 from arctune.errors import InputError
 from arctune.train import update
 from arctune.train.executor import open_executor
-from arctune.train.fused_head import FusedHead, sample_classes
+from arctune.train.fused_head import FusedHead
 from arctune.train.head import Head
 from arctune.train.ordering import unordered_readers
 from arctune.train.precision import with_half_products
+from arctune.train.sharding.exchange import Exchange, ShardedExchange
 
 LABELS = "arctune.labels"
 ROW_WEIGHTS = "arctune.row_weights"  # each row's share of the update
@@ -109,6 +110,11 @@ def _add_training(
     fuse = _fuses(head, state.values[CENTRES].shape, options)
     weights = [name for name in rates if name != CENTRES or not fuse]
 
+    exchange = Exchange(b, embedding)
+    if head.shard.ranks > 1:
+        exchange = ShardedExchange(b, embedding, head.shard, options.batch_size)
+    embedding = exchange.embeddings
+
     loss_scale, d_loss = None, ROW_WEIGHTS
     if options.half and weights:
         loss_scale = state.new(LOSS_SCALE, np.full(1, update.FIRST_LOSS_SCALE, np.float32))
@@ -117,7 +123,7 @@ def _add_training(
     if fuse:
         rows, labels = None, LABELS
         if options.sample_rate < 1:
-            rows, labels = sample_classes(b, LABELS, SEED, head.classes, options.sample_rate)
+            rows, labels = exchange.sample(LABELS, SEED, head.classes, options.sample_rate)
         batch = (embedding, labels, d_loss)
         fused = FusedHead(b, head, batch, rows, options.half, with_norm=bool(options.clip))
         losses, seeds, squares = fused.losses, fused.seeds, list(fused.squares)
@@ -126,13 +132,13 @@ def _add_training(
         losses, seeds = head.add_loss(b, embedding, LABELS, d_loss, dtype)
     loss = b.op("ReduceSum", b.op("Mul", losses, ROW_WEIGHTS))
     sparse = not options.accumulate
-    gradients = autodiff.gradients(b, seeds, weights, sparse=sparse, device=options.device)
+    gradients = exchange.gradients(seeds, weights, sparse, options.device)
 
     last = None
     if options.accumulate:
         gradients = update.accumulate(state, gradients, b.op("Greater", starts, 0.0))
         last = b.op("Greater", ends, 0.0)
-    squares += [update.squared_norm(b, gradient) for gradient in gradients.values()]
+    gradients, squares = exchange.total(gradients, squares)
     finite, scale = update.gradient_scale(b, squares, loss, loss_scale, options.clip)
     if last:
         scale = b.op("Where", last, scale, 0.0)
@@ -195,6 +201,8 @@ def _fuses(head: Head, centres_shape: tuple[int, ...], options: StepOptions) -> 
         return True
     # The fused ops compute the logits twice, which only tensor cores make cheap.
     on_tensor_cores = options.half and options.device != "cpu"
+    if head.shard.ranks > 1:
+        centres = head.shard.all_classes // head.shard.ranks  # so that all ranks choose alike
     large = centres * max(width, options.batch_size) >= _FUSED_ELEMENTS
     return applies and (on_tensor_cores or large if options.fuse is None else options.fuse)
 
@@ -204,9 +212,10 @@ def _batch_types(
 ) -> dict[str, tuple[type, list]]:
     """The type and shape of all that a step takes from its window."""
     rows, batch = options.batch_size, dict[str, tuple[type, list]]()
+    own_rows = len(head.shard.batch_places(rows))
     for value in network.graph.input:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-        batch[value.name] = (dtype.type, [rows, *(sizes_of(value.type) or [])[1:]])
+        batch[value.name] = (dtype.type, [own_rows, *(sizes_of(value.type) or [])[1:]])
     batch[LABELS] = (np.float32, [rows, head.classes]) if head.soft_labels else (np.int64, [rows])
     batch[ROW_WEIGHTS] = (np.float32, [rows])
     batch[CONTROLS] = (np.float32, [3])

@@ -1,0 +1,1 @@
+"""Training with the classes spread over the ranks of an MPI job."""

@@ -1,0 +1,49 @@
+"""`arctune ARGUMENTS`, with a fault on one rank: `faulty_rank.py FAULT RANK CALL ARGUMENTS`."""
+
+import itertools
+import os
+import signal
+import sys
+import time
+
+from mpi4py import MPI
+
+from arctune import InputError, cli
+from arctune.runtime._collectives import MpiCollectives
+from arctune.train.checkpoint import Checkpoint
+from arctune.train.examples import Examples
+from arctune.train.step import StepRunner
+
+
+def bad_row():
+    raise InputError("Row 7 cannot be read.")
+
+
+def sending(number):
+    return lambda: os.kill(os.getpid(), number)
+
+
+# Each strikes in a call of a method. The loss's gather lies in the middle of a step.
+FAULTS = {
+    "killed": (MpiCollectives, "_gather", sending(signal.SIGKILL)),
+    "killed_saving": (Checkpoint, "save", sending(signal.SIGKILL)),
+    "frozen": (MpiCollectives, "_gather", sending(signal.SIGSTOP)),
+    "stuck": (StepRunner, "load", lambda: time.sleep(100)),
+    "bad_data": (Examples, "feeds", bad_row),
+    "terminated": (StepRunner, "run", sending(signal.SIGTERM)),
+}
+
+fault, rank, call, *arguments = sys.argv[1:]
+owner, name, strike = FAULTS[fault]
+method, calls = getattr(owner, name), itertools.count(1)
+
+
+def faulty(*given):
+    if next(calls) == int(call):
+        strike()
+    return method(*given)
+
+
+if MPI.COMM_WORLD.rank == int(rank):
+    setattr(owner, name, faulty)
+sys.exit(cli.main(arguments))

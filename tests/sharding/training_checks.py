@@ -1,0 +1,91 @@
+"""Runs on each of three ranks: `training_checks.py DEVICE FOLDER`.
+
+Each variant trains sharded. One rank then trains it alone, and compares.
+"""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import arctune
+from arctune.train import step
+from support import training
+
+DEVICE, FOLDER = sys.argv[1], Path(sys.argv[2])
+RANK = MPI.COMM_WORLD.rank
+TOLERANCE = 1e-3 if DEVICE == "cpu" else 3e-2  # a GPU's products have 10 mantissa bits
+
+# 7 classes split as 2, 2 and 3. With nothing held out, the last batch has one row.
+BLOBS = training.blobs(65, classes=7)
+USUAL = {"epochs": 2, "batch_size": 16, "device": DEVICE, "progress": False}
+VARIANTS = {
+    "best_epoch": (BLOBS, {"validation": 0.25, "refit": True, "eval": BLOBS}),
+    "head_alone": (BLOBS, {"tune": "head", "clip": 0.5}),
+    "accumulated": (BLOBS, {"accumulate": 2, "clip": 0.5, "batch_size": 2, "epochs": 1}),
+    "fused": (BLOBS, {"clip": 0.5}),
+    "fused_alone": (BLOBS, {"tune": "head"}),
+    "nearly_all_sampled": (BLOBS, {"sample_rate": 0.999}),
+    "backbone": (
+        training.sentences(33),
+        {"backbone": FOLDER / "model.onnx", "tune": "last:1", "tune_weights": "table"},
+    ),
+}
+# Here the ranks draw other random numbers than one rank does, or round otherwise.
+DRAWN_APART = {"sampled": {"sample_rate": 0.3}, "sub_centres": {"sub_centres": 2}}
+if DEVICE != "cpu":
+    DRAWN_APART["half"] = {"precision": "float16"}
+
+
+def train(name, out, **more):
+    data, settings = VARIANTS[name]
+    with mock.patch.object(step, "_FUSED_ELEMENTS", 0) if "fused" in name else nullcontext():
+        return arctune.finetune(data, FOLDER / out, **USUAL | settings | more)
+
+
+def compare(name, report):
+    alone = train(name, f"{name}.alone.onnx")
+    np.testing.assert_allclose(report.losses, alone.losses, TOLERANCE, TOLERANCE, err_msg=name)
+    assert report.facts["ranks"] == 3 and report.facts["skipped_steps"] == 0, name
+    got, wanted = (training.weights(FOLDER / f"{name}{x}.onnx") for x in ("", ".alone"))
+    if DEVICE == "cpu":
+        assert report.best_epoch == alone.best_epoch, name
+        assert [e.validation_accuracy for e in report.history] == [
+            e.validation_accuracy for e in alone.history
+        ]
+        for key, value in wanted.items():
+            np.testing.assert_allclose(got[key], value, atol=5e-3, err_msg=f"{name}: {key}")
+
+
+def accuracy(name, out, **more):
+    data = training.blobs(200, classes=10, noise=0.3)
+    options = USUAL | {"epochs": 12, "eval": data} | DRAWN_APART[name] | more
+    return arctune.finetune(data, FOLDER / out, **options).to_dict()["accuracy"]
+
+
+def assert_refused(team, message, data=BLOBS, **settings):
+    with pytest.raises(arctune.InputError, match=message):
+        arctune.finetune(data, FOLDER / "refused.onnx", team=team, **USUAL | settings)
+
+
+with arctune.sharded(timeout=60) as team:
+    reports = {name: train(name, f"{name}.onnx", team=team) for name in VARIANTS}
+    accuracies = {name: accuracy(name, f"{name}.onnx", team=team) for name in DRAWN_APART}
+    if DEVICE == "cpu":
+        x, labels = BLOBS
+        assert_refused(team, "seed is 0 on rank 0 and 1 on rank 2", seed=RANK // 2)
+        assert_refused(team, "width is 12 on rank 0 and 11 on rank 1", (x[:, RANK:], labels))
+        assert_refused(team, "3 ranks, 2 classes", training.blobs(20, classes=2))
+        soft = np.eye(5, dtype=np.float32)[np.arange(len(x)) % 5] * 0.5 + 0.1
+        assert_refused(team, "Soft labels cannot be sharded", (x, soft))
+for name in list(VARIANTS)[RANK::3]:
+    compare(name, reports[name])
+for name in list(DRAWN_APART)[RANK::3]:
+    alone = accuracy(name, f"{name}.alone.onnx")
+    print(name, accuracies[name], "alone", alone)
+    assert accuracies[name] > alone - 0.05 > 0.5, name
+print("compared", flush=True)
