@@ -16,7 +16,12 @@ def _seedless(rng, shape, dtype):
     return Case("ShuffleBatch", [x], {"startup_seed": -(2**40) - 5})
 
 
+def _all_reduce(rng, shape, dtype):
+    return Case("AllReduce", [rng.standard_normal(shape, dtype)])
+
+
 MAKERS = cases.KERNELS | {
+    "all_reduce": _all_reduce,
     "softmax_first_axis": partial(cases.softmax, axis=0),
     "margin_grad_only": partial(cases.margin_grad, outputs=1, **cases.MARGINS["combined"]),
     "shuffle_seedless": _seedless,
@@ -26,6 +31,8 @@ MAKERS = cases.KERNELS | {
 
 
 def types_of(kind):
+    if kind == "all_reduce":
+        return FLOATS[:1]
     return FLOATS + INDICES if kind.startswith("shuffle") else FLOATS
 
 

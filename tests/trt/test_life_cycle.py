@@ -104,7 +104,7 @@ def test_fields_of_format_1_still_load(drive, pair):
         one_layer(kind, stored={k: np.array(v, dtype) for k, (dtype, *v) in fields.items()})
         for kind, fields in fixture.items()
     ]
-    assert len({layer.calls[0].op for layer in layers}) == 12
+    assert len({layer.calls[0].op for layer in layers}) == 13
     results = drive(pair, layers)
     assert_no_errors(results)
     for fields, result in zip(fixture.values(), results, strict=True):
