@@ -33,8 +33,9 @@ bool pack_aligned(Pointers... pointers) {
   return (reinterpret_cast<uintptr_t>(pointers) | ...) % kPackBytes == 0;
 }
 
+// By value: from a reference into memory, the copy would be made byte by byte.
 template <class To, class From>
-__device__ To bit_cast(const From& from) {
+__device__ To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(To));
