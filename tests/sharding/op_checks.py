@@ -81,6 +81,7 @@ def uneven_shards(group):
 
 def shards_of_one_class_or_none(group):
     compare_margin(group, [1] * group.size)
+    compare_margin(group, [1, 2, 1, 1][: group.size])
     compare_margin(group, [1, 40, 1, 7][: group.size])
     compare_margin(group, [0, 3, 0, 2][: group.size])
 

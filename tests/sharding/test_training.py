@@ -113,9 +113,11 @@ def test_a_signal_to_one_rank_saves_all(run):
     run.assert_resumes_alone(3)
 
 
-def test_two_ranks_resume_what_one_wrote(run):
+def test_two_ranks_resume_what_one_wrote_and_a_slow_export_is_no_hang(run):
     run.with_fault(1, "terminated", 0, 7)
-    assert run.on_ranks(2, "--resume").returncode == 0
+    fault = HERE / "faulty_rank.py", "slow_export", 0, 1
+    job = run_ranks(2, *fault, *run.arguments, "--resume", "--rank-timeout", 4)
+    assert (job.returncode, job.stderr, job.stdout.count("\n")) == (0, "", 1)
     run.assert_as_uninterrupted()
 
 

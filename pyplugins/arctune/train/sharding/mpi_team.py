@@ -171,6 +171,8 @@ class MpiTeam(Team):
             with self.waiting("to disconnect the ranks"):
                 self._group.close()
         self._watchdog.stop()
+        self._world.Free()
+        self._failures.Free()
 
 
 def _describe(error: BaseException) -> str:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+import numpy as np
+
 from arctune.report import printable
 
 _QUESTION, _ANSWER = 1, 2
@@ -26,7 +28,7 @@ def abort(communicator: Any, message: str, status: int = 1) -> NoReturn:
 
 class Watchdog:
     """Ranks count the waits that they enter. One that times out asks the others for their counts:
-    whoever has a lower one, or gives none, is the cause. A healthy run sends nothing here.
+    whoever has a lower one, or gives none, is the cause.
     """
 
     def __init__(self, communicator: Any, timeout: float) -> None:
@@ -34,6 +36,7 @@ class Watchdog:
         self._count = 0
         self._wait: tuple[int, float, str, bool] | None = None
         self._sent: list[Any] = []
+        self._unread = np.zeros(communicator.size, np.int64)  # summed over ranks, each one's mail
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -49,8 +52,14 @@ class Watchdog:
             self._wait = None
 
     def stop(self) -> None:
+        """All ranks call it. It takes the last messages, which MPI would complain of."""
         self._stopped.set()
         self._thread.join()
+        for _ in range(self._communicator.allreduce(self._unread)[self._communicator.rank]):
+            self._communicator.recv()
+        for request in self._sent:
+            request.Wait()
+        self._communicator.Free()
 
     def _watch(self) -> None:
         while not self._stopped.wait(_POLL_SECONDS):
@@ -68,24 +77,30 @@ class Watchdog:
         return (wait := self._wait) is not None and wait[0] == count
 
     def _answer(self) -> None:
-        while message := self._communicator.improbe(tag=_QUESTION):
-            self._sent.append(self._communicator.isend(self._report(), message.recv(), _ANSWER))
+        for asker in self._receive(_QUESTION):
+            self._send((self._communicator.rank, self._count), asker, _ANSWER)
         self._sent = [request for request in self._sent if not request.Test()]
 
-    def _report(self) -> tuple[int, int]:
-        return self._communicator.rank, self._count
+    def _send(self, value: object, rank: int, tag: int) -> None:
+        self._sent.append(self._communicator.isend(value, rank, tag))
+        self._unread[rank] += 1
+
+    def _receive(self, tag: int) -> Iterator[Any]:
+        while message := self._communicator.improbe(tag=tag):
+            self._unread[self._communicator.rank] -= 1
+            yield message.recv()
 
     def _ask(self, ranks: set[int], seconds: float) -> dict[int, int]:
         """The counts of those that answer in time."""
         own, deadline = self._communicator.rank, time.monotonic() + seconds
         counts: dict[int, int] = {}
-        self._sent += [self._communicator.isend(own, rank, _QUESTION) for rank in ranks]
+        for rank in ranks:
+            self._send(own, rank, _QUESTION)
         while len(counts) < len(ranks) and time.monotonic() < deadline:
             if self._stopped.wait(_POLL_SECONDS):
                 break
             self._answer()
-            while message := self._communicator.improbe(tag=_ANSWER):
-                rank, counts[rank] = message.recv()
+            counts.update(self._receive(_ANSWER))
         return counts
 
     def _probe_first(self, count: int, where: str) -> None:
