@@ -154,6 +154,7 @@ def indexing():
     yield case("GatherND", (2, 4, 2), np.array([[1], [3]]), batch_dims=1)
     yield case("ScatterND", (4, 3), np.array([[2], [0]]), (2, 3))
     yield case("ScatterND", (4, 3), np.array([[2], [0]]), (2, 3), reduction="add")
+    yield case("ScatterND", (3, 4, 2), np.array([[[2, -1], [-3, 1]]]), (1, 2, 2))
     yield case("Pad", (3, 4), ints(1, 0, 2, 1))
     yield case("Pad", (3, 4), ints(-1, 2), np.array(1.5), ints(1))
     for mode in ("reflect", "edge"):

@@ -10,9 +10,13 @@ from arctune.autodiff.registry import Call, NoRuleError, register_rule
 from arctune.autodiff.rules.common import (
     constant,
     expanded,
+    masked,
+    non_negative,
     scatter_add,
     size_product,
+    static,
     transposed,
+    zeros,
 )
 from arctune.autodiff.symbolic import Shape
 
@@ -95,10 +99,20 @@ def scatter_nd(b: Builder, call: Call) -> list[str | None]:
     reduction, indices = call.attr("reduction", "none"), call.inputs[1]
     if reduction not in ("none", "add"):
         raise NoRuleError(f"with reduction {reduction}")
-    written = b.op("GatherND", call.dy, indices)
+    # GatherND would do, but its CUDA kernel may read freed host memory when a graph replays it.
+    shape, (depth,) = b.shape(call.x), static(b.shape(indices)[-1:], "indices")
+    rows = b.const(0, np.int64)
+    for axis, size in enumerate(shape[:depth]):
+        index = non_negative(b, b.op("Gather", indices, np.array(axis), axis=-1), size)
+        rows = b.op("Add", b.op("Mul", rows, b.sizes([size])), index)
+    rows, count = b.reshape(rows, [-1]), size_product(shape[:depth])
+    table = b.reshape(call.dy, [count, size_product(shape[depth:])])
+    written = b.reshape(b.op("Gather", table, rows), b.shape(call.inputs[2]))
     if reduction == "add":
         return [call.dy, None, written]
-    return [b.op("ScatterND", call.dy, indices, b.op("Sub", written, written)), None, written]
+    none, marks = zeros(b, [count], np.float32), b.op("Add", zeros(b, b.shape(rows), np.float32), 1)
+    kept = b.op("Equal", b.op("ScatterElements", none, rows, marks), 0)
+    return [b.reshape(masked(b, table, b.reshape(kept, [count, 1])), shape), None, written]
 
 
 @register_rule("Pad", inputs=[0])
