@@ -94,7 +94,9 @@ class Fitting:
         )
         head = Head.of(settings, shard, data.has_soft_labels)
         step = build_step(network.model, head, centres, rates, options)
-        runner = StepRunner(step, self.device, capture=shard.ranks == 1)
+        # A backbone may hold any op, and not all of ONNX Runtime's kernels survive a replay.
+        capture = shard.ranks == 1 and not network.backbone_weights
+        runner = StepRunner(step, self.device, capture)
         scorer = Scorer(network.model, list(rates), centres.shape, classes, self.device, self.team)
         del means, centres, step
         batches = Batches(network.examples, rows, settings.batch_size, settings, shard)
