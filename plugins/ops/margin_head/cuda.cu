@@ -252,7 +252,7 @@ struct Step {
     to.peak = peak;
     context.fill(peak, 0, sizeof(float));
     begin(log_sum, peak, context);
-    if (head.batch > 0) sweeps.gradient(head, to, context);
+    if (head.batch > 0 && head.centres.classes > 0) sweeps.gradient(head, to, context);
   }
 
   const Sweeps& sweeps;
@@ -287,7 +287,8 @@ void margin_head(const Call& call, Context& context) {
   if (args.batch > 0) {
     Context scratch = context;
     step.begin(nullptr, nullptr, scratch);
-    const head::Attention attention = step.sweeps.attend(step.head, scratch);
+    const head::Attention attention =
+        args.classes > 0 ? step.sweeps.attend(step.head, scratch) : head::Attention{};
     context.launch(
         head::finish_samples_kernel, {args.batch}, step.head, step.batch, attention,
         step.exchange(call, attention, scratch),

@@ -73,6 +73,7 @@ class MpiTeam(Team):
         self._world, self._failures = communicator.Dup(), communicator.Dup()
         self._watchdog = Watchdog(communicator, timeout)
         self._group: ProcessGroup | None = None
+        self._device = ""
 
         host, cores = mpi.Get_processor_name(), os.sched_getaffinity(0)
         places = self.gather((host, cores), "at the start")
@@ -90,10 +91,11 @@ class MpiTeam(Team):
             device = f"cuda:{gpu}"
         if gpu is not None and (obstacle := _devices.cuda_obstacle(gpu)):
             raise SetupError(f"Cannot use device {device!r}: {obstacle}.")
-        with self.waiting("to connect the ranks"):
-            if self._group:
-                self._group.close()
-            self._group = ProcessGroup(RING_ID, device, self._world)
+        if any(self.gather(device != self._device, "at the start")):
+            with self.waiting("to connect the ranks"):
+                if self._group:
+                    self._group.close()
+                self._group, self._device = ProcessGroup(RING_ID, device, self._world), device
         return device
 
     def waiting(self, where: str) -> AbstractContextManager[None]:
