@@ -104,7 +104,8 @@ def our_runner(
     options = steps.StepOptions(len(labels), half=half, device=device)
     rates = dict.fromkeys([*work.weights, CENTRES], RATE)
     head = Head(CLASSES, SCALE, margin2=MARGIN)
-    runner = steps.StepRunner(steps.build_step(work.model, head, centres, rates, options), device)
+    step = steps.build_step(work.model, head, centres, rates, options)
+    runner = steps.StepRunner(step, device, capture=False)  # as when finetune trains a backbone
     batch = work.inputs | {
         steps.LABELS: labels,
         steps.ROW_WEIGHTS: np.full(len(labels), 1 / len(labels), np.float32),
