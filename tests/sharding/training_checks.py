@@ -62,6 +62,7 @@ def compare(name, report):
 
 
 def accuracy(name, out, **more):
+    print("training", out, flush=True)
     data = training.blobs(200, classes=10, noise=0.3)
     options = USUAL | {"epochs": 10, "batch_size": 40, "eval": data} | DRAWN_APART[name] | more
     return arctune.finetune(data, FOLDER / out, **options).to_dict()["accuracy"]
