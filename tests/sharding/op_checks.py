@@ -1,6 +1,6 @@
 """Runs on each of four ranks, which form groups of 2, 3 and 4: `op_checks.py DEVICE GOLDEN`.
 
-Rank 0 prints each check that has passed. One that fails ends the job.
+Rank 0 prints each check that has run. Any wrong value makes the job fail at its end.
 """
 
 import json
@@ -22,6 +22,7 @@ from arctune.ops._signatures import SIGNATURES
 
 DEVICE, GOLDEN = sys.argv[1], Path(sys.argv[2])
 TOLERANCES = {np.float32: 1e-4, np.float64: 1e-10, np.float16: 2e-3, bfloat16: 1.6e-2}
+wrong = []
 
 
 def run(op, *inputs, **attributes):
@@ -38,7 +39,12 @@ def on_gpu(x):
 
 
 def close(actual, expected, tolerance, floor=1e-30):
-    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=tolerance, atol=floor)
+    """Notes a wrong value and goes on, which keeps the ranks in step."""
+    try:
+        np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=tolerance, atol=floor)
+    except AssertionError as error:
+        calls = " > ".join(frame.line for frame in traceback.extract_stack(limit=3)[:2])
+        wrong.append(f"{calls}: {' '.join(str(error).split())[:300]}")
 
 
 def split(group, widths):
@@ -147,6 +153,7 @@ def compare_head(group, widths, width, products, sampled=False):
     loss, d_x, log_sum, squares = run("MarginHead", *inputs, **options, **place)
     inputs = centres[own], moment[own], x, labels, d_loss, log_sum, rate, None, own_rows
     new_centres, new_moment = run("MarginHeadAdagrad", *inputs, **options, **place)
+    close(np.isfinite([log_sum.sum(), *squares]), [1, 1], 0)
     d_x, squares = (
         run("AllReduce", y, nranks=group.size, ring_id=group.ring_id)[0] for y in (d_x, squares)
     )
@@ -208,7 +215,10 @@ def main():
             group.communicator = communicator
             for check in CHECKS:
                 try:
+                    seen = len(wrong)
                     check(group)
+                    for failure in wrong[seen:]:
+                        print(f"rank {group.rank} of {size}: {failure}", flush=True)
                 except BaseException:
                     # The ranks may now be out of step, so nothing more can run.
                     print(f"{check.__name__}, rank {group.rank} of {size}", file=sys.stderr)
@@ -221,3 +231,5 @@ def main():
 
 
 main()
+if MPI.COMM_WORLD.allreduce(len(wrong)) and MPI.COMM_WORLD.rank == 0:
+    sys.exit(1)
