@@ -52,9 +52,8 @@ __device__ inline void send_to_block(uint32_t block, uint32_t* slot, uint32_t va
       : "memory");
 }
 
-// One thread calls this; `barrier` completes when the bytes are there.
+// One thread calls this, and the bytes are counted on `barrier` as they arrive.
 __device__ inline void bulk_load(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
-  barrier_expect(barrier, bytes);
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared_address(to)),

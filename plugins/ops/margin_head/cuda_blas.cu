@@ -134,13 +134,15 @@ __global__ void __launch_bounds__(kBlock)
     squares += dot(w, w);
     along += dot(w, d_unit(at));
   }
-  CentreUpdate update(access, to);
-  update.begin(offset, squares, along);
+  const CentreUpdate update(access, to);
+  const CentreUpdate::Row row = update.begin(offset, squares, along);
+  float moments = 0;
   for (int64_t at = start; at < access.width; at += kWarp * 4) {
-    update.apply(at, access.load(centre, at), d_unit(at), access.load(update.moments(offset), at));
+    moments += update.apply(row, at, access.load(centre, at), d_unit(at),
+                            access.load(update.moments(offset), at));
   }
   if (!to.squares) return;
-  const Sum<float> total = merge_block(Sum<float>{update.squares}, 0.f);
+  const Sum<float> total = merge_block(Sum<float>{centre ? moments : 0}, 0.f);
   if (threadIdx.x == 0) to.squares[first / kNormGroup + blockIdx.x] = total.sum;
 }
 

@@ -42,10 +42,19 @@ struct RowAccess {
     return {value(0), value(1), value(2), value(3)};
   }
 
-  __device__ void store(float* row, int64_t at, float4 values) const {
-    if (packed) return store_pack<true>(row + at, bit_cast<Pack>(values));
-    store_elements(row + at, bit_cast<Pack>(values), 0,
-                   static_cast<int>(min(width - at, int64_t{4})));
+  __device__ void store(float* row, int64_t at, float4 v) const {
+    if (!packed) {
+      if (row && at < width)
+        store_elements(row + at, bit_cast<Pack>(v), 0,
+                       static_cast<int>(min(width - at, int64_t{4})));
+      return;
+    }
+    asm volatile(
+        "{ .reg .pred p;"
+        "  setp.ne.u32 p, %5, 0;"
+        "  @p st.global.cs.v4.f32 [%4], {%0, %1, %2, %3}; }" ::"f"(v.x),
+        "f"(v.y), "f"(v.z), "f"(v.w), "l"(reinterpret_cast<uintptr_t>(row) + at * sizeof(float)),
+        "r"(int{row && at < width}));
   }
 };
 
@@ -86,7 +95,7 @@ struct Operand {
   int64_t width;  // padded
   bool tiled;
 
-  static __device__ int in_tile(int row, int column) {
+  static __device__ unsigned in_tile(unsigned row, unsigned column) {
     return column / 64 * (kTile * 64) + row * 64 + (column % 64 ^ row % 8 * 8);
   }
 
@@ -148,9 +157,16 @@ struct Destination {
   __device__ float gain() const { return ldexpf(1, kHeadroomBits - 1 - max(ilogbf(*peak), -100)); }
 };
 
-// From the gradient of a unit centre, times the gain, to what becomes of the centre.
+// From the gradient of a unit centre, times the gain, to what becomes of the centre. It has no
+// branches, so that the work on several centres can overlap.
 class CentreUpdate {
  public:
+  // dw = along_unit * du - along_centre * w
+  struct Row {
+    float along_unit, along_centre;
+    float *centre_out, *moment_out;
+  };
+
   __device__ CentreUpdate(const RowAccess& access, const Destination& to)
       : access_(access),
         to_(to),
@@ -158,48 +174,46 @@ class CentreUpdate {
         rate_(to.squares ? 0 : *to.learning_rate) {}
 
   // Takes each lane's share of w . w and of w . du.
-  __device__ void begin(int64_t offset, float squares, float along) {
+  __device__ Row begin(int64_t offset, float squares, float along) const {
     const float inverse = inverse_norm(squares);
-    offset_ = offset;
-    radial_ = lane_sum(along) * inverse * inverse;
-    factor_ = inverse * scale_;
+    const float factor = inverse * scale_;
+    return {factor, lane_sum(along) * inverse * inverse * factor, of(to_.centres_out, offset),
+            of(to_.moment_out, offset)};
   }
 
-  __device__ void apply(int64_t at, float4 centre, float4 d_unit, float4 moment) {
-    if (offset_ < 0 || at >= access_.width) return;
-    step(centre.x, d_unit.x, moment.x);
-    step(centre.y, d_unit.y, moment.y);
-    step(centre.z, d_unit.z, moment.z);
-    step(centre.w, d_unit.w, moment.w);
-    if (to_.squares) {
-      squares += moment.x + moment.y + moment.z + moment.w;
-    } else {
-      access_.store(to_.centres_out + offset_, at, centre);
-      access_.store(to_.moment_out + offset_, at, moment);
-    }
+  // Returns the sum of the new moments, which without old ones is that of the gradient's squares.
+  __device__ float apply(const Row& row, int64_t at, float4 centre, float4 d_unit,
+                         float4 moment) const {
+    step(row, centre.x, d_unit.x, moment.x);
+    step(row, centre.y, d_unit.y, moment.y);
+    step(row, centre.z, d_unit.z, moment.z);
+    step(row, centre.w, d_unit.w, moment.w);
+    access_.store(row.centre_out, at, centre);
+    access_.store(row.moment_out, at, moment);
+    return moment.x + moment.y + moment.z + moment.w;
   }
 
-  // Null, which reads as zeros, when only the norm is wanted.
-  __device__ const float* moments(int64_t offset) const {
-    return to_.squares || offset < 0 ? nullptr : to_.moment + offset;
-  }
-
-  float squares = 0;
+  __device__ const float* moments(int64_t offset) const { return of(to_.moment, offset); }
 
  private:
-  __device__ void step(float& centre, float d_unit, float& moment) const {
-    const float gradient = (d_unit - centre * radial_) * factor_;
+  // Null, which reads as zeros and takes no writes, where there is no centre or no update.
+  template <class Value>
+  __device__ Value* of(Value* rows, int64_t offset) const {
+    return to_.squares || offset < 0 ? nullptr : rows + offset;
+  }
+
+  __device__ void step(const Row& row, float& centre, float d_unit, float& moment) const {
+    const float gradient = d_unit * row.along_unit - centre * row.along_centre;
     moment += gradient * gradient;
-    float root;
-    asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(moment));
-    centre -= rate_ * __fdividef(gradient, root + to_.epsilon);
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(FastMath::sqrt(moment) + epsilon_));
+    centre -= rate_ * gradient * inverse;
   }
 
   const RowAccess& access_;
   const Destination& to_;
   float scale_, rate_;
-  int64_t offset_;
-  float radial_, factor_;
+  const float epsilon_ = fmaxf(to_.epsilon, 1.1e-19f);  // the root of a moment that is flushed to 0
 };
 
 // Writes the unit centres of classes [first, first + count), and which of them are absent.

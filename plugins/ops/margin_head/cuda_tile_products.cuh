@@ -2,7 +2,8 @@
 // and streams tiles Y past it:
 //   S = X Y^T,  P = f(S),  O += P Y
 // Two warpgroups each take half of the width, in both products. In between, each adds up and maps
-// half of S's columns, and they swap the results. X and O stay in registers throughout.
+// half of S's columns, and they swap the results. O stays in registers. X could too, but
+// ptxas 13.0 has overwritten register operands of wgmma that live across a loop.
 #pragma once
 
 #include "ops/margin_head/cuda_head.cuh"
@@ -27,12 +28,15 @@ struct Swap {
 template <int kPanels>
 struct TileMemory {
   static constexpr int kTileBytes = 2 * kPanels * kPanelBytes;
-  static constexpr size_t kBytes = 3 * kTileBytes + sizeof(Swap) + 1024;  // with room to align
 
   char y[2][kTileBytes];
-  char x[kTileBytes];
   Swap swap;
+  Sample notes[2][kTile];  // what comes with each tile Y, at most this large
+  char x[kTileBytes];
 };
+
+template <int kPanels>
+constexpr size_t kSharedBytes = sizeof(TileMemory<kPanels>) + 1024;  // with room to align
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
@@ -46,24 +50,34 @@ __device__ inline uint64_t descriptor(const char* matrix) {
 #define ARCTUNE_FOUR(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define ARCTUNE_SIXTEEN(d, i) \
   ARCTUNE_FOUR(d, i), ARCTUNE_FOUR(d, i + 4), ARCTUNE_FOUR(d, i + 8), ARCTUNE_FOUR(d, i + 12)
-#define ARCTUNE_MULTIPLY(type)                                                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                         \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"           \
-               " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}," \
-               " {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"                                         \
-               : ARCTUNE_SIXTEEN(d, 0), ARCTUNE_SIXTEEN(d, 16)                                     \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kDownRows}))
-
-// d [64, 64] += a [64, 16] times 16 rows of the panel `b`, or else times 16 columns, transposed.
-template <class P, bool kDownRows>
-__device__ void multiply(float (&d)[32], const uint32_t* a, uint64_t b) {
-  if constexpr (std::is_same_v<P, __half>) {
-    ARCTUNE_MULTIPLY("f16");
-  } else {
-    ARCTUNE_MULTIPLY("bf16");
+#define ARCTUNE_MULTIPLY(type, operands, ...)                                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                    \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"      \
+               " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
+               "%31}, " operands                                                              \
+               : ARCTUNE_SIXTEEN(d, 0), ARCTUNE_SIXTEEN(d, 16)                                \
+               : __VA_ARGS__)
+#define ARCTUNE_MULTIPLY_AS_P(...)           \
+  if constexpr (std::is_same_v<P, __half>) { \
+    ARCTUNE_MULTIPLY("f16", __VA_ARGS__);    \
+  } else {                                   \
+    ARCTUNE_MULTIPLY("bf16", __VA_ARGS__);   \
   }
+
+// d [64, 64] += a b^T over 16 columns of two panels.
+template <class P>
+__device__ void multiply_panels(float (&d)[32], uint64_t a, uint64_t b) {
+  ARCTUNE_MULTIPLY_AS_P("%32, %33, 1, 1, 1, 0, 0;", "l"(a), "l"(b))
 }
 
+// d [64, 64] += a b, for `a` in registers and 16 rows of a panel.
+template <class P>
+__device__ void multiply_rows(float (&d)[32], const uint32_t* a, uint64_t b) {
+  ARCTUNE_MULTIPLY_AS_P("{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+                        "r"(a[3]), "l"(b))
+}
+
+#undef ARCTUNE_MULTIPLY_AS_P
 #undef ARCTUNE_MULTIPLY
 #undef ARCTUNE_SIXTEEN
 #undef ARCTUNE_FOUR
@@ -95,22 +109,26 @@ __device__ uint32_t round_pair(float low, float high) {
   }
 }
 
-template <class P, int kPanels>
+// Each row of Y comes with a `Note`.
+template <class P, int kPanels, class Note>
 class TileProducts {
  public:
   using Memory = TileMemory<kPanels>;
   static constexpr int kTileBytes = Memory::kTileBytes;
 
   // Starts to load the first of `count` tiles Y, and X too if it is given.
-  __device__ TileProducts(const char* x, const char* tiles, int count)
-      : tiles_(tiles), count_(count) {
+  __device__ TileProducts(const char* x, const char* tiles, const Note* notes, int count)
+      : tiles_(tiles), notes_(notes), count_(count) {
     extern __shared__ char dynamic[];
     __shared__ uint64_t barriers[3];
     memory = reinterpret_cast<Memory*>(dynamic + -shared_address(dynamic) % 1024);
     arrived_ = barriers;
     if (threadIdx.x == 0) {
       for (uint64_t& barrier : barriers) barrier_init(&barrier);
-      if (x) bulk_load(memory->x, x, kTileBytes, &barriers[2]);
+      if (x) {
+        barrier_expect(&barriers[2], kTileBytes);
+        bulk_load(memory->x, x, kTileBytes, &barriers[2]);
+      }
       request(0);
       request(1);
     }
@@ -119,30 +137,24 @@ class TileProducts {
 
   __device__ void await_x() const { barrier_wait(&arrived_[2], 0); }
 
-  // Moves this warpgroup's half of X from shared memory to registers.
-  __device__ void hold_x() {
-    const P* x = reinterpret_cast<const P*>(memory->x);
-#pragma unroll
-    for (int i = 0; i < 16 * kPanels; ++i) {
-      const int at = Operand::in_tile(row + i % 2 * 8, group * kPanels * 64 + i / 2 * 8 + column);
-      x_[i] = *reinterpret_cast<const uint32_t*>(x + at);
-    }
+  // Those of this warpgroup's half of S's columns, once `scores` has run.
+  __device__ const Note* notes(int tile) const {
+    return reinterpret_cast<const Note*>(memory->notes[tile % 2]) + group * 32;
   }
 
-  // Ends with a barrier of the block. `meanwhile` runs beside the product.
-  template <class Work>
-  __device__ Scores scores(int tile, Work meanwhile) const {
+  // Ends with a barrier of the block.
+  __device__ Scores scores(int tile) const {
     barrier_wait(&arrived_[tile % 2], tile / 2 % 2);
     const uint64_t y = descriptor(memory->y[tile % 2] + group * kPanels * kPanelBytes);
+    const uint64_t x = descriptor(memory->x + group * kPanels * kPanelBytes);
     float partial[32] = {};
     pin(partial);
     begin_products();
 #pragma unroll
     for (int step = 0; step < 4 * kPanels; ++step) {
-      multiply<P, false>(partial, x_ + 4 * step,
-                         y + ((step / 4 * kPanelBytes + step % 4 * 32) >> 4));
+      const int offset = (step / 4 * kPanelBytes + step % 4 * 32) >> 4;
+      multiply_panels<P>(partial, x + offset, y + offset);
     }
-    meanwhile();
     await_products();
     pin(partial);
 
@@ -186,15 +198,16 @@ class TileProducts {
   // Ends with a barrier of the block, after which the tile's memory takes a later one.
   __device__ void accumulate(int tile, Weights& own, Weights& other) {
     const uint64_t y = descriptor(memory->y[tile % 2] + group * kPanels * kPanelBytes);
+    constexpr uint32_t kHalfPanel = kPanelBytes / 2 >> 4;
+    const uint64_t halves[] = {y + (group ? kHalfPanel : 0), y + (group ? 0 : kHalfPanel)};
     pin_all(own, other);
     begin_products();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      const int first_row = (step < 2 ? group : 1 - group) * 32 + step % 2 * 16;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        multiply<P, true>(o[panel], (step < 2 ? own : other).at + step % 2 * 4,
-                          y + ((panel * kPanelBytes + first_row * 128) >> 4));
+        multiply_rows<P>(o[panel], (step < 2 ? own : other).at + step % 2 * 4,
+                         halves[step / 2] + panel * 2 * kHalfPanel + step % 2 * kHalfPanel / 2);
       }
     }
     await_products();
@@ -227,8 +240,11 @@ class TileProducts {
  private:
   __device__ void request(int tile) const {
     if (tile >= count_) return;
-    bulk_load(memory->y[tile % 2], tiles_ + int64_t{tile} * kTileBytes, kTileBytes,
-              &arrived_[tile % 2]);
+    uint64_t* barrier = &arrived_[tile % 2];
+    barrier_expect(barrier, kTileBytes + kTile * sizeof(Note));
+    bulk_load(memory->notes[tile % 2], notes_ + int64_t{tile} * kTile, kTile * sizeof(Note),
+              barrier);
+    bulk_load(memory->y[tile % 2], tiles_ + int64_t{tile} * kTileBytes, kTileBytes, barrier);
   }
 
   __device__ void pin_all(Weights& own, Weights& other) {
@@ -238,8 +254,8 @@ class TileProducts {
     for (int panel = 0; panel < kPanels; ++panel) pin(o[panel]);
   }
 
-  uint32_t x_[16 * kPanels];
   const char* tiles_;
+  const Note* notes_;
   int count_;
   uint64_t* arrived_;
 };

@@ -1,6 +1,4 @@
 // The head's sweeps on Hopper, each fused around two products on the tensor cores.
-#include <cuda_pipeline.h>
-
 #include <algorithm>
 
 #include "cuda/thresholds.h"
@@ -25,7 +23,7 @@ template <class P, int kPanels>
 __global__ void __launch_bounds__(kBlock, 1)
     attend_kernel(const __grid_constant__ Head head, Chunk chunk, Attention attention) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using Products = TileProducts<P, kPanels>;
+  using Products = TileProducts<P, kPanels, bool>;
   // Neighbouring blocks read the same centres at about the same time.
   const int sample_tiles = head.padded_batch / kTile;
   const int part = blockIdx.x / sample_tiles, sample_tile = blockIdx.x % sample_tiles;
@@ -34,7 +32,7 @@ __global__ void __launch_bounds__(kBlock, 1)
   if (count == 0) return;
   Products tiles(
       static_cast<const char*>(head.embeddings.data) + int64_t{sample_tile} * Products::kTileBytes,
-      chunk.centres + int64_t{begin} * Products::kTileBytes, count);
+      chunk.centres + int64_t{begin} * Products::kTileBytes, chunk.absent + begin * kTile, count);
 
   const int64_t sample = int64_t{sample_tile} * kTile + tiles.row,
                 slot = part * head.padded_batch + sample;
@@ -57,13 +55,11 @@ __global__ void __launch_bounds__(kBlock, 1)
     a = pair.x, b = pair.y;
   });
   tiles.await_x();
-  tiles.hold_x();
 
   for (int tile = 0; tile < count; ++tile) {
     const int first_class = (begin + tile) * kTile + tiles.group * 32;
-    const bool is_absent = chunk.absent[first_class + threadIdx.x % kWarp];
-    Scores s = tiles.scores(tile, [] {});
-    const unsigned absent = __ballot_sync(kAllLanes, is_absent);
+    Scores s = tiles.scores(tile);
+    const unsigned absent = __ballot_sync(kAllLanes, tiles.notes(tile)[threadIdx.x % kWarp]);
     unsigned masked[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -142,12 +138,12 @@ template <class P, int kPanels>
 __global__ void __launch_bounds__(kBlock, 1)
     gradient_kernel(const __grid_constant__ Head head, const __grid_constant__ Destination to) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using Products = TileProducts<P, kPanels>;
-  constexpr int kRows = kNormGroup, kPrefetchTiles = 3;
+  using Products = TileProducts<P, kPanels, Sample>;
+  constexpr int kRows = kNormGroup;
   if (!to.has_work()) return;
   const RowAccess access{head.access.width, /*packed=*/true};
   const int count = head.padded_batch / kTile, first_class = blockIdx.x * kTile;
-  Products tiles(nullptr, static_cast<const char*>(head.embeddings.data), count);
+  Products tiles(nullptr, static_cast<const char*>(head.embeddings.data), head.samples, count);
   const int lane = threadIdx.x % kWarp, first_row = threadIdx.x / kWarp * kRows;
   const int64_t lane_offset =
       head.centres.offset(first_class + first_row + lane % kRows, access.width);
@@ -157,10 +153,10 @@ __global__ void __launch_bounds__(kBlock, 1)
     for (int p = 0; p < kPanels; ++p)
       values[p] = access.load_packed(row, p * kWidthUnit + lane * 4);
   };
-  const auto row_dot = [](const float4(&a)[kPanels], const float4(&b)[kPanels]) {
+  const auto sum_of_squares = [](const float4(&row)[kPanels]) {
     float total = 0;
 #pragma unroll
-    for (int p = 0; p < kPanels; ++p) total += dot(a[p], b[p]);
+    for (int p = 0; p < kPanels; ++p) total += dot(row[p], row[p]);
     return total;
   };
 
@@ -170,7 +166,7 @@ __global__ void __launch_bounds__(kBlock, 1)
     for (int r = 0; r < kRows; ++r) load_row(head.centres.at(offset_of(r)), centres[r]);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const float inverse = inverse_norm(row_dot(centres[r], centres[r]));
+      const float inverse = inverse_norm(sum_of_squares(centres[r]));
 #pragma unroll
       for (int p = 0; p < kPanels; ++p) {
         const float4 unit = centres[r][p] * inverse;
@@ -181,30 +177,16 @@ __global__ void __launch_bounds__(kBlock, 1)
       }
     }
   }
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();
-  tiles.hold_x();
 
-  __shared__ Sample samples[kTile];
   const float gain = to.gain();
   tiles.for_each_pair([](int, int, float& a, float& b) { a = b = 0; });
   for (int tile = 0; tile < count; ++tile) {
-    // Brings what the update needs into L2 while the tensor cores are busy.
-    if (tile == max(count - kPrefetchTiles, 0) && lane_offset >= 0) {
-      for (int at = lane / kRows * 32; at < access.width; at += kWarp / kRows * 32) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(head.centres.data + lane_offset + at));
-        if (!to.squares)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(to.moment + lane_offset + at));
-      }
-    }
-    if (threadIdx.x < kTile) {
-      __pipeline_memcpy_async(&samples[threadIdx.x], &head.samples[tile * kTile + threadIdx.x],
-                              sizeof(Sample));
-    }
-    __pipeline_commit();
-    Scores s = tiles.scores(tile, [] { __pipeline_wait_prior(0); });
+    Scores s = tiles.scores(tile);
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      const Sample sample = samples[tiles.group * 32 + tiles.column + j / 2 * 8 + j % 2];
+      const Sample sample = tiles.notes(tile)[tiles.column + j / 2 * 8 + j % 2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         float& value = s.at[j / 2 * 4 + half * 2 + j % 2];
@@ -224,33 +206,47 @@ __global__ void __launch_bounds__(kBlock, 1)
   tiles.for_each_pair([&](int half, int column, float& a, float& b) {
     *reinterpret_cast<float2*>(d_units + (tiles.row + 8 * half) * kStride + column) = {a, b};
   });
-  CentreUpdate update(access, to);
-  constexpr int kAhead = 4;  // rows in flight
-  float4 centres[kAhead][kPanels], moments[kAhead][kPanels];
+  const CentreUpdate update(access, to);
+  constexpr int kAhead = 6;  // rows in flight, as registers allow
+  float4 centres[kRows][kPanels], moments[kRows][kPanels];
   const auto request = [&](int r) {
-    const int64_t offset = offset_of(r);
-    load_row(head.centres.at(offset), centres[r % kAhead]);
-    load_row(update.moments(offset), moments[r % kAhead]);
+    load_row(head.centres.at(offset_of(r)), centres[r]);
+    load_row(update.moments(offset_of(r)), moments[r]);
   };
 #pragma unroll
   for (int r = 0; r < kAhead; ++r) request(r);
   __syncthreads();
+
+  const auto d_unit = [&](int r, int p) {
+    return *reinterpret_cast<const float4*>(d_units + (first_row + r) * kStride + p * kWidthUnit +
+                                            lane * 4);
+  };
+  constexpr int kTogether = 2;  // rows whose sums over the warp overlap
+  float squares = 0;
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    float4 d_unit[kPanels];
+  for (int first = 0; first < kRows; first += kTogether) {
+    CentreUpdate::Row rows[kTogether];
 #pragma unroll
-    for (int p = 0; p < kPanels; ++p)
-      d_unit[p] = *reinterpret_cast<const float4*>(d_units + (first_row + r) * kStride +
-                                                   p * kWidthUnit + lane * 4);
-    const auto& centre = centres[r % kAhead];
-    update.begin(offset_of(r), row_dot(centre, centre), row_dot(centre, d_unit));
+    for (int r = first; r < first + kTogether; ++r) {
+      float along = 0;
 #pragma unroll
-    for (int p = 0; p < kPanels; ++p)
-      update.apply(p * kWidthUnit + lane * 4, centre[p], d_unit[p], moments[r % kAhead][p]);
-    if (r + kAhead < kRows) request(r + kAhead);
+      for (int p = 0; p < kPanels; ++p) along += dot(centres[r][p], d_unit(r, p));
+      rows[r - first] = update.begin(offset_of(r), sum_of_squares(centres[r]), along);
+    }
+#pragma unroll
+    for (int r = first; r < first + kTogether; ++r) {
+      float total = 0;
+#pragma unroll
+      for (int p = 0; p < kPanels; ++p) {
+        total += update.apply(rows[r - first], p * kWidthUnit + lane * 4, centres[r][p],
+                              d_unit(r, p), moments[r][p]);
+      }
+      squares += offset_of(r) < 0 ? 0 : total;
+      if (r + kAhead < kRows) request(r + kAhead);
+    }
   }
   if (!to.squares) return;
-  const float squares = lane_sum(update.squares);
+  squares = lane_sum(squares);
   if (lane == 0) to.squares[(first_class + first_row) / kNormGroup] = squares;
 #endif
 }
@@ -302,8 +298,7 @@ Attention attend(const Head& head, Context& context) {
     with_tile_type(centres, [&](auto p, auto panels) {
       constexpr int kPanels = decltype(panels)::value;
       context.launch(attend_kernel<decltype(p), kPanels>,
-                     {parts * sample_tiles, kBlock, TileMemory<kPanels>::kBytes}, head, chunk,
-                     attention);
+                     {parts * sample_tiles, kBlock, kSharedBytes<kPanels>}, head, chunk, attention);
     });
   }
   return attention;
@@ -313,8 +308,8 @@ void gradient(const Head& head, const Destination& to, Context& context) {
   with_tile_type(head.embeddings, [&](auto p, auto panels) {
     constexpr int kPanels = decltype(panels)::value;
     context.launch(gradient_kernel<decltype(p), kPanels>,
-                   {ceil_div(head.centres.classes, kTile), kBlock, TileMemory<kPanels>::kBytes},
-                   head, to);
+                   {ceil_div(head.centres.classes, kTile), kBlock, kSharedBytes<kPanels>}, head,
+                   to);
   });
 }
 
