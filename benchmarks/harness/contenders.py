@@ -94,9 +94,9 @@ def cudnn(work: Workload) -> Run | None:
 
 
 def liger(work: Workload) -> Run | None:
-    """Liger's softmax takes widths to 65,536. Its cross-entropy has no margin, so is not a peer."""
+    """Liger's cross-entropy has no margin, so only its softmax is a peer."""
     x = work.inputs[0]
-    if not work.op.startswith("Softmax") or not x.is_cuda or x.ndim != 2 or x.shape[1] > 65536:
+    if not work.op.startswith("Softmax") or not x.is_cuda or x.ndim != 2:
         return None
     from liger_kernel.ops import softmax
 
