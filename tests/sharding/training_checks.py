@@ -38,10 +38,13 @@ VARIANTS = {
 # Here the ranks draw other random numbers than one rank does, or round otherwise.
 DRAWN_APART = {"sampled": {"sample_rate": 0.3}, "sub_centres": {"sub_centres": 2}}
 if DEVICE != "cpu":
-    DRAWN_APART["half"] = {"precision": "float16"}
+    # Ranks take turns on a shared GPU, so variants that add no kernel stay on the CPU.
+    del VARIANTS["head_alone"], VARIANTS["fused_alone"], VARIANTS["accumulated"]
+    DRAWN_APART = {"half_sampled": {"precision": "float16", "sample_rate": 0.3}}
 
 
 def train(name, out, **more):
+    print("training", out, flush=True)
     data, settings = VARIANTS[name]
     with mock.patch.object(step, "_FUSED_ELEMENTS", 0) if "fused" in name else nullcontext():
         return arctune.finetune(data, FOLDER / out, **USUAL | settings | more)
@@ -73,7 +76,7 @@ def assert_refused(team, message, data=BLOBS, **settings):
         arctune.finetune(data, FOLDER / "refused.onnx", team=team, **USUAL | settings)
 
 
-with arctune.sharded(timeout=60) as team:
+with arctune.sharded(timeout=60 if DEVICE == "cpu" else 25) as team:
     reports = {name: train(name, f"{name}.onnx", team=team) for name in VARIANTS}
     accuracies = {name: accuracy(name, f"{name}.onnx", team=team) for name in DRAWN_APART}
     if DEVICE == "cpu":
