@@ -185,7 +185,7 @@ def after_a_fault(case):
 @each_indexed
 @pytest.mark.parametrize("direct", ["direct-cuda"], indirect=True)
 def test_cuda_finishes_the_other_rows(direct, kernel):
-    for shape, value in [(SHAPE, -1), ((5, 9001), "max"), ((2500, 3), "limit")]:
+    for shape, value in [(SHAPE, -1), ((5, 9001), "max"), ((2500, 3), "limit"), ((70, 8), -1)]:
         case, pattern = with_bad_index(kernel, value, shape)
         results, error = direct.attempt(case, in_place=True)
         assert re.search(pattern, str(error))

@@ -56,8 +56,9 @@ def test_seed_overrides_startup_seed(backend):
 
 
 @pytest.mark.parametrize("rows", [7, 5000])
-def test_gradient_with_repeated_indices(backend, rows):
-    check(backend, cases.shuffle_grad(generator(), (rows, 3), np.float32, repeats=True))
+@pytest.mark.parametrize("width", [3, 4, 24])
+def test_gradient_with_repeated_indices(backend, rows, width):
+    check(backend, cases.shuffle_grad(generator(), (rows, width), np.float32, repeats=True))
 
 
 def test_last_repeat_wins_and_unnamed_rows_are_zero(backend):

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cuda/gather.cuh"
+#include "cuda/pack.cuh"
 #include "ops/shuffle_batch/permutation.h"
 #include "ops/shuffle_batch/shuffle_batch.h"
 
@@ -41,13 +42,75 @@ __global__ void feistel_order_kernel(Seed seed, int64_t rows, int64_t* order, in
   }
 }
 
-// `sources` starts at -1.
-__global__ void invert_kernel(Indices order, int64_t* sources, RangeCheck range) {
-  const int64_t position = thread_index();
-  if (position >= range.limit) return;
+// `sources` starts at -1, and ends with the last position that names each row.
+__device__ void invert(Indices order, int64_t position, int64_t* sources, const RangeCheck& range) {
   const int64_t row = order[position];
   if (!range.holds(row)) return range.report(position, row);
   atomicMax(reinterpret_cast<long long*>(sources + row), static_cast<long long>(position));
+}
+
+__global__ void invert_kernel(Indices order, int64_t* sources, RangeCheck range) {
+  if (thread_index() < range.limit) invert(order, thread_index(), sources, range);
+}
+
+// Rows of whole packs go straight to their places, on the bet that the indices are a permutation.
+struct Scatter {
+  static constexpr int kThreadPacks = 4;
+
+  static int64_t words(int64_t rows) { return 1 + ceil_div(rows, 32); }
+
+  Pack* to;
+  const Pack* from;
+  Indices order;
+  uint64_t width;   // in packs
+  unsigned* marks;  // word 0 says that the bet was lost; then a bit for each row that was named
+  RangeCheck range;
+};
+
+__global__ void __launch_bounds__(kBlock) scatter_kernel(Scatter scatter) {
+  constexpr int kCount = Scatter::kThreadPacks;
+  const uint64_t size = scatter.range.limit * scatter.width;
+  const uint64_t first = uint64_t{blockIdx.x} * kBlock * kCount + threadIdx.x;
+  Pack packs[kCount];
+  int64_t rows[kCount];
+  uint64_t columns[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const uint64_t at = min(first + i * kBlock, size - 1);
+    packs[i] = scatter.from[at];
+    rows[i] = scatter.order[at / scatter.width];
+    columns[i] = at % scatter.width;
+  }
+  unsigned clashes = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (first + i * kBlock >= size) break;
+    if (!scatter.range.holds(rows[i])) {
+      clashes = 1;
+      continue;
+    }
+    scatter.to[rows[i] * scatter.width + columns[i]] = packs[i];
+    const unsigned bit = 1u << rows[i] % 32;
+    if (columns[i] == 0) clashes |= atomicOr(&scatter.marks[1 + rows[i] / 32], bit) & bit;
+  }
+  if (clashes) scatter.marks[0] = 1;
+}
+
+// One block, which has work only if the bet was lost. It then writes every row again.
+__global__ void __launch_bounds__(1024) mend_kernel(Scatter scatter, int64_t* sources) {
+  if (!scatter.marks[0]) return;
+  const int64_t rows = scatter.range.limit;
+  for (int64_t row = threadIdx.x; row < rows; row += blockDim.x) sources[row] = -1;
+  __syncthreads();
+  for (int64_t position = threadIdx.x; position < rows; position += blockDim.x) {
+    invert(scatter.order, position, sources, scatter.range);
+  }
+  __syncthreads();
+  for (uint64_t at = threadIdx.x; at < rows * scatter.width; at += blockDim.x) {
+    const int64_t source = __ldcg(&sources[at / scatter.width]);
+    scatter.to[at] =
+        source < 0 ? Pack{} : scatter.from[source * scatter.width + at % scatter.width];
+  }
 }
 
 }  // namespace
@@ -71,20 +134,36 @@ void shuffle_batch(const Call& call, Context& context) {
   gather_rows(call.out[0], call.in[0], order, rows, context);
 }
 
-// Gathers through the inverse, so that any indices write every row exactly once.
 void shuffle_batch_grad(const Call& call, Context& context) {
-  const int64_t rows = ShuffleRows(call.in[0]).count;
-  int64_t* sources = context.take<int64_t>(rows);
-  context.fill(sources, 0xFF, rows * sizeof(int64_t));
-  context.launch(invert_kernel, {ceil_div(rows, kBlock)}, call.in[1].indices(), sources,
-                 context.range_check(1, rows));
-  gather_rows(call.out[0], call.in[0], sources, rows, context);
+  const Tensor &d_out = call.in[0], &d_x = call.out[0];
+  const ShuffleRows rows(d_out);
+  const RangeCheck range = context.range_check(1, rows.count);
+  int64_t* sources = context.take<int64_t>(rows.count);
+  if (d_x.size() > 0 && rows.bytes % kPackBytes == 0 && pack_aligned(d_out.data, d_x.data)) {
+    const Scatter scatter{d_x.as<Pack>(),
+                          d_out.as<Pack>(),
+                          call.in[1].indices(),
+                          static_cast<uint64_t>(rows.bytes / kPackBytes),
+                          context.take<unsigned>(Scatter::words(rows.count)),
+                          range};
+    context.fill(scatter.marks, 0, Scatter::words(rows.count) * sizeof(unsigned));
+    context.launch(scatter_kernel,
+                   {ceil_div(d_x.bytes(), kPackBytes * kBlock * Scatter::kThreadPacks)}, scatter);
+    context.launch(mend_kernel, {1, 1024}, scatter, sources);
+    return;
+  }
+  // Other rows are gathered through the inverse, so that the stores are whole packs.
+  context.fill(sources, 0xFF, rows.count * sizeof(int64_t));
+  context.launch(invert_kernel, {ceil_div(rows.count, kBlock)}, call.in[1].indices(), sources,
+                 range);
+  gather_rows(d_x, d_out, sources, rows.count, context);
 }
 
 size_t shuffle_batch_workspace(const Call&) { return 0; }
 
 size_t shuffle_batch_grad_workspace(const Call& call) {
-  return room_for<int64_t>(ShuffleRows(call.in[0]).count);
+  const int64_t rows = ShuffleRows(call.in[0]).count;
+  return room_for<int64_t>(rows) + room_for<unsigned>(Scatter::words(rows));
 }
 
 }  // namespace arctune::cuda
