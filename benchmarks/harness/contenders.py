@@ -65,7 +65,6 @@ def _cudnn() -> tuple[ctypes.CDLL, ctypes.c_void_p]:
     torch.backends.cudnn.version()  # loads the library
     library, handle = ctypes.CDLL("libcudnn.so.9"), ctypes.c_void_p()
     library.cudnnCreate(ctypes.byref(handle))
-    library.cudnnSetStream(handle, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
     return library, handle
 
 
@@ -74,6 +73,7 @@ def cudnn(work: Workload) -> Run | None:
     if not work.op.startswith("Softmax") or not out.is_cuda:
         return None
     library, handle = _cudnn()
+    library.cudnnSetStream(handle, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
     layout = ctypes.c_void_p()
     library.cudnnCreateTensorDescriptor(ctypes.byref(layout))
     data_type = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 9}[out.dtype]

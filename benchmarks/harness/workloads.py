@@ -112,7 +112,7 @@ def shuffle(shape: Shape, dtype: torch.dtype) -> Workload:
         [x],
         [out, order, torch.empty(1, dtype=torch.int64)],
         _bytes(x, out, order),
-        lambda x: x[torch.randperm(len(x), device=x.device)],
+        lambda x: x.index_select(0, torch.randperm(len(x), device=x.device)),
         expected=lambda: x[order],
     )
 
