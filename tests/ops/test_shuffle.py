@@ -56,7 +56,7 @@ def test_seed_overrides_startup_seed(backend):
 
 
 @pytest.mark.parametrize("rows", [7, 5000])
-@pytest.mark.parametrize("width", [3, 4, 24])
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 24])
 def test_gradient_with_repeated_indices(backend, rows, width):
     check(backend, cases.shuffle_grad(generator(), (rows, width), np.float32, repeats=True))
 

@@ -53,43 +53,44 @@ __global__ void invert_kernel(Indices order, int64_t* sources, RangeCheck range)
   if (thread_index() < range.limit) invert(order, thread_index(), sources, range);
 }
 
-// Rows of whole packs go straight to their places, on the bet that the indices are a permutation.
+constexpr int kThreadUnits = 4;
+
+constexpr int64_t mark_words(int64_t rows) { return 1 + ceil_div(rows, 32); }
+
+// Rows of whole units go straight to their places, on the bet that the indices are a permutation.
+template <class Unit>
 struct Scatter {
-  static constexpr int kThreadPacks = 4;
-
-  static int64_t words(int64_t rows) { return 1 + ceil_div(rows, 32); }
-
-  Pack* to;
-  const Pack* from;
+  Unit* to;
+  const Unit* from;
   Indices order;
-  uint64_t width;   // in packs
+  uint64_t width;   // in units
   unsigned* marks;  // word 0 says that the bet was lost; then a bit for each row that was named
   RangeCheck range;
 };
 
-__global__ void __launch_bounds__(kBlock) scatter_kernel(Scatter scatter) {
-  constexpr int kCount = Scatter::kThreadPacks;
+template <class Unit>
+__global__ void __launch_bounds__(kBlock) scatter_kernel(Scatter<Unit> scatter) {
   const uint64_t size = scatter.range.limit * scatter.width;
-  const uint64_t first = uint64_t{blockIdx.x} * kBlock * kCount + threadIdx.x;
-  Pack packs[kCount];
-  int64_t rows[kCount];
-  uint64_t columns[kCount];
+  const uint64_t first = uint64_t{blockIdx.x} * kBlock * kThreadUnits + threadIdx.x;
+  Unit units[kThreadUnits];
+  int64_t rows[kThreadUnits];
+  uint64_t columns[kThreadUnits];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
+  for (int i = 0; i < kThreadUnits; ++i) {
     const uint64_t at = min(first + i * kBlock, size - 1);
-    packs[i] = scatter.from[at];
+    units[i] = scatter.from[at];
     rows[i] = scatter.order[at / scatter.width];
     columns[i] = at % scatter.width;
   }
   unsigned clashes = 0;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
+  for (int i = 0; i < kThreadUnits; ++i) {
     if (first + i * kBlock >= size) break;
     if (!scatter.range.holds(rows[i])) {
       clashes = 1;
       continue;
     }
-    scatter.to[rows[i] * scatter.width + columns[i]] = packs[i];
+    scatter.to[rows[i] * scatter.width + columns[i]] = units[i];
     const unsigned bit = 1u << rows[i] % 32;
     if (columns[i] == 0) clashes |= atomicOr(&scatter.marks[1 + rows[i] / 32], bit) & bit;
   }
@@ -97,7 +98,8 @@ __global__ void __launch_bounds__(kBlock) scatter_kernel(Scatter scatter) {
 }
 
 // One block, which has work only if the bet was lost. It then writes every row again.
-__global__ void __launch_bounds__(1024) mend_kernel(Scatter scatter, int64_t* sources) {
+template <class Unit>
+__global__ void __launch_bounds__(1024) mend_kernel(Scatter<Unit> scatter, int64_t* sources) {
   if (!scatter.marks[0]) return;
   const int64_t rows = scatter.range.limit;
   for (int64_t row = threadIdx.x; row < rows; row += blockDim.x) sources[row] = -1;
@@ -109,8 +111,22 @@ __global__ void __launch_bounds__(1024) mend_kernel(Scatter scatter, int64_t* so
   for (uint64_t at = threadIdx.x; at < rows * scatter.width; at += blockDim.x) {
     const int64_t source = __ldcg(&sources[at / scatter.width]);
     scatter.to[at] =
-        source < 0 ? Pack{} : scatter.from[source * scatter.width + at % scatter.width];
+        source < 0 ? Unit{} : scatter.from[source * scatter.width + at % scatter.width];
   }
+}
+
+template <class Unit>
+void scatter_rows(const Call& call, int64_t* sources, const RangeCheck& range, Context& context) {
+  const int64_t rows = range.limit, units = call.in[0].bytes() / sizeof(Unit);
+  const Scatter<Unit> scatter{call.out[0].as<Unit>(),
+                              call.in[0].as<Unit>(),
+                              call.in[1].indices(),
+                              static_cast<uint64_t>(units / rows),
+                              context.take<unsigned>(mark_words(rows)),
+                              range};
+  context.fill(scatter.marks, 0, mark_words(rows) * sizeof(unsigned));
+  context.launch(scatter_kernel<Unit>, {ceil_div(units, kBlock * kThreadUnits)}, scatter);
+  context.launch(mend_kernel<Unit>, {1, 1024}, scatter, sources);
 }
 
 }  // namespace
@@ -139,18 +155,10 @@ void shuffle_batch_grad(const Call& call, Context& context) {
   const ShuffleRows rows(d_out);
   const RangeCheck range = context.range_check(1, rows.count);
   int64_t* sources = context.take<int64_t>(rows.count);
-  if (d_x.size() > 0 && rows.bytes % kPackBytes == 0 && pack_aligned(d_out.data, d_x.data)) {
-    const Scatter scatter{d_x.as<Pack>(),
-                          d_out.as<Pack>(),
-                          call.in[1].indices(),
-                          static_cast<uint64_t>(rows.bytes / kPackBytes),
-                          context.take<unsigned>(Scatter::words(rows.count)),
-                          range};
-    context.fill(scatter.marks, 0, Scatter::words(rows.count) * sizeof(unsigned));
-    context.launch(scatter_kernel,
-                   {ceil_div(d_x.bytes(), kPackBytes * kBlock * Scatter::kThreadPacks)}, scatter);
-    context.launch(mend_kernel, {1, 1024}, scatter, sources);
-    return;
+  if (d_x.size() > 0 && pack_aligned(d_out.data, d_x.data)) {
+    if (rows.bytes % kPackBytes == 0) return scatter_rows<Pack>(call, sources, range, context);
+    if (rows.bytes == 8) return scatter_rows<uint64_t>(call, sources, range, context);
+    if (rows.bytes == 4) return scatter_rows<uint32_t>(call, sources, range, context);
   }
   // Other rows are gathered through the inverse, so that the stores are whole packs.
   context.fill(sources, 0xFF, rows.count * sizeof(int64_t));
@@ -163,7 +171,7 @@ size_t shuffle_batch_workspace(const Call&) { return 0; }
 
 size_t shuffle_batch_grad_workspace(const Call& call) {
   const int64_t rows = ShuffleRows(call.in[0]).count;
-  return room_for<int64_t>(rows) + room_for<unsigned>(Scatter::words(rows));
+  return room_for<int64_t>(rows) + room_for<unsigned>(mark_words(rows));
 }
 
 }  // namespace arctune::cuda
