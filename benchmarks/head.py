@@ -11,17 +11,14 @@ python benchmarks/head.py --shapes 512x512x1000000 512x512x1000000@0.1 --peers c
 import argparse
 import gc
 import json
-import platform
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from harness import clock
+from harness import clock, machine
 from harness.head_check import check
 from harness.head_steps import STEPS, Problem
-
-from arctune.runtime import _native
 
 HEADLINE = {
     "cuda": ["128x512x1000", "512x512x93431", "512x512x1000000", "512x512x1000000@0.1"],
@@ -112,13 +109,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+    machine.add_arguments(parser)
     parser.add_argument("--shapes", nargs="*", help="instead of the headline shapes")
     parser.add_argument("--growth", action="store_true", help="add ten times the classes and batch")
-    parser.add_argument("--types", nargs="+", choices=["float16", "bfloat16", "float32"])
     parser.add_argument("--peers", nargs="*", choices=list(STEPS)[1:], default=list(STEPS)[1:])
-    parser.add_argument("--threads", type=int, default=2, help="on the CPU")
-    parser.add_argument("--set", nargs="+", default=[], metavar="THRESHOLD=VALUE")
     parser.add_argument("--out", type=Path, help="stem of the .md and .json to write")
     return parser.parse_args()
 
@@ -126,25 +120,14 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     device, on_gpu = args.device, args.device == "cuda"
-    torch.manual_seed(0)
-    torch.set_num_threads(args.threads)
-    if on_gpu:
-        torch.cuda.set_stream(torch.cuda.Stream())
-    for setting in args.set:
-        name, value = setting.split("=")
-        _native.run("set_threshold", name.encode(), int(value))
+    rate, title = machine.prepare(args)
     names = ["arctune", *(name for name in args.peers if on_gpu or "graphs" not in name)]
     jobs = [(shape, names) for shape in (HEADLINE[device] if args.shapes is None else args.shapes)]
     jobs += [(shape, ["arctune"]) for shape in GROWTH[device] if args.growth]
 
-    rate = clock.copy_rate(device)
-    machine = (
-        torch.cuda.get_device_name() if on_gpu else f"{platform.machine()}, {args.threads} threads"
-    )
     columns = ["Shape", "Products", "Five passes", "Three products", *names, "Best torch / arctune"]
     lines = [
-        f"{machine}: copy rate {rate / 1000:.0f} GB/s, PyTorch {torch.__version__}. "
-        "Microseconds, and in brackets extra MiB.\n",
+        f"{title}. Microseconds, and in brackets extra MiB.\n",
         f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}",
     ]
     print(*lines, sep="\n")

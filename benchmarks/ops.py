@@ -6,16 +6,13 @@ python benchmarks/ops.py --device cuda --out results
 import argparse
 import dataclasses
 import json
-import platform
 from pathlib import Path
 
 import torch
-from harness import clock, shapes
+from harness import clock, machine, shapes
 from harness.contenders import CONTENDERS
 from harness.results import Result, draw_chart, table_head, table_row
 from harness.workloads import WORKLOADS, Workload
-
-from arctune.runtime import _native
 
 # Of the error's norm to the result's: a few roundings of the type.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -63,14 +60,11 @@ def measure(work: Workload, result: Result, contenders: list[str], device: str) 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+    machine.add_arguments(parser)
     parser.add_argument("--sweep", action="store_true", help="widths 8 to 4 million, inner axes")
     parser.add_argument("--ops", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--types", nargs="+", choices=["float32", "float16", "bfloat16"])
     peers = list(CONTENDERS)[1:]
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
-    parser.add_argument("--threads", type=int, default=2, help="on the CPU")
-    parser.add_argument("--set", nargs="+", default=[], metavar="THRESHOLD=VALUE")
     parser.add_argument("--out", type=Path, help="stem of the .md, .json and .png to write")
     return parser.parse_args()
 
@@ -78,21 +72,10 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     on_gpu = args.device == "cuda"
-    torch.manual_seed(0)
-    torch.set_num_threads(args.threads)
-    if on_gpu:
-        torch.cuda.set_stream(torch.cuda.Stream())
-    for setting in args.set:
-        name, value = setting.split("=")
-        _native.run("set_threshold", name.encode(), int(value))
+    rate, title = machine.prepare(args)
     contenders = ["arctune", *args.peers]
     types = args.types or (["float32", "float16", "bfloat16"] if on_gpu else ["float32"])
 
-    rate = clock.copy_rate(args.device)
-    machine = (
-        torch.cuda.get_device_name() if on_gpu else f"{platform.machine()}, {args.threads} threads"
-    )
-    title = f"{machine}: copy rate {rate / 1000:.0f} GB/s, PyTorch {torch.__version__}"
     lines = [f"{title}. Times in microseconds.\n", table_head(contenders)]
     print(*lines, sep="\n")
     results = []

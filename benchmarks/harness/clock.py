@@ -10,6 +10,7 @@ Work = Callable[[], object]
 
 _ROUNDS = 5
 _ROUND_MICROSECONDS = {"cuda": 2_000, "cpu": 40_000}
+_SLOW_MICROSECONDS = {"cuda": 15_000, "cpu": 500_000}  # a call this long is timed once
 _CYCLES_TO_QUEUE_A_CALL = 300_000
 
 
@@ -31,7 +32,10 @@ def copy_rate(device: str) -> float:
 
 def _median(run_round: Callable[[Work, int], float], work: Work, device: str) -> float:
     work()
-    calls = max(1, min(10, round(_ROUND_MICROSECONDS[device] / run_round(work, 1))))
+    first = run_round(work, 1)
+    if first > _SLOW_MICROSECONDS[device]:
+        return first
+    calls = max(1, min(10, round(_ROUND_MICROSECONDS[device] / first)))
     return statistics.median(run_round(work, calls) for _ in range(_ROUNDS))
 
 
