@@ -96,10 +96,12 @@ ARCTUNE_EXPORT const char* arctune_run_cuda(const ArctuneCall* call, int32_t dev
 /* Workspace that is enough for these input shapes and for all smaller ones. Needs no GPU. */
 ARCTUNE_EXPORT const char* arctune_cuda_workspace_size(const ArctuneCall* call, size_t* bytes);
 
-/* Sets up the current device. After it, arctune_enqueue_cuda neither allocates nor waits. */
+/* Sets up the current device. After it, arctune_enqueue_cuda neither allocates nor waits, but for
+ * the first call that needs cuBLAS, which loads it. */
 ARCTUNE_EXPORT const char* arctune_prepare_cuda(void);
 
-/* Launches on `stream` of the current device and returns. Faults go to arctune_take_fault. */
+/* Launches on `stream` of the current device and returns. The workspace is aligned to 16 bytes.
+ * Faults go to arctune_take_fault. */
 ARCTUNE_EXPORT const char* arctune_enqueue_cuda(const ArctuneCall* call, void* stream,
                                                 void* workspace, size_t workspace_bytes);
 

@@ -138,7 +138,14 @@ void run_and_wait(const Call& call, int device, void* stream) {
   const OnDevice scope(device);
   const Lease lease(device);
   const size_t bytes = call.op->cuda.workspace(call);
-  run(call, stream, lease->fault, lease->workspace.reserve(bytes), bytes);
+  try {
+    run(call, stream, lease->fault, lease->workspace.reserve(bytes), bytes);
+  } catch (...) {
+    // What was launched must be over, and its fault gone, before the next call gets the lease.
+    cudaStreamSynchronize(static_cast<cudaStream_t>(stream));
+    take_message(lease->fault);
+    throw;
+  }
   check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), call.op->name);
   const std::string fault = take_message(lease->fault);
   if (!fault.empty()) fail(fault);

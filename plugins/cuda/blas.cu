@@ -74,7 +74,10 @@ void Blas::multiply(float* product, int64_t rows, int64_t columns, int64_t depth
   void*& handle = library.handles[device];
   if (!handle) library.create(&handle);
   library.set_stream(handle, stream);
-  library.set_workspace(handle, workspace, kBlasWorkspace);
+  constexpr uintptr_t kAlignment = 256;
+  char* aligned =
+      static_cast<char*>(workspace) + -reinterpret_cast<uintptr_t>(workspace) % kAlignment;
+  library.set_workspace(handle, aligned, kBlasWorkspace - kAlignment);
   const cudaDataType factors = type == DType::kFloat32   ? CUDA_R_32F
                                : type == DType::kFloat16 ? CUDA_R_16F
                                                          : CUDA_R_16BF;

@@ -204,7 +204,8 @@ struct HeldPacks {
 
   __device__ int pack(int p) const { return first + p * stride; }
 
-  int first, stride;  // a power of two
+  int first;
+  int stride;  // a power of two
   Packs<Op> held[kCount];
 };
 

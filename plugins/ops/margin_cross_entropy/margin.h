@@ -74,8 +74,8 @@ struct RowSoftmax {
   A others_weight;
 };
 
-// others_sum = sum(exp(logit - others_max)) over all classes but the target; others_max is never
-// -inf, so start it at the lowest finite value.
+// others_sum = sum(exp(logit - others_max)) over all classes but the target; others_max may be
+// -inf where they add nothing.
 template <class Math = LibraryMath, class A>
 ARCTUNE_HOST_DEVICE RowSoftmax<A> join_target(A target_logit, A others_max, A others_sum) {
   const A max = target_logit > others_max ? target_logit : others_max;

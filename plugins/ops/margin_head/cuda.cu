@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kBlock)
     for (int64_t at = threadIdx.x; at < width; at += kBlock) d_embedding[at] = 0;
     if (threadIdx.x != 0) return;
     outputs.loss[index] = pair.label == batch.ignore_index ? 0 : NAN;
-    // Only here do the ranks learn of a bad label, and NaN keeps the update from using its row.
+    // Only here do the ranks learn of a bad label, and NaN makes the update skip the step.
     outputs.log_sum[index] = pair.embedding ? NAN : 0;
     if (pair.embedding) batch.label_range.report(index, pair.label);
     return;

@@ -77,6 +77,8 @@ HeadArgs::HeadArgs(const Call& call, bool updates)
       epsilon(updates ? static_cast<float>(call.real(kEpsilon)) : 0),
       shard(call, (updates ? kUpdate : kHead).shard) {
   const Positions& at = updates ? kUpdate : kHead;
+  expect_rank(call, at.embeddings, 2);  // a workspace may be asked for before the checks
+  expect_rank(call, at.centres, 2);
   embeddings = call.in[at.embeddings];
   centres = call.in[at.centres];
   label = call.in[label_input = at.label];
