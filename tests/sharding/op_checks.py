@@ -97,6 +97,14 @@ def margins_and_masks(group):
     compare_margin(group, widths, margin1=1.3, margin2=0.1, margin3=0.2, scale=30.0)
     compare_margin(group, widths, margin2=0.0, margin3=0.35, scale=-8.0)
     compare_margin(group, widths, masked=slice(0, 11))
+    # A finite mask, which overflows when it is scaled, on every class but the target.
+    x = np.full((1, 2), np.finfo(np.float32).min)
+    if group.rank == 0:
+        x[0, 0] = 0.3
+    place = group.attributes(class_offset=2 * group.rank)
+    loss, softmax = run("MarginCrossEntropy", x, np.array([0]), **place)
+    close(loss, [0.0], 1e-6, 1e-6)
+    close(softmax, [[group.rank == 0, 0.0]], 1e-6, 1e-6)
 
 
 def paddle_example(group):

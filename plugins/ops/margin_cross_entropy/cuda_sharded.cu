@@ -51,7 +51,8 @@ __global__ void share_kernel(Rows<T> rows) {
   const int64_t row = thread_index();
   if (row >= rows.count) return;
   const MaxAndSum<A> others = rows.others[row];
-  const A max = others.sum == 0 ? kLowest<A> : others.max * std::abs(rows.margin.scale);
+  const A max =
+      others.sum == 0 ? kLowest<A> : fmax(others.max * std::abs(rows.margin.scale), kLowest<A>);
   rows.own[row] = {max, others.sum, rows.target(row).logit, A(rows.columns[row] >= 0)};
 }
 
