@@ -224,3 +224,20 @@ def test_a_float16_backbone_trains_through_float32_masters(tmp_path, out):
     settings = {"tune": "all", "backbone_rate": 2e-4, "batch_size": 8, "epochs": 5}
     arctune.finetune(training.blobs(), out, backbone=path, **settings)
     assert weights(out)["w"].dtype == np.float16 and changed(path, out) == {"w"}
+
+
+@pytest.mark.parametrize("tune", ["projection", "last"])
+def test_without_a_mask_a_text_does_not_depend_on_the_others(encoder, out, tune):
+    b, random = Builder(), np.random.default_rng(0)
+    table = b.initializer("table", random.standard_normal((41, 16), "f"))
+    x = b.op("Gather", table, b.input("input_ids", np.int64, ["n", "t"]))
+    for name in "ab":
+        x = b.op("Tanh", b.op("MatMul", x, b.initializer(name, random.random((16, 16), "f") - 0.5)))
+    texts, labels = sentences()
+    path = saved(b.to_model([x]), encoder)
+    report = arctune.finetune((texts, labels), out, backbone=path, tune=tune, epochs=1)
+    together = arctune.Classifier(out).predict(texts)
+    for text, found in zip(texts[:9], together, strict=False):
+        ids = np.array([[training.WORDS.index(word) + 1 for word in text.split()]])
+        np.testing.assert_allclose(found.embedding, run_stock(out, input_ids=ids)[0][0], atol=1e-5)
+    assert ("padding" in " ".join(report.notes)) == (tune == "last")

@@ -53,7 +53,8 @@ class Fitting:
         centres = len(examples.inputs.data.classes) * self.settings.sub_centres
         sample = max(1, min(_PARITY_ROWS, count, MOST_SCORES // centres))
         rows = np.linspace(0, count - 1, sample).astype(np.int64)
-        if is_quantised(self.network.backbone.pooled):  # its ranges depend on the whole batch
+        # Quantisation's ranges, and padding, depend on the whole batch.
+        if is_quantised(self.network.backbone.pooled) or examples.inputs.sees_padding:
             rows = examples.first_batch[:sample]
         expected = loop.scorer.score(executor, examples, rows)[1:]
         weights = {name: executor.read(name) for name in loop.weights}

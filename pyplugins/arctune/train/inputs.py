@@ -16,22 +16,28 @@ class Inputs:
     def __init__(self, data: Dataset, preprocessor: Preprocessor, model: onnx.ModelProto) -> None:
         self.data = data
         self.preprocessor = preprocessor
-        self._length = None
         self.lengths = preprocessor.lengths(data)  # tokens per row, if batches differ in length
-        if self.lengths is not None:
-            if model.graph.input[0].type.tensor_type.shape.dim[1].dim_value:
-                self.lengths = None
-            elif not mask_input(model):  # padding would change the results
-                self._length, self.lengths = int(self.lengths.max()), None
+        if (
+            self.lengths is not None
+            and model.graph.input[0].type.tensor_type.shape.dim[1].dim_value
+        ):
+            self.lengths = None
+        self.sees_padding = self.lengths is not None and not mask_input(model)
 
     def feeds(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        return self.preprocessor.feeds(self.data, rows, length=self._length)
+        return self.preprocessor.feeds(self.data, rows)
 
     def batches(self, rows: np.ndarray | None = None, most: int = 1024) -> Iterator[np.ndarray]:
-        """Covers `rows`, by default all, in batches for a forward pass. Texts go by length."""
+        """Covers `rows`, by default all, in batches for a forward pass.
+
+        Texts go by length. Where the model would see padding, a batch has one length only.
+        """
         rows = np.arange(len(self.data)) if rows is None else rows
+        groups = [rows]
         if self.lengths is not None:
             rows = rows[np.argsort(self.lengths[rows], kind="stable")]
+            ends = np.flatnonzero(np.diff(self.lengths[rows])) + 1 if self.sees_padding else []
+            groups = np.split(rows, ends)
         values = int(np.prod(self.data.row_shape))
         size = max(1, min(_FORWARD_ROWS[self.data.kind], most, _FORWARD_VALUES // values))
-        return (rows[start : start + size] for start in range(0, len(rows), size))
+        return (group[i : i + size] for group in groups for i in range(0, len(group), size))

@@ -92,6 +92,11 @@ def finetune(
     weights = choose_weights(opened.pooled, asked)
     chosen, notes = _resolve(asked, data, opened, team.size)
     notes = [*data.notes, *inputs.preprocessor.notes, *notes]
+    if weights and inputs.sees_padding:
+        notes.append(
+            "The backbone takes no attention mask, so it sees the padding of training batches. "
+            "Validation and prediction use none."
+        )
     if held is not None:
         notes += [*held.notes, *unseen_class_notes(held, data.classes)]
 
