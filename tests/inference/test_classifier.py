@@ -137,3 +137,18 @@ def test_a_text_model_needs_only_its_own_file(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["class"] == "other"
     with pytest.raises(InputError, match="row 1"):
         model.predict(["w1", None])
+
+
+def test_the_models_columns_are_features_whatever_their_names(tmp_path):
+    train, new, out = (tmp_path / name for name in ("train.csv", "new.csv", "m.onnx"))
+    train.write_text("class,fare,survived\n" + "1,80,1\n3,7,0\n1,71,1\n3,8,0\n")
+    new.write_text("Fare,survived,cabin,class\n7,,4,3\n80,1,,1\n")
+    arctune.finetune(train, out, epochs=1, read=arctune.data.ReadOptions(label_column="survived"))
+    found = Classifier(out).predict(new)
+    expected = run_stock(out, x=np.array([[3, 7], [1, 80]], "f"))[0]
+    np.testing.assert_allclose([one.embedding for one in found], expected, atol=1e-6)
+    assert [one.label for one in found] == ["0", "1"]
+    assert Classifier(out).evaluate(train).accuracy == 1
+    new.write_text("fare,age\n7,30\n")
+    with pytest.raises(InputError, match=r"lacks feature columns.*'class'"):
+        Classifier(out).predict(new)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -59,6 +60,19 @@ class _Finder:
         if index in self.free:
             self.free.remove(index)
         return index
+
+    def take_all(self, wanted: Sequence[str]) -> list[int]:
+        """Take the columns of these names, or none if any of them is not to be had."""
+        found: list[int] = []
+        if wanted and self.table.has_header:
+            with suppress(InputError):
+                order = columns.column_order(self.table.names, wanted, self.table.source)
+                found = order or list(range(len(wanted)))
+        taken = set(found)
+        if not taken.issubset(self.free):
+            return []
+        self.free = [i for i in self.free if i not in taken]
+        return found
 
     def obvious(
         self, among: Sequence[int], usual: Sequence[frozenset[str]], flag: str
@@ -122,13 +136,19 @@ class _Finder:
         return found
 
 
-def find_layout(table: Table, kind: Kind | None, labelled: bool, options: ReadOptions) -> Layout:
-    """Find the inputs and labels, and add a note to the table for each guess."""
+def find_layout(
+    table: Table, kind: Kind | None, labelled: bool, options: ReadOptions, features: Sequence[str]
+) -> Layout:
+    """Find the inputs and labels, and add a note to the table for each guess.
+
+    `features` names the columns that a model was trained on, which then need no guess.
+    """
     finder, names = _Finder(table, options), table.names
     given, label = (
         None if name is None else finder.take(finder.named(name))
         for name in (options.input_column, options.label_column)
     )
+    known = finder.take_all(features) if given is None else []
     offered = set(finder.free)
     if given is not None and given == label:
         raise InputError(f"{table.source}: the inputs and the labels cannot be the same column")
@@ -144,7 +164,7 @@ def find_layout(table: Table, kind: Kind | None, labelled: bool, options: ReadOp
             finder.take(index)
     if label is None and labelled:
         texts = [i for i in finder.free if columns.is_named(names[i], columns.TEXT_NAMES[:1])]
-        label = finder.take(finder.guess_label(given is not None))
+        label = finder.take(finder.guess_label(given is not None or bool(known)))
         if label is None and len(texts) == 1 and len(finder.free) == 2:
             label = finder.take(next(i for i in finder.free if i not in texts))
         if label is None or label in texts or finder.is_id(label):
@@ -152,6 +172,8 @@ def find_layout(table: Table, kind: Kind | None, labelled: bool, options: ReadOp
         table.notes.append(f"{table.source}: took {shown(names[label])} as the labels.")
 
     label = label if labelled else None
+    if known:
+        return Layout("features", known, label)
 
     single = finder.single_input(kind) if given is None else given
     if single is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from os import PathLike
@@ -57,11 +57,18 @@ def open_dataset(
     Raises:
         InputError: The data is missing, damaged or ambiguous. The message names the row.
     """
+    return open_for_features(source, kind, labelled, options or ReadOptions(), ())
+
+
+def open_for_features(
+    source: Any, kind: Kind | None, labelled: bool, options: ReadOptions, features: Sequence[str]
+) -> Dataset:
+    """As `open_dataset`. In a table that has all of `features`, they alone are the inputs."""
     if isinstance(source, Dataset):
         data = source._without_empty_classes()
     elif isinstance(source, str | PathLike):
         try:
-            data = _read_path(Path(source).expanduser(), kind, labelled, options or ReadOptions())
+            data = _read_path(Path(source).expanduser(), kind, labelled, options, features)
         except OSError as error:
             raise InputError(f"cannot read {error.filename or source}: {error.strerror}") from error
         data = replace(data, notes=(*data.notes, *_label_notes(data)))
@@ -74,7 +81,9 @@ def open_dataset(
     return data
 
 
-def _read_path(path: Path, kind: Kind | None, labelled: bool, options: ReadOptions) -> Dataset:
+def _read_path(
+    path: Path, kind: Kind | None, labelled: bool, options: ReadOptions, features: Sequence[str]
+) -> Dataset:
     suffix = path.suffix.lower()
     if path.is_dir():
         return read_images(path, labelled, options)
@@ -94,7 +103,7 @@ def _read_path(path: Path, kind: Kind | None, labelled: bool, options: ReadOptio
         data = arrays.features_dataset(open_npy(path), str(path))
         return arrays.with_labels(data, _labels_beside(path, options)) if labelled else data
     if options.labels_file is not None and labelled:
-        data = _read_path(path, kind, False, options)
+        data = _read_path(path, kind, False, options, features)
         return arrays.with_labels(data, _labels_beside(path, options))
 
     encoding = find_encoding(path, options.encoding)
@@ -110,7 +119,7 @@ def _read_path(path: Path, kind: Kind | None, labelled: bool, options: ReadOptio
         table = read_delimited(lines, str(path), options)
     if encoding == FALLBACK_ENCODING and options.encoding is None:
         table.notes.append(f"{path} is not UTF-8; read it as Windows-1252 (see --encoding).")
-    return table_dataset(table, kind, labelled, options)
+    return table_dataset(table, kind, labelled, options, features)
 
 
 def _is_plain(sample: list[tuple[int, str]], options: ReadOptions) -> bool:

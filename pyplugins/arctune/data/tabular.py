@@ -112,14 +112,16 @@ class _Features:
         return {"_read": store.__getitem__, "row_shape": store.row_shape, "columns": self._columns}
 
 
-def table_dataset(table: Table, kind: Kind | None, labelled: bool, options: ReadOptions) -> Dataset:
+def table_dataset(
+    table: Table, kind: Kind | None, labelled: bool, options: ReadOptions, features: Sequence[str]
+) -> Dataset:
     source, unit, bad = table.source, table.unit, BadRows(options)
     if not table.sample:
         for number, problem in table.rows:
             if isinstance(problem, InputError):
                 raise InputError(f"{source}, {unit} {number}: {problem}")
         raise InputError(f"{source} has a header but no rows")
-    layout = find_layout(table, kind, labelled, options)
+    layout = find_layout(table, kind, labelled, options, features)
     inputs: Any = (
         _Features(layout, table, options)
         if layout.kind == "features"

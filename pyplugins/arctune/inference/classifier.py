@@ -14,8 +14,10 @@ import numpy as np
 from arctune import report, runtime
 from arctune.convert.files import check_writable
 from arctune.convert.running import run_rows
-from arctune.data import Dataset, DiskArray, ReadOptions, load_preprocessor, open_dataset
+from arctune.data import Dataset, DiskArray, ReadOptions, load_preprocessor
+from arctune.data.feature_inputs import FeaturePreprocessor
 from arctune.data.labels import clean_name, listed
+from arctune.data.opening import open_for_features
 from arctune.errors import InputError
 from arctune.inference.model_file import read_header, read_parts
 from arctune.report.accuracy import unseen_class_notes
@@ -74,7 +76,9 @@ class Classifier:
 
     def open(self, data: Any, *, labelled: bool = True, read: ReadOptions | None = None) -> Dataset:
         """Open data as the kind of input that this model takes."""
-        return open_dataset(data, kind=self._preprocessor.kind, labelled=labelled, options=read)
+        takes = self._preprocessor
+        features = takes.columns if isinstance(takes, FeaturePreprocessor) else ()
+        return open_for_features(data, takes.kind, labelled, read or ReadOptions(), features)
 
     def predict(self, data: Any, top: int = 1) -> list[Prediction]:
         """Classify each row. Labels in the data are ignored."""
