@@ -7,13 +7,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import arctune
-from arctune.train import checkpoint
+from arctune.train import checkpoint, loop
 from arctune.train.checkpoint import Checkpoint
 from arctune.train.step import StepRunner
 from support import training
@@ -141,3 +142,18 @@ def test_format_1_still_resumes(out):
     resumed = run_stock(out, x=DATA[0])[1]
     arctune.finetune(DATA, out, **SETTINGS)
     np.testing.assert_allclose(resumed, run_stock(out, x=DATA[0])[1], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "save_takes", "wait"), [(None, 1, 60), (None, 90, 900), (5, 90, 5)]
+)
+def test_slow_checkpoints_are_made_rarer(monkeypatch, out, seconds, save_takes, wait):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(loop.parts, "save", lambda *_: setattr(clock, "now", save_takes))
+    checkpoints = loop.Checkpoints(out, seconds, {})
+    checkpoints.save(loop.Progress(), {})
+    clock.now += wait - 1
+    assert not checkpoints.due
+    clock.now += 1
+    assert checkpoints.due

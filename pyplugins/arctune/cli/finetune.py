@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("checkpoints").add_argument
     add("--checkpoint", type=Path, metavar="FILE", help="keep it here (OUT.checkpoint, removed)")
-    add("--checkpoint-seconds", type=float, default=60.0, metavar="S", help="between saves (60)")
+    add("--checkpoint-seconds", type=float, metavar="S", help="between saves (60 or more)")
     add("--resume", action="store_true", help="go on from the checkpoint, if there is one")
 
     add = parser.add_argument_group("under mpiexec").add_argument

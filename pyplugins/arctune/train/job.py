@@ -48,7 +48,7 @@ def finetune(
     device: str = "cpu",
     embedding_out: Location | None = None,
     checkpoint: Location | None = None,
-    checkpoint_seconds: float = 60.0,
+    checkpoint_seconds: float | None = None,
     resume: bool = False,
     progress: bool = True,
     read: ReadOptions | None = None,
@@ -65,7 +65,7 @@ def finetune(
         device: "cpu", "cuda", "cuda:N" or "tensorrt".
         embedding_out: Also write the backbone alone, with its own inputs and outputs.
         checkpoint: Where the run is saved and kept. By default it is beside `out`, until the end.
-        checkpoint_seconds: The time between checkpoints.
+        checkpoint_seconds: The time between checkpoints; by default 60, or more if they are slow.
         resume: Go on from the checkpoint, if there is one.
         progress: Show progress bars on a terminal.
         read: How to read the files, where they do not make it plain.

@@ -28,6 +28,8 @@ from arctune.train.step import ROW_WEIGHTS, StepRunner
 
 _BEST = "best/"
 _LOSSES = "losses"
+_USUAL_SECONDS = 60.0
+_WORK_PER_SAVE = 10  # the least ratio of time spent training to time spent saving
 
 
 @dataclass
@@ -46,26 +48,29 @@ class Progress:
 
 @dataclass
 class Checkpoints:
-    """Where and how often a run is saved."""
+    """Where and how often a run is saved. Without `seconds`, slow saves are made rarer."""
 
     path: Path
-    seconds: float
+    seconds: float | None
     identity: dict[str, Any]
     team: Team = ALONE
     written: bool = False
     _last: float = field(default_factory=time.monotonic)
+    _save_seconds: float = 0.0
 
     @property
     def due(self) -> bool:
-        return time.monotonic() - self._last >= self.seconds
+        usual = max(_USUAL_SECONDS, _WORK_PER_SAVE * self._save_seconds)
+        return time.monotonic() - self._last >= (usual if self.seconds is None else self.seconds)
 
     def save(self, progress: Progress, tensors: dict[str, np.ndarray]) -> None:
-        record = dict(vars(progress))
+        started, record = time.monotonic(), dict(vars(progress))
         losses = np.array(record.pop("losses"), np.float32)
         parts.save(
             Checkpoint(self.identity, record, {**tensors, _LOSSES: losses}), self.path, self.team
         )
         self.written, self._last = True, time.monotonic()
+        self._save_seconds = self._last - started
 
     def load(self, centres: range | None = None) -> tuple[Progress, dict[str, np.ndarray]]:
         """With only those rows of the centres, if they are given."""
