@@ -241,3 +241,17 @@ def test_without_a_mask_a_text_does_not_depend_on_the_others(encoder, out, tune)
         ids = np.array([[training.WORDS.index(word) + 1 for word in text.split()]])
         np.testing.assert_allclose(found.embedding, run_stock(out, input_ids=ids)[0][0], atol=1e-5)
     assert ("padding" in " ".join(report.notes)) == (tune == "last")
+
+
+def test_a_damaged_evaluation_image_stops_the_run_before_training(tmp_path, out):
+    image = pytest.importorskip("PIL.Image")
+    pixels = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    for name in ("train/a", "train/b", "test/a"):
+        (tmp_path / name).mkdir(parents=True)
+        image.fromarray(pixels).save(file := tmp_path / name / "1.png")
+    file.write_bytes(file.read_bytes()[:1000])  # the header is whole
+    out.write_bytes(b"old")
+    path = saved(cnn(), tmp_path / "cnn.onnx")
+    with pytest.raises(arctune.InputError, match=r"1\.png.*--skip-bad-rows"):
+        arctune.finetune(tmp_path / "train", out, backbone=path, eval=tmp_path / "test")
+    assert out.read_bytes() == b"old"

@@ -1,19 +1,35 @@
 """Scores the exported file on evaluation data, beside the untrained backbone."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from arctune import report, runtime
+from arctune.convert.backbone import Backbone
 from arctune.convert.running import run_rows
-from arctune.data import Dataset, DiskArray
+from arctune.data import DiskArray
 from arctune.train.examples import Examples
 from arctune.train.frozen import cut_backbone
 from arctune.train.inputs import Inputs
 from arctune.train.network import Network
 from arctune.train.progress import progress_bar
 from arctune.train.scoring import MOST_SCORES
+
+
+@dataclass
+class Evaluation:
+    """Evaluation data, and the untrained backbone's embeddings of it."""
+
+    inputs: Inputs
+    untrained: DiskArray | None = None
+
+    def embed(self, backbone: Backbone, width: int, device: str, show_progress: bool) -> None:
+        """Done before training, so that a row that cannot be read costs no work and no file."""
+        cut = cut_backbone(backbone, [], self.inputs, width)
+        examples = Examples(self.inputs, cut, device, show_progress)
+        self.untrained = examples.embed(cut.live, device, show_progress)
 
 
 def classify(
@@ -37,23 +53,21 @@ def classify(
 def assess(
     path: Path,
     network: Network,
-    data: Dataset | None,
+    evaluation: Evaluation | None,
     threshold: float | None,
     device: str,
     show_progress: bool,
 ) -> dict[str, Any]:
     """The parts of a `Report` that come from evaluation data. It runs in stock ONNX Runtime."""
-    if data is None:
+    if evaluation is None:
         return {}
-    train, backbone = network.examples.inputs, network.backbone
-    assert data.labels is not None and train.data.labels is not None
+    train, inputs, before = network.examples.inputs, evaluation.inputs, evaluation.untrained
+    data = inputs.data
+    assert data.labels is not None and train.data.labels is not None and before is not None
     classes = len(train.data.classes)
-    inputs = Inputs(data, train.preprocessor, backbone.whole)
     session = runtime.create_session(path, device, kernels=False)
     predicted, scores, after = classify(session, inputs, classes, show_progress)
     del session
-    cut = cut_backbone(backbone, [], inputs, network.untrained.shape[1])
-    before = Examples(inputs, cut, device, show_progress).embed(cut.live, device, show_progress)
 
     results: dict[str, Any] = {}
     unseen = np.flatnonzero(data.labels >= classes)

@@ -4,6 +4,7 @@ import sys
 import time
 import zlib
 from dataclasses import asdict, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from arctune.data import Dataset, PreprocessOptions, ReadOptions
 from arctune.errors import InputError
 from arctune.report import Epoch, Report
 from arctune.report.accuracy import unseen_class_notes
-from arctune.train.assessment import assess
+from arctune.train.assessment import Evaluation, assess
 from arctune.train.blocks import choose_weights
 from arctune.train.checkpoint import checksum
 from arctune.train.executor import explaining_exhaustion, session_device
@@ -124,7 +125,14 @@ def finetune(
     elif saved_path.exists() and progress:
         print(f"Starting afresh. --resume would go on from {saved_path}.", file=sys.stderr)
 
+    evaluation = None
     with explaining_exhaustion():
+        if held is not None:
+            evaluation = Evaluation(Inputs(held, inputs.preprocessor, opened.whole))
+            team.on_first(
+                partial(evaluation.embed, opened, width, forward_device, progress),
+                "for the evaluation data",
+            )
         network = assemble(opened, weights, inputs, width, chosen, forward_device, progress, team)
         fitting = Fitting(network, chosen, device, checkpoints, progress, team)
         loop = fitting.fit(state, saved)
@@ -138,7 +146,7 @@ def finetune(
     if team.size > 1 and len(data.classes) * each * network.width * 4 > LARGEST_BYTES:
         forward_device = "cpu"  # all the centres may not fit on one GPU
     results = team.on_first(
-        lambda: assess(out_path, network, held, state.threshold, forward_device, progress),
+        lambda: assess(out_path, network, evaluation, state.threshold, forward_device, progress),
         "for the evaluation",
     )
     if state.refitting:
