@@ -195,3 +195,17 @@ def test_bad_arguments_are_named(out, arguments, message):
 def test_one_class_is_refused(out):
     with pytest.raises(arctune.InputError, match="two classes"):
         arctune.finetune(blobs(classes=1), out)
+
+
+@pytest.mark.parametrize("check", ["check_drop_in", "check_parity"])
+def test_both_old_files_survive_if_either_export_fails(out, monkeypatch, check):
+    def fail(*_):
+        raise arctune.ArctuneError("differs")
+
+    alone = out.with_name("alone.onnx")
+    for path in (out, alone):
+        path.write_bytes(b"old")
+    monkeypatch.setattr(fitting, check, fail)
+    with pytest.raises(arctune.ArctuneError, match="differs"):
+        arctune.finetune(blobs(), out, embedding_out=alone, epochs=1)
+    assert out.read_bytes() == alone.read_bytes() == b"old"

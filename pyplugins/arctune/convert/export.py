@@ -120,11 +120,6 @@ def drop_in_model(
     return model
 
 
-def save_model(path: Path, model: onnx.ModelProto) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(model.SerializeToString())
-
-
 def _add_centres(model: onnx.ModelProto, centres: np.ndarray, path: Path) -> None:
     if model.ByteSize() + centres.nbytes <= LARGEST_BYTES:
         model.graph.initializer.append(numpy_helper.from_array(centres, CENTRES))

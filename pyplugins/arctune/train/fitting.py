@@ -1,12 +1,13 @@
 """Trains a network and its head, and writes the result."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from arctune.convert.export import CENTRES, drop_in_model, save_classifier, save_model
+from arctune.convert.export import CENTRES, drop_in_model, save_classifier
+from arctune.convert.files import replacing
 from arctune.convert.parity import check_drop_in, check_parity, is_quantised, parity_tolerance
 from arctune.errors import ArctuneError
 from arctune.report import class_means
@@ -127,23 +128,29 @@ class Fitting:
             metadata.pop(key, None)
         metadata.update(inputs.preprocessor.metadata())
         feeds, differences = inputs.feeds(rows), []
-        save_classifier(
-            out,
-            projected(backbone.pooled, projection)[0],
-            centres,
-            inputs.data.classes,
-            metadata if threshold is None else {**metadata, "threshold": repr(float(threshold))},
-            check=lambda draft: differences.append(
-                check_parity(draft, feeds, embeddings, best_scores, tolerance)
-            ),
-        )
-        if embedding_out:
-            norms = np.linalg.norm(network.untrained[rows], axis=1)
-            unit_length = np.allclose(norms, 1, atol=1e-2)
-            model = drop_in_model(backbone, projection, metadata, unit_length)
-            pooling = self.settings.pooling
-            differences.append(
-                check_drop_in(model, backbone, pooling, feeds, embeddings, tolerance)
+        with ExitStack() as drafts:  # neither file is replaced until both are checked
+            if embedding_out:
+                norms = np.linalg.norm(network.untrained[rows], axis=1)
+                unit_length = np.allclose(norms, 1, atol=1e-2)
+                model = drop_in_model(backbone, projection, metadata, unit_length)
+                pooling = self.settings.pooling
+                differences.append(
+                    check_drop_in(model, backbone, pooling, feeds, embeddings, tolerance)
+                )
+                drafts.enter_context(replacing(embedding_out)).write_bytes(
+                    model.SerializeToString()
+                )
+                del model
+            if threshold is not None:
+                metadata["threshold"] = repr(float(threshold))
+            save_classifier(
+                out,
+                projected(backbone.pooled, projection)[0],
+                centres,
+                inputs.data.classes,
+                metadata,
+                check=lambda draft: differences.append(
+                    check_parity(draft, feeds, embeddings, best_scores, tolerance)
+                ),
             )
-            save_model(embedding_out, model)
         return max(differences)
