@@ -1,6 +1,7 @@
 """`arctune finetune` and `arctune inspect`."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -68,3 +69,9 @@ def test_evaluation_data_has_its_own_labels_file(folder, capsys):
     assert main(flags.split()) == 1 and "b.npy has no labels" in capsys.readouterr().err
     assert main([*flags.split(), "--eval-labels-file", "b_names.npy"]) == 0
     assert json.loads(capsys.readouterr().out)["accuracy"] > 0.95
+
+
+def test_a_pipe_is_not_replaced_by_a_file(folder, capsys):
+    os.mkfifo("pipe")
+    assert main(["finetune", "--train", "train.npz", "--out", "pipe"]) == 1
+    assert "a pipe or a device" in capsys.readouterr().err and (folder / "pipe").is_fifo()

@@ -15,6 +15,8 @@ def check_writable(path: Path) -> None:
     """Refuses a destination now that would fail after the work is done."""
     if path.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder.")
+    if path.exists() and not path.is_file():  # renaming a draft onto it would remove it
+        raise InputError(f"Cannot write {path}: it is a pipe or a device.")
     if not path.parent.is_dir():
         raise InputError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     if not os.access(path.parent, os.W_OK):
