@@ -20,3 +20,10 @@ def test_large_centres_go_to_an_external_file(tmp_path, monkeypatch):
     np.testing.assert_allclose(embedding, [[0, 1], [0, 0]])
     np.testing.assert_allclose(scores, [[0.8, 0.6], [0, 0]], atol=1e-6)
     assert json.loads(onnx.load(path).metadata_props[0].value) == classes
+
+
+def test_a_replaced_model_keeps_its_permissions(tmp_path):
+    (path := tmp_path / "m.onnx").touch()
+    path.chmod(0o640)
+    export.save_classifier(path, identity_model((2,)), np.eye(2, dtype="f"), ["a", "b"], {})
+    assert path.stat().st_size and path.stat().st_mode & 0o777 == 0o640

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from arctune.errors import ArctuneError, InputError
@@ -34,7 +34,7 @@ def remove_drafts(path: Path) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft of `path`, which takes its place only if the block succeeds.
 
-    Files written beside the draft move with it, and before it.
+    Files written beside the draft move with it, and before it. All get the old file's permissions.
     """
     path = path.resolve()
     folder = None
@@ -46,6 +46,8 @@ def replacing(path: Path) -> Iterator[Path]:
         for file in files:
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
+            with suppress(OSError):  # there is no older file, or the file system has no modes
+                shutil.copymode(path, file)
         for file in files:
             file.replace(path.with_name(file.name))
     except OSError as error:
