@@ -148,3 +148,11 @@ def test_a_large_file_is_never_held_whole(tmp_path, save):
         assert tracemalloc.get_traced_memory()[1] < x.nbytes / 3
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("make", [tuple, iter])
+def test_texts_in_a_tuple_or_an_iterator_are_all_read(make):
+    texts = ["first", "second"]
+    assert open_dataset(make(texts), labelled=False).inputs(slice(None)) == texts
+    data = open_dataset((make(texts), make(["b", "a"])))
+    assert (data.inputs(slice(None)), data.labels.tolist()) == (texts, [1, 0])
