@@ -156,3 +156,16 @@ def test_texts_in_a_tuple_or_an_iterator_are_all_read(make):
     assert open_dataset(make(texts), labelled=False).inputs(slice(None)) == texts
     data = open_dataset((make(texts), make(["b", "a"])))
     assert (data.inputs(slice(None)), data.labels.tolist()) == (texts, [1, 0])
+
+
+def test_a_data_frames_columns_are_matched_by_name():
+    class Frame:
+        def __init__(self, **columns):
+            self.columns = columns
+
+        def __array__(self, dtype=None, copy=None):
+            return np.column_stack(list(self.columns.values()))
+
+    train = open_dataset((Frame(a=[1, 2], b=[3, 4]), [0, 1]))
+    test = open_dataset((Frame(b=[3], a=[1]), [0])).like(train)
+    assert test.inputs([0]).tolist() == [[1, 3]]

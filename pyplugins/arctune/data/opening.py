@@ -184,6 +184,9 @@ def _from_memory(source: Any, kind: Kind | None, labelled: bool) -> Dataset:
         )
     else:
         data = arrays.features_dataset(arrays.as_array(x, "x"), "the data")
+        names = tuple(getattr(x, "columns", ()))
+        if all(isinstance(name, str) for name in names):
+            data = replace(data, columns=names)
     return arrays.with_labels(data, arrays.as_array(y, "y")) if labelled and y is not None else data
 
 
