@@ -209,3 +209,13 @@ def test_both_old_files_survive_if_either_export_fails(out, monkeypatch, check):
     with pytest.raises(arctune.ArctuneError, match="differs"):
         arctune.finetune(blobs(), out, embedding_out=alone, epochs=1)
     assert out.read_bytes() == alone.read_bytes() == b"old"
+
+
+def test_without_evaluation_data_the_held_out_rows_show_the_gain(out):
+    x, y = blobs()
+    (note,) = arctune.finetune((x, y), out, validation=0.25, epochs=20).notes
+    rows, held = arctune.data.open_dataset((x, y)).split(0.25, 0)
+    trained = stock_accuracy(out, y[held], x=x[held])
+    unit = x / np.linalg.norm(x, axis=1, keepdims=True)
+    nearest = np.mean(y[rows][(unit[held] @ unit[rows].T).argmax(1)] == y[held])
+    assert f"60 held-out rows, training scored {trained:.1%}, against {nearest:.1%} for" in note

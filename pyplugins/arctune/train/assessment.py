@@ -10,12 +10,16 @@ from arctune import report, runtime
 from arctune.convert.backbone import Backbone
 from arctune.convert.running import run_rows
 from arctune.data import DiskArray
+from arctune.data.storage import chunk_slices
 from arctune.train.examples import Examples
 from arctune.train.frozen import cut_backbone
 from arctune.train.inputs import Inputs
 from arctune.train.network import Network
 from arctune.train.progress import progress_bar
 from arctune.train.scoring import MOST_SCORES
+from arctune.train.settings import Settings
+
+_MOST_VALIDATION_WORK = 10**11  # multiply-adds, for baselines that nobody asked for
 
 
 @dataclass
@@ -84,3 +88,23 @@ def assess(
     if threshold is not None:
         results["rejection"] = report.rejection(threshold, scores, data.labels, predicted, classes)
     return results
+
+
+def validation_notes(network: Network, settings: Settings, accuracy: float) -> list[str]:
+    """For a run with no evaluation data: the validation accuracy beside the untrained baselines."""
+    data, untrained = network.examples.inputs.data, network.untrained
+    assert data.labels is not None and settings.validation is not None
+    rows, held_out = data.split(settings.validation, settings.seed)
+    if len(rows) * len(held_out) * untrained.shape[1] > _MOST_VALIDATION_WORK:
+        return []
+    gallery = DiskArray(np.float32, untrained.row_shape)
+    for part in chunk_slices(len(rows), untrained.row_bytes):
+        gallery.append(untrained[rows[part]])
+    found = report.baselines(gallery, data.labels[rows], untrained[held_out], data.labels[held_out])
+    assert found is not None  # a class's last row is never held out
+    return [
+        f"On the {len(held_out):,} held-out rows, training scored {accuracy:.1%}, against "
+        f"{found.nearest_neighbour:.1%} for the untrained nearest neighbour and "
+        f"{found.nearest_class_mean:.1%} for the nearest class mean. Those rows also chose the "
+        "epoch; --eval gives an unbiased figure."
+    ]

@@ -26,7 +26,7 @@ from arctune.data import Dataset, PreprocessOptions, ReadOptions
 from arctune.errors import InputError
 from arctune.report import Epoch, Report
 from arctune.report.accuracy import unseen_class_notes
-from arctune.train.assessment import Evaluation, assess
+from arctune.train.assessment import Evaluation, assess, validation_notes
 from arctune.train.blocks import choose_weights
 from arctune.train.checkpoint import checksum
 from arctune.train.executor import explaining_exhaustion, session_device
@@ -149,6 +149,11 @@ def finetune(
         lambda: assess(out_path, network, evaluation, state.threshold, forward_device, progress),
         "for the evaluation",
     )
+    if held is None and state.best_epoch:
+        accuracy = state.history[state.best_epoch - 1][2] or 0.0
+        notes += team.on_first(
+            lambda: validation_notes(network, chosen, accuracy), "for the baselines"
+        )
     if state.refitting:
         notes.append(
             "The model was trained again with the held-out rows. Validation accuracy and the "
