@@ -255,3 +255,10 @@ def test_a_damaged_evaluation_image_stops_the_run_before_training(tmp_path, out)
     with pytest.raises(arctune.InputError, match=r"1\.png.*--skip-bad-rows"):
         arctune.finetune(tmp_path / "train", out, backbone=path, eval=tmp_path / "test")
     assert out.read_bytes() == b"old"
+
+
+def test_an_input_with_no_shape_is_named(encoder, out):
+    model = onnx.load(encoder)
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    with pytest.raises(arctune.InputError, match=r"'input_ids' .* states no axes"):
+        arctune.finetune(sentences(), out, backbone=saved(model, encoder))

@@ -62,7 +62,14 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise InputError(f"{path} has {size / 2**30:.1f} GiB of weights. The limit is 2 GiB.")
     if not model.graph.input or not model.graph.output:
         raise InputError(f"{path} is not an ONNX model: it has no inputs or no outputs.")
-    return autodiff.normalize(model)
+    model = autodiff.normalize(model)
+    for value in model.graph.input:
+        if not value.type.tensor_type.shape.dim:
+            raise InputError(
+                f"The input '{value.name}' of {path} states no axes, and needs a batch axis. "
+                "Export the model with its inputs' shapes; their sizes may be dynamic."
+            )
+    return model
 
 
 def identity_model(row_shape: tuple[int, ...]) -> onnx.ModelProto:

@@ -17,10 +17,7 @@ class Inputs:
         self.data = data
         self.preprocessor = preprocessor
         self.lengths = preprocessor.lengths(data)  # tokens per row, if batches differ in length
-        if (
-            self.lengths is not None
-            and model.graph.input[0].type.tensor_type.shape.dim[1].dim_value
-        ):
+        if any(size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim[1:2]):
             self.lengths = None
         self.sees_padding = self.lengths is not None and not mask_input(model)
 
