@@ -157,3 +157,16 @@ def test_slow_checkpoints_are_made_rarer(monkeypatch, out, seconds, save_takes, 
     assert not checkpoints.due
     clock.now += 1
     assert checkpoints.due
+
+
+def test_only_a_checkpoint_is_saved_over(out):
+    path = out.with_name("weights")
+    save_file({"w": np.zeros(1)}, path)
+    for content in (path.read_bytes(), b"a pickle"):
+        path.write_bytes(content)
+        with pytest.raises(arctune.InputError, match="not an arctune checkpoint"):
+            arctune.finetune(DATA, out, checkpoint=path, **SETTINGS)
+        assert path.read_bytes() == content
+    path.write_bytes(FORMAT_1.read_bytes())
+    arctune.finetune(DATA, out, checkpoint=path, **SETTINGS)
+    assert Checkpoint.load(path).progress["refitting"]

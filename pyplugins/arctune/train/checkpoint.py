@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,19 @@ class Checkpoint:
         ]
         if differences:
             raise InputError(f"The checkpoint {path} is of another run: {'; '.join(differences)}.")
+
+
+def check_replaceable(path: Path) -> None:
+    """Refuses to save over a file that is no checkpoint, such as a model's weights."""
+    if not path.exists() or not path.stat().st_size:
+        return
+    with suppress(SafetensorError), safe_open(path, framework="numpy") as file:
+        if "arctune_checkpoint" in (file.metadata() or {}):
+            return
+    raise InputError(
+        f"The run would be saved over {path}, which is not an arctune checkpoint. Name another "
+        "file. A model to start from is given as the backbone."
+    )
 
 
 def checksum(tensors: Mapping[str, np.ndarray], text: str = "") -> int:

@@ -28,7 +28,7 @@ from arctune.report import Epoch, Report
 from arctune.report.accuracy import unseen_class_notes
 from arctune.train.assessment import Evaluation, assess, validation_notes
 from arctune.train.blocks import choose_weights
-from arctune.train.checkpoint import checksum
+from arctune.train.checkpoint import check_replaceable, checksum
 from arctune.train.executor import explaining_exhaustion, session_device
 from arctune.train.fitting import Fitting
 from arctune.train.inputs import Inputs
@@ -80,6 +80,8 @@ def finetune(
     saved_path = Path(checkpoint or f"{out_path}.checkpoint").expanduser()
     file = None if backbone is None else reading.find_backbone(backbone)
     check_destinations([out_path, embedding_path, saved_path], sources=[train, eval, file])
+    if checkpoint and not resume:
+        check_replaceable(saved_path)
     device, progress = team.open_device(device), progress and team.rank == 0
     forward_device = session_device(device)
     runtime.create_session(identity_model((1,)), forward_device)  # refuses a missing device now
