@@ -64,7 +64,8 @@ def test_one_feature_with_a_class_in_the_middle(out):
 
 def test_one_example_of_each_class(out):
     x, y = np.random.default_rng(0).standard_normal((400, 32)), np.arange(400)
-    assert arctune.finetune((x, y), out, eval=(x, y), epochs=2).accuracy == 1
+    report = arctune.finetune((x, y), out, eval=(x, y), epochs=2)
+    assert report.accuracy == 1 and "no threshold" in report.notes[0]
 
 
 def test_soft_labels_are_learnt_as_probabilities(out):

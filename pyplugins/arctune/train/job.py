@@ -151,6 +151,8 @@ def finetune(
         lambda: assess(out_path, network, evaluation, state.threshold, forward_device, progress),
         "for the evaluation",
     )
+    if chosen.validation and chosen.epochs and not state.best_epoch:
+        notes.append("No class had a row to hold out: there is no best epoch and no threshold.")
     if held is None and state.best_epoch:
         accuracy = state.history[state.best_epoch - 1][2] or 0.0
         notes += team.on_first(
