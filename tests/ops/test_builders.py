@@ -108,3 +108,8 @@ def test_onnxscript_knows_every_op():
         assert tuple(x.name for x in getattr(fused, op_type).op_schema.inputs) == signature.inputs
     with pytest.raises(AttributeError, match="no op 'Relu'"):
         fused.Relu(0)
+
+
+@pytest.mark.parametrize("op_type", SIGNATURES)
+def test_every_op_has_a_reference(op_type):
+    assert op_type.lower() in {name.replace("_", "") for name in ops.reference.__all__}
