@@ -156,6 +156,11 @@ def test_an_int8_frozen_part(encoder, out):
     report = arctune.finetune(sentences(), out, backbone=small, eval=sentences(), epochs=30)
     assert report.accuracy > report.baselines.nearest_class_mean
     assert "MatMulInteger" in {node.op_type for node in onnx.load(out).graph.node}
+    model, texts = arctune.Classifier(out), sentences(9)[0]
+    assert model.evaluate(sentences()).accuracy == report.accuracy
+    assert [one.scores for one in model.predict(texts)] == [
+        model.predict([text])[0].scores for text in texts
+    ]
 
 
 def test_ops_without_a_rule_are_listed_before_training(tmp_path, out):

@@ -87,6 +87,11 @@ def mask_input(model: onnx.ModelProto) -> str | None:
     return next((value.name for value in model.graph.input if "mask" in value.name.lower()), None)
 
 
+def quantises_by_batch(model: onnx.ModelProto) -> bool:
+    """Dynamic quantisation takes its range from the whole batch, so rows affect each other."""
+    return any(node.op_type.startswith("DynamicQuantize") for node in model.graph.node)
+
+
 def open_backbone(
     model: onnx.ModelProto,
     tensor: str | None = None,

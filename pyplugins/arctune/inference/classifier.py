@@ -216,14 +216,13 @@ class Classifier:
         """Yield the best classes, their scores and the embeddings of consecutive rows."""
         inputs = Inputs(data, self._preprocessor, self._header.signature)
         centres, width = self._header.centres_shape
+        most_rows = 1 if self._header.quantises_by_batch else MOST_SCORES // centres
         with progress_bar("Classifying", len(data), "rows", self._progress) as bar:
             for block in data.batches(max(1, min(_BLOCK_ROWS, MOST_SCORES // (8 * top)))):
                 size = block.stop - block.start
                 numbers, best = np.empty((size, top), np.int64), np.empty((size, top), np.float32)
                 embeddings = np.empty((size, width), np.float32)
-                for rows in inputs.batches(
-                    np.arange(block.start, block.stop), MOST_SCORES // centres
-                ):
+                for rows in inputs.batches(np.arange(block.start, block.stop), most_rows):
                     places = rows - block.start
                     outputs = run_rows(self._session, inputs.feeds(rows), ["embedding", "scores"])
                     embeddings[places], numbers[places] = outputs[0], _best(outputs[1], top)

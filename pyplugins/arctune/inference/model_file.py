@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from arctune.autodiff import Builder
+from arctune.convert.backbone import quantises_by_batch
 from arctune.convert.export import CENTRES, save_classifier
 from arctune.convert.graphs import part
 from arctune.errors import InputError
@@ -27,6 +28,7 @@ class Header:
     classes: list[str]
     threshold: float | None
     centres_shape: tuple[int, ...]
+    quantises_by_batch: bool
 
 
 def _load(path: Path, with_external_data: bool) -> onnx.ModelProto:
@@ -61,7 +63,8 @@ def read_header(path: Path) -> Header:
     weights = {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
     signature.graph.input.extend(value for value in model.graph.input if value.name not in weights)
     shape = weights.get(CENTRES, (count, width))
-    return Header(signature, [str(name) for name in classes], threshold, shape)
+    names = [str(name) for name in classes]
+    return Header(signature, names, threshold, shape, quantises_by_batch(model))
 
 
 @dataclass(frozen=True)

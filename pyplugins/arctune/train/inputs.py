@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx
 
-from arctune.convert.backbone import mask_input
+from arctune.convert.backbone import mask_input, quantises_by_batch
 from arctune.data import Dataset, Preprocessor
 
 _FORWARD_ROWS = {"features": 1024, "images": 32, "text": 32}
@@ -20,6 +20,7 @@ class Inputs:
         if any(size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim[1:2]):
             self.lengths = None
         self.sees_padding = self.lengths is not None and not mask_input(model)
+        self._most_rows = 1 if quantises_by_batch(model) else _FORWARD_ROWS[data.kind]
 
     def feeds(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return self.preprocessor.feeds(self.data, rows)
@@ -36,5 +37,5 @@ class Inputs:
             ends = np.flatnonzero(np.diff(self.lengths[rows])) + 1 if self.sees_padding else []
             groups = np.split(rows, ends)
         values = int(np.prod(self.data.row_shape))
-        size = max(1, min(_FORWARD_ROWS[self.data.kind], most, _FORWARD_VALUES // values))
+        size = max(1, min(self._most_rows, most, _FORWARD_VALUES // values))
         return (group[i : i + size] for group in groups for i in range(0, len(group), size))
