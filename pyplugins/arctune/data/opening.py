@@ -164,7 +164,8 @@ def _labels_beside(path: Path, options: ReadOptions) -> arrays.Array:
 def _from_memory(source: Any, kind: Kind | None, labelled: bool) -> Dataset:
     pair = isinstance(source, tuple) and len(source) == 2
     x, y = source if pair and not isinstance(source[0], str | PathLike) else (source, None)
-    x, y = (list(part) if isinstance(part, Iterator) else part for part in (x, y))
+    x = list(x) if isinstance(x, Iterator) else x
+    y = list(y) if isinstance(y, Iterator) else y
     place = arrays.index_place("the data")
     first = None if hasattr(x, "columns") or not np.iterable(x) else next(iter(x), None)
     if isinstance(first, str | PathLike):

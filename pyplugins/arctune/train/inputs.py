@@ -34,8 +34,8 @@ class Inputs:
         groups = [rows]
         if self.lengths is not None:
             rows = rows[np.argsort(self.lengths[rows], kind="stable")]
-            ends = np.flatnonzero(np.diff(self.lengths[rows])) + 1 if self.sees_padding else []
-            groups = np.split(rows, ends)
+            ends = np.flatnonzero(np.diff(self.lengths[rows])) + 1
+            groups = np.split(rows, ends) if self.sees_padding else [rows]
         values = int(np.prod(self.data.row_shape))
         size = max(1, min(self._most_rows, most, _FORWARD_VALUES // values))
         return (group[i : i + size] for group in groups for i in range(0, len(group), size))
