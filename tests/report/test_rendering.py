@@ -86,3 +86,7 @@ def test_formulas_are_disarmed_and_numbers_are_not():
     cells = ["=1+1", " @SUM(A1)", "-2+3", "\tx", "-1", "a=b"]
     expected = ["'=1+1", "' @SUM(A1)", "'-2+3", "'\tx", "-1", "a=b"]
     assert [spreadsheet_text(cell) for cell in cells] == expected
+
+
+def test_a_loss_that_is_almost_zero_is_drawn():
+    assert "<svg" in Report("m", losses=[3e-14, 1e-14]).to_html()

@@ -79,7 +79,7 @@ def _training(report: Report) -> str:
     by_step = report.loss_curve()
     if losses := by_step or by_epoch:
         values = [0.0, *(loss for _, loss in losses)]
-        y = linear_axis(min(values), max(values) or 1, "{:.3g}".format)
+        y = linear_axis(min(values), max(*values, 1e-6), "{:.3g}".format)
         unit = "Step" if by_step else "Epoch"
         charts.append(line_chart("Loss", unit, _counter(losses[-1][0]), y, [("", losses)]))
     scores = {
