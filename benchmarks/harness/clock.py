@@ -24,10 +24,13 @@ def wall_time(device: str, work: Work) -> float:
 
 
 def copy_rate(device: str) -> float:
-    """Bytes read and written in a microsecond by a copy that is far larger than the caches."""
+    """Bytes read and written in a microsecond by a copy that is far larger than the caches.
+
+    The best of three, since a slow one would flatter every ratio to the floor.
+    """
     source = torch.randn(2**28 if device == "cuda" else 2**26, device=device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / time_on(device, lambda: target.copy_(source))
+    return 2 * source.nbytes / min(time_on(device, lambda: target.copy_(source)) for _ in range(3))
 
 
 def _median(run_round: Callable[[Work, int], float], work: Work, device: str) -> float:
