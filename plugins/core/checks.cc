@@ -153,6 +153,12 @@ std::vector<int64_t> output_shape(const Output& output, Shape data) {
   }
 }
 
+void expect_rank(const Call& call, int input, int rank) {
+  const Tensor& tensor = call.in[input];
+  if (!tensor.present() || tensor.shape.rank == rank) return;
+  reject(call, call.op->inputs[input].name, text("rank ", rank), "shape " + tensor.shape.str());
+}
+
 void expect_min_rank(const Call& call, int input, int rank) {
   const Shape shape = call.in[input].shape;
   if (shape.rank >= rank) return;

@@ -24,6 +24,7 @@ std::vector<int64_t> output_shape(const Output& output, Shape data);
 // For the ops' own checks.
 [[noreturn]] void reject(const Call& call, const char* argument, const std::string& expected,
                          const std::string& got);
+void expect_rank(const Call& call, int input, int rank);
 void expect_min_rank(const Call& call, int input, int rank);
 void expect_shape(const Call& call, int input, Shape shape);
 void expect_same_shape(const Call& call, int input, int other);

@@ -39,12 +39,6 @@ void check_values(const Call& call) {
   Shard::check(call, kAt.shard);
 }
 
-void expect_rank(const Call& call, int input, int rank) {
-  const Tensor& tensor = call.in[input];
-  if (!tensor.present() || tensor.shape.rank == rank) return;
-  reject(call, call.op->inputs[input].name, text("rank ", rank), "shape " + tensor.shape.str());
-}
-
 void check_shared(const Call& call, const Positions& at) {
   expect_rank(call, at.embeddings, 2);
   expect_rank(call, at.centres, 2);
