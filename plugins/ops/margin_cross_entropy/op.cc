@@ -6,9 +6,7 @@ namespace {
 
 // In the order of MarginArgs' enumeration.
 std::vector<Attribute> attributes() {
-  std::vector<Attribute> list{real_attribute("margin1", 1), real_attribute("margin2", 0.5),
-                              real_attribute("margin3", 0), real_attribute("scale", 64),
-                              integer_attribute("ignore_index", -100)};
+  std::vector<Attribute> list = margin_attributes();
   Shard::add_attributes(list);
   return list;
 }
@@ -27,6 +25,12 @@ void check_shapes(const Call& call) {
 }
 
 }  // namespace
+
+std::vector<Attribute> margin_attributes() {
+  return {real_attribute("margin1", 1), real_attribute("margin2", 0.5),
+          real_attribute("margin3", 0), real_attribute("scale", 64),
+          integer_attribute("ignore_index", -100)};
+}
 
 Op margin_cross_entropy_op() {
   return {"MarginCrossEntropy",

@@ -1,4 +1,5 @@
 #include "core/checks.h"
+#include "ops/margin_cross_entropy/margin_cross_entropy.h"
 #include "ops/margin_head/margin_head.h"
 
 namespace arctune {
@@ -16,13 +17,10 @@ enum { kMoment = 1, kLogSum = 5, kLearningRate, kGradScale };
 
 // In the order of HeadArgs' enumeration.
 std::vector<Attribute> attributes() {
-  return {real_attribute("margin1", 1),
-          real_attribute("margin2", 0.5),
-          real_attribute("margin3", 0),
-          real_attribute("scale", 64),
-          integer_attribute("ignore_index", -100),
-          integer_attribute("detach_margin", 0, Range::kFlag),
-          integer_attribute("products", static_cast<int>(DType::kFloat16))};
+  std::vector<Attribute> list = margin_attributes();
+  list.push_back(integer_attribute("detach_margin", 0, Range::kFlag));
+  list.push_back(integer_attribute("products", static_cast<int>(DType::kFloat16)));
+  return list;
 }
 
 void check_products(const Call& call) {
