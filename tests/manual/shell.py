@@ -1,0 +1,29 @@
+"""Runs a shell example in the current folder."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from arctune.cli import main
+
+_INSTALLS = re.compile(r"(\w+=\S+ +)*(pip|make)\b")
+_PLAIN_CALL = re.compile(r"arctune [^$`|&;<>*~]*")
+
+
+def shell(script):
+    lines = [line.strip() for line in script.replace("\\\n", " ").splitlines()]
+    lines = [line for line in lines if line and not _INSTALLS.match(line)]
+    if all(map(_PLAIN_CALL.fullmatch, lines)):  # saves starting Python for each
+        for line in lines:
+            assert main(shlex.split(line, comments=True)[1:]) == 0, line
+        return
+    function = 'arctune() { python -m arctune "$@"; }'
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    subprocess.run(
+        ["bash", "-euo", "pipefail", "-c", "\n".join([function, *lines])],
+        env={**os.environ, "PATH": path},
+        check=True,
+    )

@@ -1,0 +1,7 @@
+from manual.stand_ins import common
+
+RANKS = 2
+
+
+def prepare():
+    common.vectors("train.npz")
