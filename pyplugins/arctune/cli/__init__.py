@@ -11,6 +11,7 @@ from arctune.errors import ArctuneError
 
 # subcommand -> its line in the help. The module is its name, with "_" for "-".
 _COMMANDS = {
+    "demo": "train on handwritten digits, and test the exported model",
     "finetune": "train a model on your examples, and export it",
     "inspect": "show what can train in a backbone, and the memory it takes",
     "predict": "classify texts, images or vectors with a trained model",
@@ -39,10 +40,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata
+
+        try:
+            print("arctune", metadata.version("arctune"))
+        except metadata.PackageNotFoundError:
+            print("arctune, run from its source tree")
+        parser.exit()
+
+
 def _run(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="arctune", description="Fine-tune ONNX models where they are deployed."
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."
