@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.24)
-project(arctune LANGUAGES CXX)
+
+file(STRINGS ${CMAKE_CURRENT_LIST_DIR}/pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+(\\.[0-9]+)*" version "${version}")
+project(arctune VERSION ${version} LANGUAGES CXX)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "arctune builds on Linux only, not on ${CMAKE_SYSTEM_NAME}")
@@ -7,6 +10,7 @@ endif()
 
 option(ARCTUNE_WERROR "Treat compiler warnings as errors" OFF)
 option(ARCTUNE_SANITIZE "Build the host code with AddressSanitizer and UBSan" OFF)
+option(ARCTUNE_TENSORRT "Build the TensorRT plugins, if TensorRT's headers are found" ON)
 option(ARCTUNE_NATIVE_TESTS "Build the programs in tests/native" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -51,9 +55,7 @@ set_property(TARGET arctune PROPERTY LINK_DEPENDS ${exports})
 
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
-
-install(TARGETS arctune LIBRARY DESTINATION arctune/lib)
-install(FILES plugins/core/arctune.h DESTINATION arctune/include)
+include(cmake/install.cmake)
 
 add_subdirectory(plugins/tensorrt)
 

@@ -4,6 +4,7 @@ VENV ?= .venv
 RUNTIME ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu || echo cpu)
 RUNTIME := $(RUNTIME)
 PYTEST_ARGS ?= -n auto --maxprocesses 8
+DIST_ARGS ?=
 
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find cmake plugins -type f -not -name '*.pyc')
@@ -13,7 +14,7 @@ ifeq ($(RUNTIME),cpu)
 export CMAKE_CUDA_ARCHITECTURES ?= OFF
 endif
 
-.PHONY: all demo test test-native lint clean
+.PHONY: all demo test test-native lint dist clean
 .PRECIOUS: $(VENV)/installed-$(RUNTIME)-%
 
 all: $(VENV)/installed-$(RUNTIME)-demo
@@ -35,16 +36,25 @@ lint: $(VENV)/installed-$(RUNTIME)-dev
 	git ls-files -z '*.c' '*.cc' '*.cu' '*.cuh' '*.h' | xargs -0 $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/mypy
 
+dist:
+	$(PYTHON) release/make_packages.py $(DIST_ARGS)
+
 clean:
 	rm -rf build .venv
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# An editable install with the extra that the name ends in. The two ONNX Runtime packages overwrite
-# each other, so a change of RUNTIME removes both first.
-$(VENV)/installed-$(RUNTIME)-%: pyproject.toml $(NATIVE) | $(BIN)/python
-	@if ls $(VENV) | grep '^installed-' | grep -qv '^installed-$(RUNTIME)-'; then \
+# An editable install. The two ONNX Runtime packages overwrite each other, so a change of RUNTIME
+# removes both first.
+$(VENV)/installed-$(RUNTIME): pyproject.toml $(NATIVE) | $(BIN)/python
+	@if ls $(VENV) | grep '^installed-' | grep -qv '^installed-$(RUNTIME)'; then \
 	  $(BIN)/python -m pip uninstall -y onnxruntime onnxruntime-gpu && rm $(VENV)/installed-*; fi
-	SKBUILD_BUILD_DIR=build/$(RUNTIME) $(BIN)/python -m pip install --no-compile -e '.[$(RUNTIME),$*]'
+	SKBUILD_BUILD_DIR=build/$(RUNTIME) $(BIN)/python -m pip install --no-compile --no-deps -e .
+	touch $@
+
+# The extra that the name ends in. pip reads it from the installed arctune, and compiles nothing.
+$(VENV)/installed-$(RUNTIME)-%: $(VENV)/installed-$(RUNTIME)
+	$(BIN)/python -m pip show --quiet arctune
+	$(BIN)/python -m pip install --no-compile 'arctune[$(RUNTIME),$*]'
 	touch $@

@@ -1,14 +1,17 @@
-# libarctune_rtx_link.so needs no SDK. It links to an empty stand-in for TensorRT-RTX, which only
-# lends its name and is not installed.
-add_library(arctune_rtx_name SHARED rtx_link.cc)
+# libarctune_rtx_link.so serves the Python package, and needs no SDK.
 add_library(arctune_rtx_link MODULE rtx_link.cc)
-set_target_properties(arctune_rtx_name arctune_rtx_link PROPERTIES NO_SONAME ON SKIP_BUILD_RPATH ON)
-target_link_options(arctune_rtx_name PRIVATE LINKER:-soname,libtensorrt_rtx.so.1)
+set_target_properties(arctune_rtx_link PROPERTIES
+  NO_SONAME ON
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_options(arctune_rtx_link PRIVATE
-  LINKER:-soname,libtensorrt_rtx.so LINKER:--no-as-needed $<TARGET_FILE:arctune_rtx_name>)
-add_dependencies(arctune_rtx_link arctune_rtx_name)
-set_target_properties(arctune_rtx_link PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-install(TARGETS arctune_rtx_link LIBRARY DESTINATION arctune/lib)
+  LINKER:-soname,libtensorrt_rtx.so LINKER:--auxiliary,libtensorrt_rtx.so.1)
+if(SKBUILD)
+  install(TARGETS arctune_rtx_link LIBRARY)
+endif()
+
+if(NOT ARCTUNE_TENSORRT)
+  return()
+endif()
 
 # libarctune_tensorrt.so needs TensorRT's headers, and links to neither TensorRT nor CUDA.
 if(NOT TENSORRT_ROOT)
@@ -51,6 +54,7 @@ target_link_options(arctune_tensorrt PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete)
 set_target_properties(arctune_tensorrt PROPERTIES
   BUILD_WITH_INSTALL_RPATH ON
+  EXPORT_NAME tensorrt
   INSTALL_RPATH $ORIGIN
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-install(TARGETS arctune_tensorrt LIBRARY DESTINATION arctune/lib)
+install(TARGETS arctune_tensorrt EXPORT arctune LIBRARY)

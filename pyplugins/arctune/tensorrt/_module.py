@@ -58,9 +58,11 @@ def is_rtx(trt: Any) -> bool:
 @functools.cache
 def link_rtx_parser() -> None:
     """Makes "libtensorrt_rtx.so" loadable; without it TensorRT-RTX aborts on parsing a plugin."""
-    for library in ("libtensorrt_rtx.so", Path(library_path()).with_name("libarctune_rtx_link.so")):
+    link = Path(library_path()).with_name("libarctune_rtx_link.so")
+    for libraries in (["libtensorrt_rtx.so"], ["libtensorrt_rtx.so.1", str(link)]):
         with contextlib.suppress(OSError):
-            ctypes.CDLL(str(library))
+            for library in libraries:
+                ctypes.CDLL(library)
             return
     raise SetupError(
         "TensorRT-RTX's parser needs libtensorrt_rtx.so. Make a link of that name to the "
