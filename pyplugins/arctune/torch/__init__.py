@@ -1,0 +1,32 @@
+"""The ops as PyTorch functions: on arctune's kernels, with autograd, and exported as its nodes."""
+
+from arctune.errors import SetupError
+
+try:
+    import torch  # noqa: F401
+except ImportError as error:
+    raise SetupError(
+        f'arctune.torch needs PyTorch ({error}). Run `pip install "arctune[torch]"`.'
+    ) from error
+
+from arctune.torch._functions import (
+    adagrad_,
+    cross_entropy,
+    margin_cross_entropy,
+    margin_head,
+    margin_head_adagrad_,
+    shuffle_batch,
+    softmax,
+    sparse_adagrad_,
+)
+
+__all__ = [
+    "adagrad_",
+    "cross_entropy",
+    "margin_cross_entropy",
+    "margin_head",
+    "margin_head_adagrad_",
+    "shuffle_batch",
+    "softmax",
+    "sparse_adagrad_",
+]
