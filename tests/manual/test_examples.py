@@ -3,10 +3,8 @@
 import argparse
 import importlib
 import importlib.util
-import os
 import pickle
 import subprocess
-import sys
 
 import pytest
 
@@ -14,12 +12,13 @@ from arctune import SetupError
 from arctune.runtime._devices import cuda_obstacle
 from arctune.tensorrt._module import import_tensorrt
 from manual.pages import FENCE, PAGES, arctune_commands, examples_in, text_of
-from support import REPOSITORY
+from manual.running import run_script
 from support.commands import command_parsers
+from support.isolation import isolated
 from support.ranks import run_ranks
 
 _PRELUDE = (
-    "from manual.shell import shell as _shell; import pickle as _pickle, pathlib as _pathlib; "
+    "from manual.running import shell as _shell; import pickle as _pickle, pathlib as _pathlib; "
     "globals().update(_pickle.loads(_pathlib.Path('.variables').read_bytes()))"
 )
 EXAMPLES = {page: examples_in(text_of(page)) for page in PAGES}
@@ -45,18 +44,10 @@ def run_examples(examples, folder, variables=None, ranks=None):
     script = folder / "_examples.py"
     script.write_text("\n".join(lines) + "\n", encoding="utf-8")
     (folder / ".variables").write_bytes(pickle.dumps(variables or {}))
-    if ranks:
-        return run_ranks(ranks, "-m", "mpi4py", script)
-    paths = [str(REPOSITORY / "tests"), *map(os.path.abspath, filter(None, sys.path))]
-    return subprocess.run(
-        [sys.executable, script],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"},
-        cwd=folder,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
+    if not ranks:
+        return isolated(run_script, script)
+    done = run_ranks(ranks, "-m", "mpi4py", script)
+    assert done.returncode == 0, done.stderr
 
 
 def _runs():
@@ -77,8 +68,7 @@ def test_examples_run(page, on_gpu, tmp_path, monkeypatch):
         name = f"manual.stand_ins.{page}"
         stand_ins = importlib.util.find_spec(name) and importlib.import_module(name)
         variables = stand_ins and stand_ins.prepare()
-        done = run_examples(possible, tmp_path, variables, getattr(stand_ins, "RANKS", None))
-        assert done.returncode == 0, f"{PAGES[page].name}:\n{done.stdout[-2000:]}\n{done.stderr}"
+        run_examples(possible, tmp_path, variables, getattr(stand_ins, "RANKS", None))
     if absent:
         needs = ", ".join(sorted(absent))
         pytest.skip(f"{len(possible)} of {len(wanted)} examples ran; the others need {needs}")
@@ -93,9 +83,8 @@ def test_examples_run(page, on_gpu, tmp_path, monkeypatch):
     ],
 )
 def test_a_failing_example_is_noticed_on_its_line(example, tmp_path):
-    done = run_examples(examples_in(f"# Title\n\n{example}\n"), tmp_path)
-    assert done.returncode != 0
-    assert '_examples.py", line 4' in done.stderr
+    with pytest.raises(pytest.fail.Exception, match=r'_examples.py", line 4,'):
+        run_examples(examples_in(f"# Title\n\n{example}\n"), tmp_path)
 
 
 def check_arguments(arguments):

@@ -70,6 +70,9 @@ def test_files_exist(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_python_names_exist(page):
-    for name in set(re.findall(r"(?<![\w/.])arctune(?:\.\w+)+", code_spans(page))) - {"arctune.h"}:
-        if not name.startswith("arctune.torch"):  # which may not be installed
+    names = set(re.findall(r"(?<![\w/.])arctune(?:\.\w+)+", code_spans(page)))
+    # These import large packages that may be absent; the examples cover them.
+    heavy = ("arctune.script", "arctune.torch")
+    for name in names - {"arctune.h", "arctune.so"}:
+        if not name.startswith(heavy):
             pkgutil.resolve_name(name)

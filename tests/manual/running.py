@@ -1,7 +1,8 @@
-"""Runs a shell example in the current folder."""
+"""Runs examples."""
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -11,6 +12,14 @@ from arctune.cli import main
 
 _INSTALLS = re.compile(r"(\w+=\S+ +)*(pip|make)\b")
 _PLAIN_CALL = re.compile(r"arctune [^$`|&;<>*~]*")
+
+
+def run_script(path):
+    """In its own folder, and in a process that is not used again."""
+    os.chdir(path.parent)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    runpy.run_path(str(path), run_name="__main__")
 
 
 def shell(script):
