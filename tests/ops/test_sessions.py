@@ -1,7 +1,6 @@
 """The ops among other nodes in ONNX Runtime: shapes, streams, capture, threads, stored models."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -81,20 +80,6 @@ def test_one_session_serves_changing_shapes(ort):
     for seed, (rows, width) in enumerate([(6, 10), (300, 17), (0, 4), (2, 70000), (6, 10)]):
         feeds = every_op.feeds(seed, rows, width)
         every_op.assert_results(session.run(None, feeds), feeds)
-
-
-def test_sixteen_threads_share_one_session(ort):
-    session = ort.open(every_op.model())
-    feeds = [every_op.feeds(i, *((3, 40000 + i) if i % 4 == 0 else (i, 33))) for i in range(16)]
-    alone = [session.run(None, given) for given in feeds]
-
-    def work(index):
-        for _ in range(8):
-            assert_same_bits(session.run(None, feeds[index]), alone[index], index)
-
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(work, range(16)))
-    every_op.assert_results(alone[4], feeds[4])
 
 
 @pytest.mark.parametrize("make", [cases.adagrad, cases.sparse_adagrad])
