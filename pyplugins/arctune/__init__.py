@@ -8,6 +8,7 @@ from arctune.ops import make_portable
 from arctune.runtime import call, library_path, register
 
 if TYPE_CHECKING:
+    from arctune.convert.validation import validate
     from arctune.inference import Classifier
     from arctune.train.job import finetune
     from arctune.train.sharding.mpi_team import sharded
@@ -24,6 +25,7 @@ __all__ = [
     "register",
     "sharded",
     "tensorrt",
+    "validate",
 ]
 
 
@@ -37,6 +39,10 @@ def __getattr__(name: str) -> Any:
         from arctune.train.sharding.mpi_team import sharded
 
         return sharded
+    if name == "validate":
+        from arctune.convert.validation import validate
+
+        return validate
     if name == "Classifier":
         from arctune.inference import Classifier
 
