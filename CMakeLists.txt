@@ -8,7 +8,7 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "arctune builds on Linux only, not on ${CMAKE_SYSTEM_NAME}")
 endif()
 
-option(ARCTUNE_WERROR "Treat compiler warnings as errors" OFF)
+option(ARCTUNE_WERROR "Treat compiler warnings as errors" "$ENV{ARCTUNE_WERROR}")
 option(ARCTUNE_SANITIZE "Build the host code with AddressSanitizer and UBSan" OFF)
 option(ARCTUNE_TENSORRT "Build the TensorRT plugins, if TensorRT's headers are found" ON)
 option(ARCTUNE_NATIVE_TESTS "Build the programs in tests/native" OFF)

@@ -4,7 +4,10 @@ VENV ?= .venv
 RUNTIME ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu || echo cpu)
 RUNTIME := $(RUNTIME)
 PYTEST_ARGS ?= -n auto --maxprocesses 8
-DIST_ARGS ?=
+DIST ?= dist
+WHEELS ?= cpu cuda
+GPUS ?=
+WHEEL_PYTHON ?=
 
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find cmake plugins -type f -not -name '*.pyc')
@@ -14,7 +17,7 @@ ifeq ($(RUNTIME),cpu)
 export CMAKE_CUDA_ARCHITECTURES ?= OFF
 endif
 
-.PHONY: all demo test test-native lint dist clean
+.PHONY: all demo test test-native lint dist test-dist clean
 .PRECIOUS: $(VENV)/installed-$(RUNTIME)-%
 
 all: $(VENV)/installed-$(RUNTIME)-demo
@@ -37,7 +40,11 @@ lint: $(VENV)/installed-$(RUNTIME)-dev
 	$(BIN)/mypy
 
 dist:
-	$(PYTHON) release/make_packages.py $(DIST_ARGS)
+	$(PYTHON) release/make_packages.py --out $(DIST) --wheels $(WHEELS) $(if $(GPUS),--gpus '$(GPUS)')
+
+test-dist: $(VENV)/installed-$(RUNTIME)-dev
+	ARCTUNE_DIST=$(DIST) ARCTUNE_GPUS='$(GPUS)' ARCTUNE_WHEEL_PYTHON=$(WHEEL_PYTHON) \
+	  $(BIN)/python -m pytest -q -n 2 --dist loadfile tests/packages
 
 clean:
 	rm -rf build .venv

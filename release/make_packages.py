@@ -62,6 +62,9 @@ def install_compiler() -> None:
         sys.exit("Release wheels need micromamba, mamba or conda, to install their compiler.")
     channel = ["--override-channels", "--channel", "conda-forge"]
     run(conda, "create", "--quiet", "--yes", "--prefix", TOOLCHAIN, *channel, *CONDA_PACKAGES)
+    # All that this file adds to GCC's own is a search path to the toolchain, in whatever is linked.
+    for specs in TOOLCHAIN.glob("lib/gcc/*/*/specs"):
+        specs.unlink()
 
 
 def make_sdist(out: Path) -> Path:
@@ -84,6 +87,7 @@ def make_wheel(source: Path, out: Path, defines: dict[str, str], **variables: st
         "CMAKE_CXX_COMPILER": str(COMPILER),
         "CMAKE_CXX_COMPILER_LAUNCHER": ccache,
         "CMAKE_CUDA_COMPILER_LAUNCHER": ccache,
+        "CMAKE_MODULE_LINKER_FLAGS": "-static-libstdc++",
         "CMAKE_SHARED_LINKER_FLAGS": "-static-libstdc++",
         **defines,
     }
@@ -109,7 +113,7 @@ def make_cpu_wheel(sdist: Path, out: Path) -> Path:
 
 
 def make_cuda_wheel(sdist: Path, out: Path, gpus: str) -> Path:
-    install_tools(f"cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]=={CUDA}.*")
+    install_tools(f"cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]=={CUDA}.*", "nvidia-cuda-cuobjdump")
     packages = only(TOOLS, "lib/python*/site-packages")
     toolkit = packages / f"nvidia/cu{CUDA.split('.')[0]}"
     source = unpack(sdist)

@@ -4,7 +4,7 @@ set_target_properties(arctune_rtx_link PROPERTIES
   NO_SONAME ON
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_options(arctune_rtx_link PRIVATE
-  LINKER:-soname,libtensorrt_rtx.so LINKER:--auxiliary,libtensorrt_rtx.so.1)
+  LINKER:-soname,libtensorrt_rtx.so LINKER:--auxiliary,libtensorrt_rtx.so.1 -nostartfiles)
 if(SKBUILD)
   install(TARGETS arctune_rtx_link LIBRARY)
 endif()
