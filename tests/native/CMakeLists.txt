@@ -25,6 +25,10 @@ foreach(isa IN LISTS ARCTUNE_ISAS)
   endif()
 endforeach()
 
+# Lets the op tests reach a cross-compiled library: see remote/remote_library.py.
+add_executable(runner EXCLUDE_FROM_ALL remote/runner.cc)
+target_link_libraries(runner PRIVATE arctune arctune_options)
+
 find_path(ONNXRUNTIME_INCLUDE onnxruntime_c_api.h HINTS ENV ONNXRUNTIME_ROOT
           PATH_SUFFIXES include include/onnxruntime include/onnxruntime/core/session)
 if(ONNXRUNTIME_INCLUDE)
