@@ -1,13 +1,16 @@
 #!/bin/bash
+# usage: .ci/tensorrt.sh [headers]
 # Installs what tests/trt needs on a machine with no GPU: TensorRT-RTX, which builds engines; the
 # lean runtimes of TensorRT 11 and 10, for their registries; and headers, in $TENSORRT_ROOT.
 set -euo pipefail
 root=${TENSORRT_ROOT:?name a folder for the headers}
-install=(python -m pip install --quiet)
-if command -v uv > /dev/null; then install=(uv pip install --quiet --python "$(command -v python)"); fi
 
-"${install[@]}" tensorrt-rtx==1.7.1.116 tensorrt-lean==11.4.0.106
-[ -d "$root/python10" ] || "${install[@]}" --target "$root/python10" tensorrt-lean==10.16.1.11
+if [ "${1:-}" != headers ]; then
+  install=(python -m pip install --quiet --no-compile)
+  if command -v uv > /dev/null; then install=(uv pip install --quiet --python "$(command -v python)"); fi
+  "${install[@]}" tensorrt-rtx==1.7.1.116 tensorrt-lean==11.4.0.106
+  [ -d "$root/python10" ] || "${install[@]}" --target "$root/python10" tensorrt-lean==10.16.1.11
+fi
 
 # No NVIDIA wheel has the headers. This third-party wheel holds the Apache-2.0 ones of 10.14; it is
 # checked and unpacked, and never installed.
