@@ -18,6 +18,7 @@ _COMMANDS = {
     "evaluate": "score a trained model on labelled examples",
     "enroll": "add or remove classes without training again",
     "threshold": "show, calibrate or set the score below which an input is unknown",
+    "validate": "run a model on every back end here, and compare the results",
     "build-engine": "build a TensorRT engine from an ONNX model",
 }
 

@@ -1,0 +1,225 @@
+"""Rounding as a correct back end may do it, drawn at random and made a little worse.
+
+How far a few such runs stray from the reference shows what rounding can do to each element of this
+model on these inputs, through cancellation, long sums and ties. Sizes are in units of u, the
+largest relative error of one rounding.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from arctune.autodiff.nodes import attribute, qualified
+from arctune.convert.validation.operators import MOVES
+from arctune.convert.validation.tensors import HALVES, Values, is_float, roundoff, widened
+from arctune.ops import DOMAIN
+from arctune.ops._signatures import SIGNATURES
+
+_EXACT = MOVES | {
+    *("GatherElements", "GatherND", "MaxPool", "GlobalMaxPool", "TopK", "Pad", "OneHot", "Range"),
+    *("DepthToSpace", "SpaceToDepth", "Compress", "NonZero", "Unique", "Hardmax", "EyeLike"),
+    *(f"{DOMAIN}.{op}" for op in ("ShuffleBatch", "ShuffleBatchGrad", "AllReduce")),
+}
+# IEEE 754 rounds these once, so they are exact wherever the result can be stored.
+_ROUNDED_ONCE = {
+    *("Add", "Sub", "Mul", "Div", "Sqrt", "Reciprocal", "Cast", "CastLike", "Mod"),
+    *("LeakyRelu", "PRelu", "DequantizeLinear", "Dropout"),
+}
+_PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"}
+# These are exact on whole numbers, as when a mask is counted.
+_SUMS = {*_PRODUCTS, "Sum", "CumSum", "ReduceSum", "ScatterND", "ScatterElements"}
+_SOFTMAXES = {"Softmax", "LogSoftmax", f"{DOMAIN}.Softmax"}
+# Runtimes approximate these to an absolute error: times 1, or times the input.
+_SATURATING = {
+    *("Sigmoid", "Tanh", "Erf", "Softplus", "Elu", "Selu", "Celu", "HardSigmoid", "Sin", "Cos"),
+    *("Log", "LSTM", "GRU", "RNN", "SoftmaxCrossEntropyLoss", "ReduceLogSumExp"),
+}
+_GATED = {"Gelu", "Mish", "Swish", "HardSwish", "QuickGelu", "FastGelu", "BiasGelu"}
+_SMALLEST_HALF_PROBABILITY = 2.0**-35  # that the fused head keeps in float16 products
+
+
+class Rounding:
+    """One draw. `gpu` adds a GPU's shortcuts; `skips_halves` keeps half precision in float32."""
+
+    def __init__(self, seed: int, gpu: bool = False, skips_halves: bool = False) -> None:
+        self._random, self._gpu, self._skips_halves = np.random.default_rng(seed), gpu, skips_halves
+
+    def disturbed(self, node: onnx.NodeProto, inputs: Values, outputs: int) -> Values:
+        """A node's inputs, moved as much as the rounding inside the node amounts to.
+
+        `outputs` counts the elements that the node makes.
+        """
+        op, floats = qualified(node.op_type, node.domain), _floats(node, inputs)
+        if not floats or op in _EXACT | _SOFTMAXES or _rounds_once(op, floats):
+            return inputs
+        u = _arithmetic_roundoff(floats)
+        sizes: Values = dict.fromkeys(floats, u * _growth(_inner_terms(node, floats, outputs)))
+        if op in _PRODUCTS:  # Moving one factor moves every term.
+            sizes = {(name := min(list(floats)[:2], key=lambda n: floats[n].size)): sizes[name]}
+        elif node.domain == DOMAIN:
+            sizes |= self._arctune_sizes(node, u)
+        elif op not in ("Sum", "Mean") and "Normalization" not in op and "." not in op:
+            sizes = {(name := next(iter(floats))): sizes[name]}  # The others are parameters.
+        moved = {name: self._scaled(widened(floats[name]), size) for name, size in sizes.items()}
+        if op.startswith(f"{DOMAIN}.MarginCross"):  # An angle is rounded, however small its cosine.
+            moved[node.input[0]] += 4 * u * self._noise(moved[node.input[0]].shape)
+        elif op in ("Acos", "Asin", "Atanh"):
+            moved = {n: np.where(abs(floats[n]) <= 1, x.clip(-1, 1), x) for n, x in moved.items()}
+        return inputs | moved
+
+    def stored(self, node: onnx.NodeProto, inputs: Values, name: str, y: Any, dtype: Any) -> Any:
+        """A node's output `y`, with the error of its arithmetic, rounded to `dtype` or near it."""
+        op, floats = qualified(node.op_type, node.domain), _floats(node, inputs)
+        if self._skips_halves and dtype in HALVES:
+            dtype = np.dtype(np.float32)
+        if op in _EXACT:
+            return y.astype(dtype, copy=False)
+        y = widened(y)
+        if _rounds_once(op, floats):
+            exact = y == (np.rint(y) if dtype == np.float64 else y.astype(dtype))
+            moved = np.where(exact, y, self._scaled(y, roundoff(dtype)))
+        else:
+            u = max(_arithmetic_roundoff(floats), min(roundoff(dtype), 2.0**-24))
+            error = u * _growth(_terms(node, floats, y.size))
+            if op in _SOFTMAXES and op != "LogSoftmax":  # exp() magnifies its argument's error.
+                error = error + u * np.abs(np.log(np.maximum(y, 1e-300)))
+            # One part is common to all elements, as an approximation's bias is.
+            moved = self._scaled(y, error + roundoff(dtype)) * (1 + error * self._noise(()))
+            floor = self._absolute_error(node, floats, name, y, u)
+            if np.any(floor):
+                moved = moved + floor * self._noise(y.shape)
+                if op in ("Sigmoid", "Softplus", "HardSigmoid", "Tanh", "Erf"):
+                    moved = moved.clip(-1 if op in ("Tanh", "Erf") else 0, np.maximum(y, 1))
+        if dtype != np.float16 and dtype != np.float64:  # Subnormal numbers may be flushed to 0.
+            moved = np.where(np.abs(moved) < np.finfo(np.float32).tiny, 0, moved)
+        return np.asarray(moved).astype(dtype)
+
+    def unrounded(self, x: np.ndarray) -> np.ndarray:
+        """A value that `x` may be the rounding of."""
+        wide = widened(x)
+        moved = np.where(wide == np.rint(wide), wide, self._scaled(wide, roundoff(x.dtype) / 2))
+        return moved.astype(np.float32)
+
+    def _noise(self, shape: tuple[int, ...]) -> np.ndarray:
+        """From 1 to 2 in size, of either sign: never so small that rounding takes it back."""
+        noise = self._random.random(shape, np.float32) * 2 - 1
+        return (noise + np.copysign(np.float32(1), noise)).astype(np.float64)
+
+    def _scaled(self, x: np.ndarray, size: Any) -> np.ndarray:
+        return np.asarray(x * (1 + size * self._noise(x.shape)))
+
+    def _arctune_sizes(self, node: onnx.NodeProto, u: float) -> Values:
+        if not node.op_type.startswith("MarginHead"):
+            return {}
+        tensors = dict(zip(SIGNATURES[node.op_type].inputs, node.input, strict=False))
+        sizes = {tensors["dLoss"]: 4 * u * abs(attribute(node, "scale", 64.0))}
+        if products := self._product_roundoff(node):
+            sizes |= {tensors[formal]: products for formal in ("Embeddings", "Centres")}
+            sizes[tensors["dLoss"]] += products
+        return sizes
+
+    def _product_roundoff(self, node: onnx.NodeProto) -> float:
+        """The rounding of the fused head's factors, which only a GPU does."""
+        sizes = {TensorProto.FLOAT16: 2.0**-11, TensorProto.BFLOAT16: 2.0**-8}
+        return sizes.get(attribute(node, "products", TensorProto.FLOAT16), 0) if self._gpu else 0
+
+    def _absolute_error(
+        self, node: onnx.NodeProto, floats: Values, name: str, y: np.ndarray, u: float
+    ) -> Any:
+        op = node.op_type
+        if op in _SATURATING or op == "LogSoftmax":
+            return u * _growth(_terms(node, floats, y.size))
+        if op in _GATED:
+            return 2 * u * np.abs(widened(next(iter(floats.values()))))
+        if op in ("Conv", "ConvTranspose") and self._gpu and y.size:
+            # Winograd's and Fourier's methods spread each element's error over its neighbours.
+            return 8 * u * math.sqrt(np.mean(y * y))
+        if node.domain != DOMAIN:
+            return 0
+        formal = SIGNATURES[op].outputs[list(node.output).index(name)]
+        if formal in ("Loss", "LogSum"):
+            sums = u * _growth(_terms(node, floats, y.size))
+            return sums + ("Head" in op) * 2 * u * abs(attribute(node, "scale", 64.0))
+        if not op.startswith("MarginHead") or not self._product_roundoff(node):
+            return 0
+        given = zip(SIGNATURES[op].inputs, node.input, strict=False)
+        tensors = {formal: widened(floats[n]) for formal, n in given if n in floats}
+        lost = _SMALLEST_HALF_PROBABILITY * abs(attribute(node, "scale", 64.0))
+        lost *= np.abs(tensors["dLoss"]).max(initial=0) * math.sqrt(_terms(node, floats, y.size))
+        rows = tensors["Embeddings" if op == "MarginHead" else "Centres"]
+        lost = lost / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+        if formal == "CentresOut":
+            step = np.sqrt(tensors["Moment"]) + attribute(node, "epsilon", 1e-6) + lost
+            return np.abs(tensors["LearningRate"]).max() * lost / step
+        if formal == "MomentOut":
+            return lost * (2 * np.sqrt(np.abs(y)) + lost)
+        return lost if formal == "dEmbeddings" else 0
+
+
+def _floats(node: onnx.NodeProto, inputs: Values) -> Values:
+    return {name: inputs[name] for name in node.input if is_float(inputs.get(name))}
+
+
+def _arithmetic_roundoff(floats: Values) -> float:
+    """Half precision is stored, but computed in float32."""
+    return 2.0**-53 if any(x.dtype == np.float64 for x in floats.values()) else 2.0**-24
+
+
+def _rounds_once(op: str, floats: Values) -> bool:
+    if op in _SUMS:
+        return all(_is_whole(x.ravel()[:64]) and _is_whole(x) for x in floats.values())
+    return op in _ROUNDED_ONCE
+
+
+def _is_whole(x: np.ndarray) -> bool:
+    return bool(np.all(x == np.rint(x)))
+
+
+def _growth(terms: int) -> float:
+    """The error of a sum in any order, whose roundings add up like a random walk."""
+    return 2 + 0.4 * math.sqrt(terms)
+
+
+def _inner_terms(node: onnx.NodeProto, floats: Values, outputs: int) -> int:
+    """Of the sums in which terms can cancel."""
+    if node.op_type.startswith("MarginHead"):
+        return _shape(floats)[-1]
+    return 1 if node.op_type.startswith("MarginCross") else _terms(node, floats, outputs)
+
+
+def _shape(floats: Values, position: int = 0) -> tuple[int, ...]:
+    """Of a float input, or of the last if there are fewer."""
+    shapes = [x.shape for x in floats.values()]
+    return (shapes[min(position, len(shapes) - 1)] if shapes else ()) or (1,)
+
+
+def _terms(node: onnx.NodeProto, floats: Values, outputs: int) -> int:
+    """The length of the longest sum in a node that makes `outputs` elements, or a bound on it."""
+    op, shape = node.op_type, _shape(floats)
+    if op == "MatMul" or "CrossEntropy" in op:
+        return max(shape[1:] or shape) if op == "SoftmaxCrossEntropyLoss" else shape[-1]
+    if op == "Gemm":
+        return shape[0 if attribute(node, "transA", 0) else -1]
+    if op in ("Conv", "ConvTranspose"):
+        kernel = _shape(floats, 1)
+        return math.prod(kernel[2:]) * (kernel[1] if op == "Conv" else kernel[0])
+    if "Softmax" in op:
+        return max(shape[attribute(node, "axis", -1)], shape[-1])
+    if op.startswith("MarginHead"):
+        return max(max(x.shape, default=1) for x in floats.values())
+    if op.endswith("Pool") and (kernel := attribute(node, "kernel_shape")):
+        return math.prod(kernel)
+    if op.startswith(("Global", "Instance", "GroupNorm")):
+        return math.prod(shape[2:])
+    if op.startswith("Reduce"):
+        return math.prod(shape) // max(outputs, 1)
+    if op in _SATURATING | _GATED or op in ("Exp", "Pow", "Adagrad", "BatchNormalization"):
+        return 1 if op not in ("LSTM", "GRU", "RNN") else _shape(floats, 1)[-1]
+    if op == "LayerNormalization":
+        return math.prod(shape[attribute(node, "axis", -1) :])
+    if op in ("SparseAdagrad", "Sum", "Mean", "Acos", "Asin", "Atan", "Tan", "Resize"):
+        return 16
+    return max(shape)
