@@ -8,6 +8,7 @@ from arctune.ops import make_portable
 from arctune.runtime import call, library_path, register
 
 if TYPE_CHECKING:
+    from arctune.convert.paddle import import_paddle
     from arctune.convert.validation import validate
     from arctune.inference import Classifier
     from arctune.train.job import finetune
@@ -20,6 +21,7 @@ __all__ = [
     "SetupError",
     "call",
     "finetune",
+    "import_paddle",
     "library_path",
     "make_portable",
     "register",
@@ -43,6 +45,10 @@ def __getattr__(name: str) -> Any:
         from arctune.convert.validation import validate
 
         return validate
+    if name == "import_paddle":
+        from arctune.convert.paddle import import_paddle
+
+        return import_paddle
     if name == "Classifier":
         from arctune.inference import Classifier
 

@@ -19,6 +19,7 @@ _COMMANDS = {
     "enroll": "add or remove classes without training again",
     "threshold": "show, calibrate or set the score below which an input is unknown",
     "validate": "run a model on every back end here, and compare the results",
+    "import-paddle": "convert a saved Paddle program",
     "build-engine": "build a TensorRT engine from an ONNX model",
 }
 

@@ -1,0 +1,62 @@
+"""Saved Paddle programs as arctune models.
+
+The program is cut at each op that arctune has: the op's operands become outputs, and its results
+become inputs. paddle2onnx converts what is left, and arctune nodes then close the cuts.
+"""
+
+import sys
+import tempfile
+from os import PathLike
+from pathlib import Path
+
+import onnx
+
+from arctune.convert.files import check_writable, replacing
+from arctune.convert.paddle import launcher
+from arctune.convert.paddle.cutting import cut
+from arctune.convert.paddle.joining import join
+from arctune.convert.paddle.saved import check_weights, find_files, is_json, read_program
+from arctune.errors import InputError
+from arctune.ops import make_portable
+
+__all__ = ["import_paddle"]
+
+Location = str | PathLike[str]
+
+
+def import_paddle(
+    program: Location,
+    out: Location | None = None,
+    *,
+    params: Location | None = None,
+    python: Location | None = None,
+) -> onnx.ModelProto:
+    """Converts what `paddle.jit.save` or `save_inference_model` wrote into a portable model.
+
+    Args:
+        program: The `.json` or `.pdmodel` file, the prefix it was saved under, or its folder.
+        out: Also write the model to this file.
+        params: The weights, if they are not in the `.pdiparams` file of the same name.
+        python: The interpreter, or the virtual environment, that has paddlepaddle and
+            paddle2onnx; by default this one.
+    """
+    path, weights = find_files(Path(program).expanduser(), params and Path(params).expanduser())
+    destination = Path(out).expanduser() if out else None
+    if destination:
+        check_writable(destination)
+        if destination.resolve() in (path.resolve(), weights.resolve()):
+            raise InputError(f"Cannot write {destination}: it is a part of the Paddle program.")
+    interpreter = launcher.find_python(python or sys.executable)
+    with tempfile.TemporaryDirectory(prefix="arctune-paddle-") as name:
+        folder = Path(name)
+        source = path if is_json(path) else launcher.translate(interpreter, path, folder)
+        pieces = read_program(source, path, cut)
+        check_weights(weights, pieces.weights, path)
+        rest = launcher.export(
+            interpreter, pieces.rest, weights if pieces.weights else None, path, folder
+        )
+    model = make_portable(join(rest, pieces))
+    if destination:
+        with replacing(destination) as draft:
+            draft.write_bytes(model.SerializeToString())
+    return model
