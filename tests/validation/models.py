@@ -7,6 +7,7 @@ from onnx import numpy_helper
 import arctune
 from arctune.autodiff import Builder
 from arctune.convert.export import CENTRES
+from arctune.convert.validation import backends
 from arctune.train.head import Head
 from arctune.train.step import StepOptions, build_step
 from support import training
@@ -86,3 +87,27 @@ def tampered(model, op, factor, output=0):
         ]
     )
     return model
+
+
+def plant(monkeypatch, device, tensor, op, value, only_fused=False):
+    """Makes the kernels on `device` get one tensor wrong, by one more node after its maker.
+
+    With `only_fused`, the fault goes away once the maker's inputs are outputs of the graph.
+    """
+    open_session = backends.open_session
+
+    def open_faulty(path, on, kernels):
+        model = onnx.load(path)
+        graph = model.graph
+        place, maker = next((i, n) for i, n in enumerate(graph.node) if tensor in n.output)
+        is_apart = any(output.name in maker.input for output in graph.output)
+        is_portable = any(f.domain == arctune.ops.DOMAIN for f in model.functions) and not kernels
+        if on == device and not is_portable and not (only_fused and is_apart):
+            maker.output[list(maker.output).index(tensor)] = "right"
+            graph.initializer.append(numpy_helper.from_array(np.array(value), "wide_fault"))
+            graph.node.insert(place + 1, onnx.helper.make_node(op, ["right", "fault"], [tensor]))
+            cast = onnx.helper.make_node("CastLike", ["wide_fault", "right"], ["fault"])
+            graph.node.insert(place + 1, cast)
+        return open_session(model.SerializeToString(), on, kernels)
+
+    monkeypatch.setattr(backends, "open_session", open_faulty)
