@@ -8,6 +8,7 @@ from arctune.ops import make_portable
 from arctune.runtime import call, library_path, register
 
 if TYPE_CHECKING:
+    from arctune.convert.fusion import optimize
     from arctune.convert.paddle import import_paddle
     from arctune.convert.validation import validate
     from arctune.inference import Classifier
@@ -24,6 +25,7 @@ __all__ = [
     "import_paddle",
     "library_path",
     "make_portable",
+    "optimize",
     "register",
     "sharded",
     "tensorrt",
@@ -41,6 +43,10 @@ def __getattr__(name: str) -> Any:
         from arctune.train.sharding.mpi_team import sharded
 
         return sharded
+    if name == "optimize":
+        from arctune.convert.fusion import optimize
+
+        return optimize
     if name == "validate":
         from arctune.convert.validation import validate
 

@@ -18,6 +18,7 @@ _COMMANDS = {
     "evaluate": "score a trained model on labelled examples",
     "enroll": "add or remove classes without training again",
     "threshold": "show, calibrate or set the score below which an input is unknown",
+    "optimize": "replace softmax, losses and Adagrad in an ONNX model with arctune's ops",
     "validate": "run a model on every back end here, and compare the results",
     "import-paddle": "convert a saved Paddle program",
     "build-engine": "build a TensorRT engine from an ONNX model",

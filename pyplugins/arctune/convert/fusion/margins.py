@@ -1,0 +1,225 @@
+"""Finding the cosines, the scale and the margins from which a loss's logits are made."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from arctune.convert.fusion import cosines
+from arctune.convert.fusion.probe import BY_VALUE, MOST_NODES, Probe, layout_of, probes
+from arctune.convert.fusion.scope import FLOATS, Scope, op_of
+from arctune.convert.fusion.sites import ANGLES, OTHER, TARGET, Field, NotUnderstood
+
+# The largest difference in a cosine that counts as rounding, by the type of the source.
+_ROUNDING = {
+    TensorProto.DOUBLE: 1e-12,
+    TensorProto.FLOAT: 5e-7,
+    TensorProto.FLOAT16: 1e-3,
+    TensorProto.BFLOAT16: 8e-3,
+}
+_MOST_SOURCES = 40
+
+
+@dataclass(frozen=True)
+class Margin:
+    """logits = scale * source, with the target's entry at cos(margin1 θ + margin2) - margin3."""
+
+    source: str
+    scale: float = 1.0
+    margin1: float = 1.0
+    margin2: float = 0.0
+    margin3: float = 0.0
+    clamp: tuple[float, float] | None = None  # of the target's cosine, within [-1, 1]
+    assumes_cosines: bool = False
+    label_uses: frozenset[str] = frozenset()
+    replaces: frozenset[str] = frozenset()
+
+    @property
+    def is_angular(self) -> bool:
+        return (self.margin1, self.margin2) != (1, 0)
+
+    @property
+    def moves_target(self) -> bool:
+        return self.is_angular or self.margin3 != 0
+
+    @property
+    def attributes(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in ("margin1", "margin2", "margin3", "scale")}
+
+    def of(self, cosine: np.ndarray) -> np.ndarray:
+        if not self.is_angular:
+            return cosine - self.margin3
+        angle = np.arccos(np.clip(cosine, *self.clamp or (-1, 1)))
+        return np.cos(self.margin1 * angle + self.margin2) - self.margin3
+
+
+class Verdict(NamedTuple):
+    """The best reading of the logits; and why a margin that they seem to have is not in it."""
+
+    margin: Margin
+    obstacle: str | None = None
+    is_variant: bool = False  # a known loss that is not ours, to be left whole
+
+
+def find_margin(
+    scope: Scope, logits: str, axis: int, label: str, ignored: int | None, tail: Collection[int]
+) -> Verdict:
+    """`tail` holds the ids of the nodes that take the loss of `logits`."""
+    nodes = scope.upstream([logits], BY_VALUE, [label], MOST_NODES)
+    labelled = {label}
+    for node in nodes:
+        if not labelled.isdisjoint(node.input):
+            labelled.update(node.output)
+    names = dict.fromkeys(name for node in nodes for name in node.input if name)
+    sources = [name for name in names if _may_be_source(scope, name, logits, axis)]
+
+    best, obstacle = Margin(logits), None
+    for source in reversed(sources[-_MOST_SOURCES:]):  # nearest first
+        layout = layout_of(scope, source, axis, label, logits)
+        layout = layout or layout_of(scope, source, axis, None, logits)
+        if layout is None:
+            continue
+        is_before_margin = logits in labelled and source not in labelled
+        for probe in probes(scope, layout, [logits], "margin", ignored):
+            try:
+                margin = _read(probe, logits, tail)
+            except NotUnderstood as error:
+                if is_before_margin and (variant := _variant(probe)):
+                    return Verdict(Margin(logits), variant, is_variant=True)
+                if is_before_margin and not obstacle and _is_first(scope, source):
+                    obstacle = f"it {error}"
+            else:
+                best = max(margin, best, key=_merit)
+                break
+    if best.moves_target or best.source not in labelled:
+        return Verdict(best)
+    return Verdict(best, obstacle or "it is not one margin on one tensor of cosines")
+
+
+def _merit(margin: Margin) -> tuple[bool, ...]:
+    return margin.moves_target, not margin.assumes_cosines, not margin.clamp
+
+
+def _may_be_source(scope: Scope, name: str, logits: str, axis: int) -> bool:
+    shape, wanted = scope.shape(name), scope.shape(logits)
+    if scope.type(name) not in FLOATS or not shape or name in scope.tensors:
+        return False
+    return len(shape) == len(wanted or shape) > axis and shape[axis] != 1
+
+
+def _is_first(scope: Scope, source: str) -> bool:
+    """Whether it may be the cosines themselves, whose fault is then the one worth telling."""
+    node = scope.producer(source)
+    return op_of(node) not in BY_VALUE or op_of(node) in ("Clip", "ReduceMax")
+
+
+def _read(probe: Probe, logits: str, tail: Collection[int]) -> Margin:
+    scope, sites, source = probe.scope, probe.sites, probe.layout.source
+    field = probe.field(logits)
+    if field.tags != sites.tags or "source" not in field.follows or "index" in field.follows:
+        raise NotUnderstood("is not one margin on one tensor of cosines")
+    values = np.broadcast_to(field.samples, sites.entries.shape)
+    rounding = _ROUNDING[scope.type(source)]
+    clear = (np.abs(sites.entries[OTHER]) > 0.5) & (np.abs(sites.entries[OTHER]) < 0.9)
+    scale = float(np.float32(np.median(values[OTHER, clear] / sites.entries[OTHER, clear])))
+    if not 0 < scale < math.inf:
+        raise NotUnderstood("changes the other classes' cosines")
+    targets, others = values / scale
+
+    inside = np.abs(sites.entries[TARGET]) <= 1
+    others_agree = _agree(others, sites.entries[OTHER], sites.entries[OTHER], rounding)
+    if not others_agree[inside].all():
+        raise NotUnderstood("changes the other classes' cosines")
+    for margin in _fits(Margin(source, scale), targets, probe.clamps, rounding):
+        agree = _agree_with(margin, targets, sites.entries[TARGET], rounding)
+        if agree[inside].all():
+            break
+    else:
+        raise NotUnderstood("moves the target by something other than cos(m1 θ + m2) - m3")
+
+    # Where the original takes the root or the angle of a number past 1, it has no answer to keep.
+    undefined = np.isnan(values).any(0) & margin.is_angular
+    if not ((agree & others_agree) | undefined).all() and not cosines.are_cosines(scope, source):
+        is_given = scope.producer(cosines.origin(scope, source)) is None
+        if not (is_given and margin.is_angular and others_agree.all()):
+            raise NotUnderstood(
+                f"differs from arctune's beyond [-1, 1], and nothing keeps '{source}' within that"
+            )
+        margin = replace(margin, assumes_cosines=True)
+    probe.check_unshared(logits, tail)
+    return replace(
+        margin,
+        label_uses=frozenset(probe.label_uses),
+        replaces=probe.same_shaped(logits),
+    )
+
+
+def _agree(got: np.ndarray, a: np.ndarray, b: np.ndarray, rounding: float) -> np.ndarray:
+    """Where `got` lies between a and b, but for rounding."""
+    slack = rounding * np.maximum(1, np.abs(a))
+    return (got >= np.minimum(a, b) - slack) & (got <= np.maximum(a, b) + slack)
+
+
+def _agree_with(margin: Margin, got: np.ndarray, cosine: np.ndarray, rounding: float) -> np.ndarray:
+    # The angle is steep at ±1, where a floor under 1 - c² is worth far less than a step of c.
+    near = np.clip(cosine, -1 + rounding / 128, 1 - rounding / 128) if margin.is_angular else cosine
+    return _agree(got, margin.of(cosine), margin.of(near), rounding)
+
+
+def _fits(
+    plain: Margin, targets: np.ndarray, clamps: list[tuple[float, float]], rounding: float
+) -> list[Margin]:
+    """Margins that might give these targets, the simplest first."""
+
+    def stored(value: float, usual: float = 0.0) -> float:
+        return usual if abs(value - usual) <= rounding / 4 else float(np.float32(value))
+
+    middle = slice(256, len(ANGLES) - 256)  # clear of any clamp
+    angles, moved = ANGLES[middle], targets[middle]
+    if not np.isfinite(moved).all():
+        return []
+    fits = [replace(plain, margin3=stored(np.median(np.cos(angles) - moved)))]
+
+    # Differences of a cosine with frequency m satisfy d[i - k] + d[i + k] = 2 cos(m k h) d[i].
+    k = 64
+    d = moved[k:] - moved[:-k]
+    centre, around = d[k:-k], d[: -2 * k] + d[2 * k :]
+    if not centre.any():
+        return fits
+    ratio = np.clip(around @ centre / (2 * centre @ centre), -1, 1)
+    margin1 = stored(math.acos(ratio) / (k * ANGLES[1]), usual=1.0)
+    basis = np.stack([np.cos(margin1 * angles), -np.sin(margin1 * angles), -np.ones_like(angles)])
+    cos, sin, margin3 = np.linalg.lstsq(basis.T, moved)[0]
+    angular = replace(
+        plain, margin1=margin1, margin2=stored(math.atan2(sin, cos)), margin3=stored(margin3)
+    )
+    tight = [(low, high) for low, high in clamps if low < -0.9 and high > 0.9]
+    clamped = [replace(angular, clamp=(max(low, -1), min(high, 1))) for low, high in tight]
+    return [*fits, angular, *clamped] if angular.is_angular else fits
+
+
+def _variant(probe: Probe) -> str | None:
+    """Names a margin that changes formula at some cosine."""
+    for branch in probe.branches:
+        if (switches := _switches(branch)) is None:
+            continue
+        if len(switches) > 1 or not set(np.unique(branch.samples)) <= {0, 1}:
+            return "it continues piecewise past π, as SphereFace does; arctune's margin does not"
+        if abs(switches[0]) < 0.002:
+            return "it is an easy margin, applied only to positive cosines; arctune's is not"
+        if switches[0] < 0:
+            return (
+                f"it has a fallback past π: below a cosine of {switches[0]:.2f} it changes "
+                "formula, and arctune's margin does not"
+            )
+    return None
+
+
+def _switches(branch: Field) -> np.ndarray | None:
+    """The target's cosines at which a branch changes sides."""
+    sides = branch.at(TARGET).reshape(-1)[: len(ANGLES)]
+    switches = np.cos(ANGLES[1:-1][sides[1:-1] != sides[:-2]]) if len(sides) > 1 else np.empty(0)
+    return switches if 0 < len(switches) <= 16 else None
