@@ -44,7 +44,7 @@ dist:
 
 test-dist: $(VENV)/installed-$(RUNTIME)-dev
 	ARCTUNE_DIST=$(DIST) ARCTUNE_GPUS='$(GPUS)' ARCTUNE_WHEEL_PYTHON=$(WHEEL_PYTHON) \
-	  $(BIN)/python -m pytest -q -n 2 --dist loadfile tests/packages
+	  $(BIN)/python -m pytest -q -n auto --maxprocesses 2 --dist loadfile tests/packages
 
 clean:
 	rm -rf build .venv
