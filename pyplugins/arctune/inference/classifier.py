@@ -13,13 +13,13 @@ import numpy as np
 
 from arctune import report, runtime
 from arctune.convert.files import check_writable
+from arctune.convert.model_file import read_header, read_parts
 from arctune.convert.running import run_rows
 from arctune.data import Dataset, DiskArray, ReadOptions, load_preprocessor
 from arctune.data.feature_inputs import FeaturePreprocessor
 from arctune.data.labels import clean_name, listed
 from arctune.data.opening import open_for_features
 from arctune.errors import InputError
-from arctune.inference.model_file import read_header, read_parts
 from arctune.report.accuracy import unseen_class_notes
 from arctune.report.threshold import threshold_against
 from arctune.train.inputs import Inputs
