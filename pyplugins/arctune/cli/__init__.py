@@ -20,8 +20,10 @@ _COMMANDS = {
     "threshold": "show, calibrate or set the score below which an input is unknown",
     "optimize": "replace softmax, losses and Adagrad in an ONNX model with arctune's ops",
     "validate": "run a model on every back end here, and compare the results",
+    "import-head": "make a classifier of class centres that were trained elsewhere",
     "import-paddle": "convert a saved Paddle program",
     "build-engine": "build a TensorRT engine from an ONNX model",
+    "doctor": "say what is installed, what works, and how to fix the rest",
 }
 
 

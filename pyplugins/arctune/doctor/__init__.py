@@ -1,0 +1,1 @@
+"""What is installed, what works, and the commands that fix the rest."""
