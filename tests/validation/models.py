@@ -81,9 +81,10 @@ def tampered(model, op, factor, output=0):
     value = numpy_helper.from_array(np.array(factor, np.float64))
     body.node.extend(
         [
-            onnx.helper.make_node("Constant", [], ["wide_factor"], value=value),
-            onnx.helper.make_node("CastLike", ["wide_factor", "right"], ["factor"]),
-            onnx.helper.make_node("Mul", ["right", "factor"], [name]),
+            onnx.helper.make_node("Constant", [], ["factor"], value=value),
+            onnx.helper.make_node("CastLike", ["right", "factor"], ["wide"]),
+            onnx.helper.make_node("Mul", ["wide", "factor"], ["wrong"]),
+            onnx.helper.make_node("CastLike", ["wrong", "right"], [name]),
         ]
     )
     return model

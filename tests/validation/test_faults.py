@@ -124,7 +124,8 @@ def test_stored_bodies_run_beside_new_ones():
 
 def _spelled_out(after_acos):
     return parse_model(f"""g (float[n, 40] x, int64[n] label) => (float[n] loss)
-        <int64[1] one = {{1}}, float margin = {{0.5}}, float scale = {{64}}, float pi = {{3.1416}}> {{
+        <int64[1] one = {{1}}, float margin = {{0.5}}, float scale = {{64}},
+         float pi = {{3.1416}}> {{
         cosines = Identity(x)
         column = Unsqueeze(label, one)
         target = GatherElements<axis = 1>(cosines, column)

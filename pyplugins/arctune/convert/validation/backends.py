@@ -108,7 +108,8 @@ def _portable(subject: Subject, version: str) -> Backend:
             if function.domain == DOMAIN and function.name in stored:
                 function.CopyFrom(stored[function.name])
         subject = replace(subject, model=model)
-        account = f"new bodies, as the file has none for {', '.join(missing)}"
+        account = f"the file's bodies, and new ones as it has none for {', '.join(missing)}"
+        account = account if stored else "new bodies, as the file has none and needs the library"
     return Backend(subject, _in_runtime("cpu", False), f"stock {version}, {account}", kernels=False)
 
 

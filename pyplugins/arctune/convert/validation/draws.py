@@ -1,7 +1,7 @@
 """Random values that meet a demand, and on which a wrong result shows."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -98,21 +98,21 @@ def _with_peaks(random: Random, x: np.ndarray, axis: int, low: float, high: floa
     return x
 
 
-def couple(node: onnx.NodeProto, values: Mapping[str, Any], free: Values) -> Values:
+def couple(node: onnx.NodeProto, values: Mapping[str, Any], free: Container[str]) -> Values:
     """New values for those of the `free` inputs that must fit a node's other inputs."""
     if node.domain != DOMAIN or node.op_type not in SIGNATURES:
         return {}
     names = dict(zip(SIGNATURES[node.op_type].inputs, node.input, strict=False))
     given: Any = {formal: values.get(name) for formal, name in names.items()}
-    if names.get("MasterParam") in free and names["Param"] not in free:
+    if names.get("MasterParam", "") in free and names["Param"] not in free:
         return {names["MasterParam"]: given["Param"]}
     if names.get("MasterParam") and names["Param"] in free:
         return {names["Param"]: given["MasterParam"]}
-    if names.get("LogSum") in free:
+    if names.get("LogSum", "") in free:
         margins = {name: x for name, x in attributes(node).items() if name in _MARGINS}
         head = (given.get(formal) for formal in ("Embeddings", "Centres", "Label", "dLoss", "Rows"))
         return {names["LogSum"]: reference.margin_head(*head, **margins)[2]}
-    if names.get("Logits") in free and takes_cosines(node) and given["Logits"].size:
+    if names.get("Logits", "") in free and takes_cosines(node) and given["Logits"].size:
         # The targets span all angles, to the far side where margins differ from one another.
         rows = given["Logits"].reshape(-1, given["Logits"].shape[-1]).copy()
         labels = given["Label"].ravel()

@@ -17,7 +17,6 @@ _SAFETY = 2  # times the farthest draw
 _LEAST_ROUNDINGS = 4
 # The step of float16. In wider types, a factor of a result this small may have been flushed to 0.
 _UNDERFLOW = {"float16": 2.0**-24, "bfloat16": 1e-30, "float32": 1e-30, "float64": 1e-290}
-_COARSE = 0.05  # Limits above this share of a tensor's norm could hide a fault.
 
 
 class Expectation:
@@ -108,7 +107,7 @@ class Expectation:
             error=most if np.all(good | finite) else None,
             limit=float(np.max(limit, where=finite & (error == most), initial=0)),
             largest=largest,
-            coarse=bool(not largest or norms[0] > _COARSE * norms[1]),
+            resolution=float(np.fmin(norms[0] / norms[1], 1)),
             detail=_worst(excess, wanted, got, limit if is_float(wanted) else None),
         )
 

@@ -21,6 +21,7 @@ from arctune.errors import InputError
 
 _MOST_ROUNDS = 16  # Each finds at least the demand that the one before broke on.
 _MOST_SIZES = 24
+_KEEP_ORDER = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def generate_inputs(
@@ -112,16 +113,18 @@ class _Generator:
 
     def _run(self, free: Values, survey: Survey) -> _Trial:
         feeds, progress, coupled = free | self._given, 0, dict[str, Any]()
+        sources = {name: name for name in free}  # of the tensors that are an input in another form
 
         def watch(node: onnx.NodeProto, values: Mapping[str, Any]) -> None:
             nonlocal progress
             progress += 1
             survey.watch(node, values)
             with contextlib.suppress(ValueError, IndexError, KeyError):  # as the node will say
-                fitted = {name: coupled.get(name, x) for name, x in values.items()}
-                for name, value in couple(node, fitted, free).items():
-                    if value.shape == free[name].shape:
-                        coupled.setdefault(name, value.astype(free[name].dtype))
+                if node.op_type in _KEEP_ORDER and node.input[0] in sources:
+                    sources[node.output[0]] = sources[node.input[0]]
+                for name, value in couple(node, values, sources).items():
+                    like = free[sources[name]]
+                    coupled.setdefault(sources[name], value.reshape(like.shape).astype(like.dtype))
 
         try:
             results = [

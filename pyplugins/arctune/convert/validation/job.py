@@ -11,8 +11,8 @@ from arctune.convert.validation.generation import complete
 from arctune.convert.validation.given import Inputs, Sample, read_samples
 from arctune.convert.validation.interpreter import NodeError
 from arctune.convert.validation.judge import Judge, has_nan
-from arctune.convert.validation.randomness import with_fixed_draws
-from arctune.convert.validation.results import Outcome, Validation
+from arctune.convert.validation.randomness import random_tensors, with_fixed_draws
+from arctune.convert.validation.results import Outcome, Status, Validation
 from arctune.convert.validation.sizes import Shapes
 from arctune.convert.validation.subject import Model, Subject, described, open_subject
 from arctune.convert.validation.tensors import Values, as_array, is_float
@@ -112,10 +112,11 @@ def _validate(
             result.backends[name] = Outcome(error.status, str(error))
     if not any(outcome.outputs for outcome in result.backends.values()):
         result.doubts.append("no back end's output was compared with the reference.")
-    if sample.outputs:
-        found = judge.expectation(False).compare(sample.outputs)
-        status = "differs" if any(each.wrong for each in found) else "agrees"
-        result.backends["expected"] = Outcome(status, f"the outputs in {sample.source}", found)  # type: ignore[arg-type]
+    random = random_tensors(subjects[0].model.graph)
+    if expected := {name: x for name, x in sample.outputs.items() if name not in random}:
+        found = judge.expectation(False).compare(expected)
+        status: Status = "differs" if any(each.wrong for each in found) else "agrees"
+        result.backends["expected"] = Outcome(status, f"the outputs in {sample.source}", found)
     if judges[1:]:
         result.backends["original"] = _compare_original(*judges)
     if sample.unused:
@@ -174,7 +175,9 @@ def _weigh_evidence(result: Validation, judge: Judge, generated: bool) -> None:
     original = result.backends.get("original")
     if original and original.status == "skipped":
         result.doubts.append(f"{original.reason}.")
-    elif original and (coarse := [each.name for each in original.outputs if each.coarse]):
+    elif original and (
+        coarse := [each.name for each in original.outputs if each.resolution > 0.05]
+    ):
         result.notes.append(
             f"The comparison with the original is weak for {', '.join(coarse)}: on these inputs "
             "the values are all 0, or rounding can move them by over 5%."

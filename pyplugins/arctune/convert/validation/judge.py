@@ -19,6 +19,7 @@ from arctune.convert.validation.tensors import HALVES, Values, as_array, is_floa
 from arctune.ops import DOMAIN
 from arctune.ops._portable._graphs import all_nodes
 
+_COARSE = 1e-3  # Outputs with wider limits, as in half precision, could hide a wrong node.
 _Nodes = Sequence[onnx.NodeProto]
 
 
@@ -45,7 +46,7 @@ class Judge:
         expectation = self.expectation(backend.gpu)
         outcome = Outcome("agrees", backend.account, expectation.compare(results))
         wrong = [each for each in outcome.outputs if each.wrong]
-        in_doubt = wrong or self.random or any(each.coarse for each in outcome.outputs)
+        in_doubt = wrong or self.random or any(d.resolution > _COARSE for d in outcome.outputs)
         nodes = [
             node
             for node in self._live_nodes(self.subject.outputs)

@@ -7,6 +7,8 @@ from arctune.report import printable
 
 Status = Literal["agrees", "differs", "failed", "unsupported", "absent", "skipped"]
 
+_NO_BACK_ENDS = ("original", "expected")
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -21,7 +23,7 @@ class Difference:
     error: float | None = None  # the largest; None where there is no number for it
     limit: float | None = None  # of the element with that error
     largest: float | None = None  # of the reference's values
-    coarse: bool = False  # the values are all 0, or their limits are wide
+    resolution: float = 0  # the norm of the limits over that of the values, at most 1
     detail: str = ""
 
     def but(self, **changes: Any) -> "Difference":
@@ -68,9 +70,10 @@ class Validation:
     def verdict(self) -> str:
         """ "agree", "mismatch" or "inconclusive"."""
         statuses = {outcome.status for outcome in self.backends.values()}
-        if "differs" in statuses or {"failed", "agrees"} <= statuses:
+        ran = {each.status for name, each in self.backends.items() if name not in _NO_BACK_ENDS}
+        if "differs" in statuses or {"failed", "agrees"} <= ran:
             return "mismatch"
-        return "agree" if "agrees" in statuses and not self.doubts else "inconclusive"
+        return "agree" if "agrees" in ran and not self.doubts else "inconclusive"
 
     @property
     def ok(self) -> bool:
@@ -109,7 +112,11 @@ class Validation:
         if self.ok:
             names = [name for name, each in self.backends.items() if each.status == "agrees"]
             verb = "agree" if len(names) > 1 else "agrees"
-            return [f"OK: {', '.join(names)} {verb} with the reference."]
+            left = [
+                n for n, each in self.backends.items() if each.status in ("absent", "unsupported")
+            ]
+            not_run = f" Not run: {', '.join(left)}." if left else ""
+            return [f"OK: {', '.join(names)} {verb} with the reference.{not_run}"]
         if self.verdict == "inconclusive":
             return [f"INCONCLUSIVE: {doubt}" for doubt in self.doubts]
         lines = []

@@ -5,6 +5,7 @@ model on these inputs, through cancellation, long sums and ties. Sizes are in un
 largest relative error of one rounding.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -36,8 +37,14 @@ _SOFTMAXES = {"Softmax", "LogSoftmax", f"{DOMAIN}.Softmax"}
 _SATURATING = {
     *("Sigmoid", "Tanh", "Erf", "Softplus", "Elu", "Selu", "Celu", "HardSigmoid", "Sin", "Cos"),
     *("Log", "LSTM", "GRU", "RNN", "SoftmaxCrossEntropyLoss", "ReduceLogSumExp"),
+    *("HannWindow", "HammingWindow", "BlackmanWindow"),
 }
 _GATED = {"Gelu", "Mish", "Swish", "HardSwish", "QuickGelu", "FastGelu", "BiasGelu"}
+# Their error follows the tensor's usual size and not each element's, from an angle or a coordinate.
+_SPREADING = {"DFT", "STFT", "Resize", "Upsample", "GridSample", "RoiAlign", "AffineGrid"}
+_POOL = (
+    262_147  # Slices of this much noise cost less than new noise. A prime fits no tensor's rows.
+)
 _SMALLEST_HALF_PROBABILITY = 2.0**-35  # that the fused head keeps in float16 products
 
 
@@ -104,9 +111,9 @@ class Rounding:
         return moved.astype(np.float32)
 
     def _noise(self, shape: tuple[int, ...]) -> np.ndarray:
-        """From 1 to 2 in size, of either sign: never so small that rounding takes it back."""
-        noise = self._random.random(shape, np.float32) * 2 - 1
-        return (noise + np.copysign(np.float32(1), noise)).astype(np.float64)
+        start, size = int(self._random.integers(_POOL)), math.prod(shape)
+        noise = _pool()[start : start + min(size, _POOL)]
+        return noise.reshape(shape) if size <= _POOL else np.resize(noise, shape)
 
     def _scaled(self, x: np.ndarray, size: Any) -> np.ndarray:
         return np.asarray(x * (1 + size * self._noise(x.shape)))
@@ -137,6 +144,12 @@ class Rounding:
         if op in ("Conv", "ConvTranspose") and self._gpu and y.size:
             # Winograd's and Fourier's methods spread each element's error over its neighbours.
             return 8 * u * math.sqrt(np.mean(y * y))
+        if (
+            op in _SPREADING
+            and y.size
+            and attribute(node, "mode", "nearest" * (op == "Resize")) != "nearest"
+        ):
+            return u * max(*_shape(floats), 16) / 2 * math.sqrt(np.mean(y * y))
         if node.domain != DOMAIN:
             return 0
         formal = SIGNATURES[op].outputs[list(node.output).index(name)]
@@ -157,6 +170,13 @@ class Rounding:
         if formal == "MomentOut":
             return lost * (2 * np.sqrt(np.abs(y)) + lost)
         return lost if formal == "dEmbeddings" else 0
+
+
+@functools.cache
+def _pool() -> np.ndarray:
+    """From 1 to 2 in size, of either sign: never so small that rounding takes it back."""
+    noise = np.random.default_rng(0).uniform(-1, 1, 2 * _POOL)
+    return noise + np.copysign(1, noise)
 
 
 def _floats(node: onnx.NodeProto, inputs: Values) -> Values:
@@ -199,8 +219,10 @@ def _shape(floats: Values, position: int = 0) -> tuple[int, ...]:
 def _terms(node: onnx.NodeProto, floats: Values, outputs: int) -> int:
     """The length of the longest sum in a node that makes `outputs` elements, or a bound on it."""
     op, shape = node.op_type, _shape(floats)
+    if op.startswith("Reduce") or op.endswith("Loss"):
+        return math.prod(shape) // max(outputs, 1) + op.endswith("Loss") * shape[1 % len(shape)]
     if op == "MatMul" or "CrossEntropy" in op:
-        return max(shape[1:] or shape) if op == "SoftmaxCrossEntropyLoss" else shape[-1]
+        return shape[-1]
     if op == "Gemm":
         return shape[0 if attribute(node, "transA", 0) else -1]
     if op in ("Conv", "ConvTranspose"):
@@ -214,8 +236,6 @@ def _terms(node: onnx.NodeProto, floats: Values, outputs: int) -> int:
         return math.prod(kernel)
     if op.startswith(("Global", "Instance", "GroupNorm")):
         return math.prod(shape[2:])
-    if op.startswith("Reduce"):
-        return math.prod(shape) // max(outputs, 1)
     if op in _SATURATING | _GATED or op in ("Exp", "Pow", "Adagrad", "BatchNormalization"):
         return 1 if op not in ("LSTM", "GRU", "RNN") else _shape(floats, 1)[-1]
     if op == "LayerNormalization":
