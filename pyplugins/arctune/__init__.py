@@ -8,6 +8,7 @@ from arctune.ops import make_portable
 from arctune.runtime import call, library_path, register
 
 if TYPE_CHECKING:
+    from arctune.convert.centres import import_head
     from arctune.convert.fusion import optimize
     from arctune.convert.paddle import import_paddle
     from arctune.convert.validation import validate
@@ -22,6 +23,7 @@ __all__ = [
     "SetupError",
     "call",
     "finetune",
+    "import_head",
     "import_paddle",
     "library_path",
     "make_portable",
@@ -51,6 +53,10 @@ def __getattr__(name: str) -> Any:
         from arctune.convert.validation import validate
 
         return validate
+    if name == "import_head":
+        from arctune.convert.centres import import_head
+
+        return import_head
     if name == "import_paddle":
         from arctune.convert.paddle import import_paddle
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from arctune.cli import data_flags
-from arctune.convert.files import replacing
+from arctune.convert.files import check_destinations, replacing
 from arctune.data import open_dataset
 from arctune.errors import ArctuneError
-from arctune.train.job import check_destinations, finetune
+from arctune.train.job import finetune
 from arctune.train.settings import Settings
 from arctune.train.sharding.mpi_team import TIMEOUT, launched_ranks, sharded
 from arctune.train.sharding.team import ALONE, Team
@@ -20,6 +20,7 @@ from arctune.train.sharding.team import ALONE, Team
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--backbone", metavar="MODEL", help="ONNX file, folder or Hugging Face id")
+    add("--start-from", metavar="FILE.onnx", help="a classifier to go on training")
     add("--train", required=True, metavar="DATA", help="texts, images or feature vectors")
     add("--eval", metavar="DATA", help="data to score the exported model on")
     add("--eval-labels-file", metavar="FILE", help="as --labels-file, for --eval")
@@ -69,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _run(args: argparse.Namespace, team: Team) -> None:
     others = [args.train, args.eval, args.backbone, args.out, args.embedding_out, args.checkpoint]
-    check_destinations([args.report], others)
+    check_destinations([args.report], [*others, args.start_from])
     read, held = data_flags.read_options(args), args.eval
     if held and args.eval_labels_file:
         held = open_dataset(held, options=replace(read, labels_file=args.eval_labels_file))
@@ -77,6 +78,7 @@ def _run(args: argparse.Namespace, team: Team) -> None:
         args.train,
         args.out,
         backbone=args.backbone,
+        start_from=args.start_from,
         eval=held,
         device=args.device,
         embedding_out=args.embedding_out,

@@ -6,7 +6,9 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from arctune.errors import ArctuneError, InputError
 
@@ -21,6 +23,16 @@ def check_writable(path: Path) -> None:
         raise InputError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"Cannot write {path}: the folder {path.parent} is read-only.")
+
+
+def check_destinations(destinations: list[Path | None], sources: list[Any]) -> None:
+    """Refuses files that cannot be written, or that would replace an input or each other."""
+    taken = {Path(s).expanduser().resolve() for s in sources if isinstance(s, str | PathLike)}
+    for path in filter(None, destinations):
+        check_writable(path)
+        if path.resolve() in taken:
+            raise InputError(f"Cannot write {path}: this run already uses that file.")
+        taken.add(path.resolve())
 
 
 def remove_drafts(path: Path) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,6 +19,27 @@ from arctune.convert.backbone import quantises_by_batch
 from arctune.convert.export import CENTRES, save_classifier
 from arctune.convert.graphs import part
 from arctune.errors import InputError
+
+_LOSS_KEY = "training_loss"
+_LOSS_SETTINGS = ("loss", "margin", "scale")
+
+
+def inherited_metadata(backbone: onnx.ModelProto) -> dict[str, str]:
+    """Without what describes a head, as a classifier may serve as a backbone."""
+    own = ("classes", "threshold", _LOSS_KEY)
+    return {entry.key: entry.value for entry in backbone.metadata_props if entry.key not in own}
+
+
+def loss_metadata(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {_LOSS_KEY: json.dumps({name: settings.get(name) for name in _LOSS_SETTINGS})}
+
+
+def recorded_loss(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The settings of `finetune` that the centres were trained with; None where unknown."""
+    record = json.loads(metadata.get(_LOSS_KEY, "{}"))
+    if not isinstance(record, dict):
+        raise ValueError(f"{_LOSS_KEY} is not a JSON object")
+    return {name: record.get(name) for name in _LOSS_SETTINGS}
 
 
 @dataclass(frozen=True)

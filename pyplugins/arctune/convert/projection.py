@@ -60,6 +60,11 @@ def usual_width(size: int, from_backbone: bool) -> int:
     return size if from_backbone else max(size, _NARROWEST)
 
 
+def identity_projection(size: int) -> Projection:
+    layers: list[tuple[np.ndarray, np.ndarray | None]] = [(np.eye(size, dtype=np.float32), None)]
+    return Projection(np.zeros(size, np.float32), np.ones(size, np.float32), layers)
+
+
 def new_projection(inputs: DiskArray, hidden: tuple[int, ...], width: int, seed: int) -> Projection:
     """Starts as close to the identity as its shape allows, after centring `inputs`."""
     mean, spread = _moments(inputs)

@@ -8,6 +8,7 @@ import numpy as np
 
 from arctune.convert.export import CENTRES, drop_in_model, save_classifier
 from arctune.convert.files import replacing
+from arctune.convert.model_file import inherited_metadata, loss_metadata
 from arctune.convert.parity import check_drop_in, check_parity, is_quantised, parity_tolerance
 from arctune.errors import ArctuneError
 from arctune.report import class_means
@@ -18,6 +19,7 @@ from arctune.train.network import Network, projected
 from arctune.train.scoring import MOST_SCORES, Scorer
 from arctune.train.settings import Settings
 from arctune.train.sharding.team import Team
+from arctune.train.start import Start
 from arctune.train.step import StepOptions, StepRunner, build_step
 
 _PARITY_ROWS = 32
@@ -33,6 +35,7 @@ class Fitting:
     checkpoints: Checkpoints
     show_progress: bool
     team: Team
+    start: Start | None = None
 
     def fit(self, progress: Progress, saved: dict[str, np.ndarray]) -> Loop:
         """Goes on from `progress`, with the `saved` tensors of a checkpoint if there are any."""
@@ -86,6 +89,8 @@ class Fitting:
         own = rows[(data.labels[rows] >= first) & (data.labels[rows] < first + classes)]
         means = class_means(network.starting_embeddings(own), data.labels[own] - first, classes)[:]
         centres = starting_centres(means, settings.sub_centres, settings.seed + first)
+        if self.start:
+            self.start.fill(centres, shard.classes)
         options = StepOptions(
             batch_size=settings.batch_size,
             accumulate=settings.accumulate > 1,
@@ -123,10 +128,7 @@ class Fitting:
         tolerance = parity_tolerance(network.backbone.pooled, self.device)
 
         backbone, projection = network.trained(weights)
-        metadata = {entry.key: entry.value for entry in backbone.whole.metadata_props}
-        for key in ("classes", "threshold"):
-            metadata.pop(key, None)
-        metadata.update(inputs.preprocessor.metadata())
+        metadata = inherited_metadata(backbone.whole) | inputs.preprocessor.metadata()
         feeds, differences = inputs.feeds(rows), []
         with ExitStack() as drafts:  # neither file is replaced until both are checked
             if embedding_out:
@@ -143,6 +145,7 @@ class Fitting:
                 del model
             if threshold is not None:
                 metadata["threshold"] = repr(float(threshold))
+            metadata |= loss_metadata(vars(self.settings))
             save_classifier(
                 out,
                 projected(backbone.pooled, projection)[0],

@@ -21,7 +21,7 @@ from arctune.convert.backbone import (
     probe,
     read_model,
 )
-from arctune.convert.files import check_writable, remove_drafts
+from arctune.convert.files import check_destinations, remove_drafts
 from arctune.data import Dataset, PreprocessOptions, ReadOptions
 from arctune.errors import InputError
 from arctune.report import Epoch, Report
@@ -36,6 +36,7 @@ from arctune.train.loop import Checkpoints, Progress
 from arctune.train.network import Network, assemble
 from arctune.train.settings import Settings
 from arctune.train.sharding.team import ALONE, Team
+from arctune.train.start import Start
 
 Location = str | PathLike[str]
 
@@ -45,6 +46,7 @@ def finetune(
     out: Location,
     *,
     backbone: Location | None = None,
+    start_from: Location | None = None,
     eval: Any = None,
     device: str = "cpu",
     embedding_out: Location | None = None,
@@ -62,6 +64,8 @@ def finetune(
     Args:
         train: A file, a folder of images, or a pair (inputs, labels).
         backbone: An ONNX file, its folder or a Hugging Face id. Without one, `train` holds vectors.
+        start_from: A classifier, imported or trained here, whose classes, centres and loss the run
+            starts with. Without `backbone`, it is the backbone too.
         eval: Data like `train`. It is scored with the exported file and never steers training.
         device: "cpu", "cuda", "cuda:N" or "tensorrt".
         embedding_out: Also write the backbone alone, with its own inputs and outputs.
@@ -79,15 +83,20 @@ def finetune(
     embedding_path = Path(embedding_out).expanduser() if embedding_out else None
     saved_path = Path(checkpoint or f"{out_path}.checkpoint").expanduser()
     file = None if backbone is None else reading.find_backbone(backbone)
-    check_destinations([out_path, embedding_path, saved_path], sources=[train, eval, file])
+    sources = [train, eval, file, start_from]
+    check_destinations([out_path, embedding_path, saved_path], sources)
     if checkpoint and not resume:
         check_replaceable(saved_path)
     device, progress = team.open_device(device), progress and team.rank == 0
     forward_device = session_device(device)
     runtime.create_session(identity_model((1,)), forward_device)  # refuses a missing device now
 
-    opened, inputs, width = _open(train, backbone, file, asked, read, preprocess)
+    start = None if start_from is None else Start.read(Path(start_from).expanduser())
+    opened, inputs, width = _open(train, backbone, file, start, asked, read, preprocess)
     data = inputs.data
+    if start:
+        start.require_width(width)
+        asked = start.settings(asked, data.has_soft_labels)
     held = None
     if eval is not None:
         options = read and replace(read, labels_file=None)  # that file labels the training data
@@ -103,9 +112,9 @@ def finetune(
     if held is not None:
         notes += [*held.notes, *unseen_class_notes(held, data.classes)]
 
-    checkpoints = Checkpoints(
-        saved_path, checkpoint_seconds, _identity(chosen, inputs, opened), team
-    )
+    identity = _identity(chosen, inputs, opened)
+    identity["the starting centres' checksum"] = start and checksum({"centres": start.centres})
+    checkpoints = Checkpoints(saved_path, checkpoint_seconds, identity, team)
     team.require_same(
         {
             **checkpoints.identity,
@@ -135,8 +144,12 @@ def finetune(
                 partial(evaluation.embed, opened, width, forward_device, progress),
                 "for the evaluation data",
             )
-        network = assemble(opened, weights, inputs, width, chosen, forward_device, progress, team)
-        fitting = Fitting(network, chosen, device, checkpoints, progress, team)
+        network = assemble(
+            opened, weights, inputs, width, chosen, forward_device, progress, team, bool(start)
+        )
+        if start and data.labels is not None:
+            notes += start.accuracy_notes(network.untrained, data.labels)
+        fitting = Fitting(network, chosen, device, checkpoints, progress, team, start)
         loop = fitting.fit(state, saved)
     parity = fitting.export(loop, out_path, embedding_path)
     if checkpoint:
@@ -164,6 +177,7 @@ def finetune(
             "threshold are those of the first run."
         )
     facts = _facts(network, chosen, state, backbone, device)
+    facts.update({"start_from": str(start_from)} if start else {})
     facts.update({"ranks": team.size} if team.size > 1 else {})
     facts.update(parity=parity, seconds=round(time.monotonic() - started, 1))
     return Report(
@@ -178,30 +192,25 @@ def finetune(
     )
 
 
-def check_destinations(destinations: list[Path | None], sources: list[Any]) -> None:
-    """Refuses files that cannot be written, or that would replace an input or each other."""
-    taken = {Path(s).expanduser().resolve() for s in sources if isinstance(s, str | PathLike)}
-    for path in filter(None, destinations):
-        check_writable(path)
-        if path.resolve() in taken:
-            raise InputError(f"Cannot write {path}: this run already uses that file.")
-        taken.add(path.resolve())
-
-
 def _open(
     train: Any,
     location: Location | None,
     file: Path | None,
+    start: Start | None,
     settings: Settings,
     read: ReadOptions | None,
     preprocess: PreprocessOptions | None,
 ) -> tuple[Backbone, Inputs, int]:
     """The backbone, the training data as its inputs, and the width of its embedding."""
-    if location is None and (settings.trains_backbone or settings.embedding):
+    if location is None and start is None and (settings.trains_backbone or settings.embedding):
         raise InputError("tune=last, tune=all, tune_weights and embedding need a backbone.")
-    model = None if file is None else read_model(file)
+    model, tensor = None if file is None else read_model(file), settings.embedding
+    if start and model is None:
+        model = start.embedder
+        tensor = tensor or model.graph.output[0].name
     takes_text = model is not None and reading.backbone_kind(model) == "text"
     data = reading.open_dataset(train, kind="text" if takes_text else None, options=read)
+    data = start.relabelled(data) if start else data
     if len(data.classes) < 2:
         raise InputError(
             f"Training needs two classes or more. {data.source} has {len(data.classes)}."
@@ -210,7 +219,7 @@ def _open(
     model = model or identity_model(data.row_shape)
     inputs = Inputs(data, preprocessor, model)
     sample = inputs.feeds(np.arange(min(3, len(data))))
-    backbone = open_backbone(model, settings.embedding, settings.pooling, sample)
+    backbone = open_backbone(model, tensor, settings.pooling, sample)
     return backbone, inputs, probe(backbone, sample).shape[1]
 
 

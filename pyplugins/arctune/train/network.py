@@ -10,7 +10,7 @@ from arctune.autodiff import Builder
 from arctune.convert.backbone import Backbone
 from arctune.convert.export import CENTRES
 from arctune.convert.graphs import with_weights
-from arctune.convert.projection import Projection, new_projection, usual_width
+from arctune.convert.projection import Projection, identity_projection, new_projection, usual_width
 from arctune.data import DiskArray
 from arctune.runtime import create_session
 from arctune.train.examples import Examples
@@ -90,8 +90,12 @@ def assemble(
     device: str,
     show_progress: bool,
     team: Team,
+    keep_embedding: bool = False,
 ) -> Network:
-    """Runs the backbone once over the data, to fill the cache and to start the new layers."""
+    """Runs the backbone once over the data, to fill the cache and to start the new layers.
+
+    With `keep_embedding`, the projection changes nothing at first, as given centres require.
+    """
     cut = cut_backbone(backbone, weights, inputs, width)
     examples = Examples(inputs, cut, device, show_progress, team)
     untrained = examples.embed(cut.live, device, show_progress)
@@ -100,7 +104,9 @@ def assemble(
         examples.keep_only(backbone.output, untrained)
         b = Builder()
         live = b.to_model([b.input(backbone.output, np.float32, ["batch", width])])
-    if settings.tune != "head":
+    if settings.tune != "head" and keep_embedding:
+        projection = identity_projection(width)
+    elif settings.tune != "head":
         size = settings.width or usual_width(width, backbone.has_weights)
         projection = team.on_first(
             lambda: new_projection(untrained, settings.hidden, size, settings.seed),

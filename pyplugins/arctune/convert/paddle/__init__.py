@@ -11,12 +11,11 @@ from pathlib import Path
 
 import onnx
 
-from arctune.convert.files import check_writable, replacing
+from arctune.convert.files import check_destinations, replacing
 from arctune.convert.paddle import launcher
 from arctune.convert.paddle.cutting import cut
 from arctune.convert.paddle.joining import join
 from arctune.convert.paddle.saved import check_weights, find_files, is_json, read_program
-from arctune.errors import InputError
 from arctune.ops import make_portable
 
 __all__ = ["import_paddle"]
@@ -42,10 +41,7 @@ def import_paddle(
     """
     path, weights = find_files(Path(program).expanduser(), params and Path(params).expanduser())
     destination = Path(out).expanduser() if out else None
-    if destination:
-        check_writable(destination)
-        if destination.resolve() in (path.resolve(), weights.resolve()):
-            raise InputError(f"Cannot write {destination}: it is a part of the Paddle program.")
+    check_destinations([destination], [path, weights])
     interpreter = launcher.find_python(python or sys.executable)
     with tempfile.TemporaryDirectory(prefix="arctune-paddle-") as name:
         folder = Path(name)

@@ -29,7 +29,7 @@ class Pieces:
 
 def cut(document: dict[str, Any]) -> Pieces:
     """`document` is changed in place."""
-    block = document["program"]["regions"][0]["blocks"][0]
+    block = pir.outer_block(document)
     cutter = _Cutter(Pieces(document), block["ops"])
     for op in block["ops"]:
         cutter.visit(op)
@@ -70,6 +70,10 @@ class _Cutter:
             self._outputs.append((attributes.get("col", 0), name, self._value(op["I"][0]["%"])))
         elif kind == "set_parameter":
             self.pieces.updated[attributes["parameter_name"]] = self._value(op["I"][0]["%"])
+        elif kind == "assign_out_" and op["I"][1]["%"] in self._weight_names:
+            source, weight = (operand["%"] for operand in op["I"])
+            self._overwrite(weight, source)
+            self._overwritten[op["O"][0]["%"]] = source
         elif kind.removesuffix("_") in CONVERTERS and self._has_axes(op):
             self._take(op, kind, attributes)
         else:
@@ -131,9 +135,14 @@ class _Cutter:
         places = _OVERWRITES.get(kind[:-1], ()) if kind.endswith("_") else ()
         for place, result, new in zip(places, op["O"], results, strict=False):
             if new and numbers[place]:
-                self._overwritten[numbers[place]] = result["%"]
-                if name := self._weight_names.get(numbers[place]):
-                    self._weight_names[result["%"]], self.pieces.updated[name] = name, new
+                self._overwrite(numbers[place], result["%"])
+
+    def _overwrite(self, old: int, new: int) -> None:
+        """Later ops that read `old` get `new`."""
+        if old != new:
+            self._overwritten[old] = new
+        if name := self._weight_names.get(old):
+            self._weight_names[new], self.pieces.updated[name] = name, self._value(new)
 
     def _operand(self, number: int) -> Value | None:
         """None for an optional operand that is left out, and for the empty seed that says so."""

@@ -13,7 +13,7 @@ from arctune.convert.paddle.pir import Value
 
 def join(rest: onnx.ModelProto, pieces: Pieces) -> onnx.ModelProto:
     """A weight that the program updates becomes an optional input, with an output NAME.updated."""
-    outputs = pieces.outputs | {f"{name}.updated": new for name, new in pieces.updated.items()}
+    outputs = _outputs(pieces)
     nodes, weights = [], list(rest.graph.initializer)
     for node in rest.graph.node:
         if node.output[0] in pieces.weights and (tensor := constant_tensor(node)) is not None:
@@ -50,6 +50,16 @@ def join(rest: onnx.ModelProto, pieces: Pieces) -> onnx.ModelProto:
     return helper.make_model(
         graph, opset_imports=rest.opset_import, ir_version=rest.ir_version, producer_name="arctune"
     )
+
+
+def _outputs(pieces: Pieces) -> dict[str, Value]:
+    """Paddle names an output after the input or weight that it overwrote, which ONNX forbids."""
+    taken = {*pieces.weights, *(value.name for value in pieces.inputs)}
+    outputs = {
+        f"{name}.updated" if name in taken and name != value.name else name: value
+        for name, value in pieces.outputs.items()
+    }
+    return outputs | {f"{name}.updated": new for name, new in pieces.updated.items()}
 
 
 def _cut_values(pieces: Pieces) -> list[Value]:

@@ -14,6 +14,7 @@ from typing import Any
 
 import onnx
 
+from arctune.convert.paddle import pir
 from arctune.errors import InputError, SetupError
 
 _WORKER = Path(__file__).with_name("worker.py")
@@ -44,7 +45,15 @@ def export(
 ) -> onnx.ModelProto:
     program, result = folder / "rest.json", folder / "rest.onnx"
     program.write_text(json.dumps(document), encoding="utf-8")
-    _run(python, shown, folder, "export", program, weights.resolve() if weights else "", result)
+    try:
+        _run(python, shown, folder, "export", program, weights.resolve() if weights else "", result)
+    except InputError as error:
+        if "unsupported operators" not in str(error):
+            raise
+        _run(python, shown, folder, "blame", program, folder / "blamed")
+        for op in pir.outer_block(document)["ops"][int((folder / "blamed").read_text()) :]:
+            raise InputError(f"Cannot convert {shown}. {_refusal(op)}") from error
+        raise
     return onnx.load(result)
 
 
@@ -67,15 +76,19 @@ def _run(python: str, shown: Path, folder: Path, *arguments: str | Path) -> None
 
 
 def _reason(log: str) -> str:
-    log = re.sub(r"\x1b\[[0-9;]*m", "", log)
-    if unknown := re.search(r"not supported yet, including (.*)", log):
-        names = [name.removeprefix("pd_op.") for name in re.findall(r"[\w.]+", unknown[1])]
-        text = f"paddle2onnx has no conversion for {', '.join(names)}."
-        if any(name.endswith("_grad") for name in names):
-            text += " Save the forward pass alone: arctune derives gradients itself."
-        if {"margin_cross_entropy", "shuffle_batch", "adagrad_"}.intersection(names):
-            text += " arctune converts its own ops only outside branches and loops."
-        return text
-    causes = [line.strip() for line in log.splitlines() if re.search("Error:|ERROR", line)]
-    lines = causes or log.strip().splitlines()
-    return "Paddle reports:\n" + "\n".join(lines[-5:])
+    lines = re.sub(r"\x1b\[[0-9;]*m", "", log).strip().splitlines()
+    causes = [line.strip() for line in lines if re.search("Error:|ERROR", line)]
+    causes = [
+        line for line in causes if "is detected by the operating system" not in line
+    ] or causes
+    return "Paddle reports:\n" + "\n".join((causes or lines)[-5:])
+
+
+def _refusal(op: pir.Op) -> str:
+    kind, *inner = map(pir.kind_of, pir.with_nested(op))
+    if ours := sorted({"margin_cross_entropy", "shuffle_batch", "adagrad_"}.intersection(inner)):
+        return f"arctune converts {ours[0]} only outside branches and loops."
+    text = f"paddle2onnx has no conversion for {f'an op inside {kind!r}' if inner else kind}."
+    if kind.endswith("_grad"):
+        text += " Save the forward pass alone: arctune derives gradients itself."
+    return text

@@ -55,6 +55,10 @@ class Value:
         return {"%": number, "TT": {"#": "0.t_dtensor", "D": details}}
 
 
+def outer_block(document: dict[str, Any]) -> dict[str, Any]:
+    return document["program"]["regions"][0]["blocks"][0]
+
+
 def kind_of(op: Op) -> str:
     """The op's name without its dialect."""
     return op["#"].rpartition(".")[2]

@@ -2,14 +2,21 @@
 
 usage: worker.py translate PROGRAM.pdmodel OUT.json
        worker.py export PROGRAM.json WEIGHTS OUT.onnx
+       worker.py blame PROGRAM.json OUT.txt
 """
 
+import bisect
+import json
+import os
+import resource
+import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 _NOT_INSTALLED = 3
 _OPSET = 18
+_SECONDS_PER_TRY = 60
 
 
 def translate(source: str, destination: str) -> None:
@@ -47,12 +54,14 @@ def _modernise_shuffle(block: Any, position: int, ops: list[Any]) -> None:
     op = ops[position]
     (name,) = op.input("Seed")
     if op.output("SeedOut") == [name]:
-        op.set_output("SeedOut", [_variable_like(block, name, f"{op.output('Out')[0]}.seed")])
-        assign = _insert(block, position + 1, "assign", name)
-        assign.set_input("X", op.output("SeedOut"))
+        next_seed = _variable_like(block, name, f"{op.output('Out')[0]}.seed")
+        block.find_var(next_seed.encode()).set_shape([1])
+        op.set_output("SeedOut", [next_seed])
+        _insert(block, position + 1, "assign", name).set_input("X", [next_seed])
     seed = block.find_var_recursive(name.encode())
     written = any(name in earlier.output_arg_names() for earlier in ops[:position])
     if not (seed.persistable() or written or block.parent >= 0):
+        seed.set_shape([0])
         fill = _insert(block, position, "fill_constant", name)
         _set_attributes(fill, shape=[0], value=0.0, dtype=int(seed.dtype()))
 
@@ -80,14 +89,37 @@ def _variable_like(block: Any, other: str, name: str) -> str:
 def export(program: str, weights: str, destination: str) -> None:
     import paddle2onnx
 
-    # Its optimizer would fold weights that the program updates. Only the log names unknown ops.
-    model = paddle2onnx.export(
-        program, weights, opset_version=_OPSET, enable_optimize=False, verbose=True
-    )
+    # Its optimizer would fold weights that the program updates.
+    model = paddle2onnx.export(program, weights, opset_version=_OPSET, enable_optimize=False)
     Path(destination).write_bytes(model)
 
 
+def blame(program: str, destination: str) -> None:
+    """Writes the position of the first op that paddle2onnx refuses, which it does not name."""
+    document = json.loads(Path(program).read_bytes())
+    block = document["program"]["regions"][0]["blocks"][0]
+    ops, start, log = block["ops"], Path("start.json"), Path("start.log")
+
+    def is_refused(last: int) -> bool:
+        block["ops"] = ops[: last + 1]
+        start.write_text(json.dumps(document))
+        if not (child := os.fork()):
+            try:
+                signal.alarm(_SECONDS_PER_TRY)
+                file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+                os.dup2(file, 1)
+                os.dup2(file, 2)
+                export(str(start), "", "start.onnx")
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        return b"unsupported operators" in log.read_bytes()
+
+    Path(destination).write_text(str(bisect.bisect(range(len(ops)), False, key=is_refused)))
+
+
 def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # paddle2onnx fails by aborting
     try:
         import paddle2onnx
 
@@ -97,7 +129,7 @@ def main() -> None:
         cause = error.__context__ or error
         print(f"\n{' '.join(str(cause).split())}")
         sys.exit(_NOT_INSTALLED)
-    command: Any = {"translate": translate, "export": export}[sys.argv[1]]
+    command: Any = {"translate": translate, "export": export, "blame": blame}[sys.argv[1]]
     command(*sys.argv[2:])
 
 

@@ -1,0 +1,99 @@
+"""A classifier that a run goes on from."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from arctune import autodiff
+from arctune.convert.model_file import read_header, read_parts, recorded_loss
+from arctune.data import Dataset, DiskArray
+from arctune.data.labels import listed
+from arctune.errors import InputError
+from arctune.train.settings import Settings
+
+_CHECKED_ROWS = 256
+_MOST_SCORES = 2**26
+
+
+@dataclass(frozen=True)
+class Start:
+    """`centres` is [classes, sub-centres, width], and `embedder` is all that comes before them."""
+
+    path: Path
+    embedder: onnx.ModelProto
+    centres: np.ndarray
+    classes: list[str]
+    loss: Settings
+
+    @classmethod
+    def read(cls, path: Path) -> "Start":
+        header = read_header(path)
+        parts = read_parts(path, header)
+        embedder = autodiff.normalize(parts.embedder)
+        helper.set_model_props(embedder, parts.metadata)
+        try:
+            loss = Settings(**recorded_loss(parts.metadata))
+        except ValueError as error:
+            raise InputError(f"The metadata of {path} is damaged: {error}") from error
+        return cls(path, embedder, parts.centres, header.classes, loss)
+
+    def settings(self, asked: Settings, soft_labels: bool) -> Settings:
+        """The recorded loss fills in what was left automatic. Its margin suits no other loss."""
+        each, own = self.centres.shape[1], self.loss
+        if asked.hidden or asked.width:
+            raise InputError("hidden and width would change the space that the centres lie in.")
+        if asked.sub_centres not in (1, each):
+            raise InputError(f"sub_centres is {asked.sub_centres}, but {self.path} has {each}.")
+        asked = replace(asked, sub_centres=each, scale=asked.scale or own.scale)
+        needs_other = (soft_labels and own.loss != "softmax") or (
+            asked.margin and own.loss == "softmax"
+        )
+        if needs_other or asked.loss not in (None, own.loss):
+            return asked
+        margin = own.margin if asked.margin is None else asked.margin
+        return replace(asked, loss=own.loss, margin=margin)
+
+    def relabelled(self, data: Dataset) -> Dataset:
+        """The model's classes keep their places, and the data's others follow them."""
+        count, merged = len(self.classes), data.with_classes(self.classes)
+        added = merged.classes[count:]
+        numbered = all(name == str(number) for number, name in enumerate(self.classes))
+        if numbered and not any(name.isdecimal() for name in data.classes):
+            raise InputError(
+                f"The classes of {self.path} are numbers, and those of {data.source} are "
+                f"{listed(data.classes, 3)}. Name them with `arctune import-head --classes`."
+            )
+        notes = [f"New classes start at their means: {listed(added)}."] if added else []
+        if absent := len(merged.classes) - len(data.classes):
+            notes.append(f"{absent:,} of the model's {count:,} classes have no rows, and are kept.")
+        return replace(merged, notes=(*merged.notes, *notes))
+
+    def require_width(self, width: int) -> None:
+        if width != self.centres.shape[2]:
+            raise InputError(
+                f"The centres of {self.path} have width {self.centres.shape[2]}, and the "
+                f"embedding has {width}."
+            )
+
+    def fill(self, centres: np.ndarray, classes: range) -> None:
+        """Overwrites those of the centres of `classes` that the model has."""
+        own = self.centres[classes.start : classes.stop].reshape(-1, centres.shape[1])
+        centres[: len(own)] = own
+
+    def accuracy_notes(self, embeddings: DiskArray, labels: np.ndarray) -> list[str]:
+        """Shows at once if the names, the backbone or the preprocessing do not fit the centres."""
+        count, each, width = self.centres.shape
+        rows = np.flatnonzero(labels < count)
+        most = min(len(rows), _CHECKED_ROWS, max(1, _MOST_SCORES // (count * each)))
+        if not most:
+            return []
+        rows = rows[np.linspace(0, len(rows) - 1, most).astype(np.int64)]
+        best = (embeddings[rows] @ self.centres.reshape(-1, width).T).argmax(1) // each
+        share = np.mean(best == labels[rows])
+        note = f"At the start, {self.path.name} was right on {share:.0%} of {most} training rows."
+        if share < 0.5:
+            note += " Check the order of the class names, the backbone and the preprocessing."
+        return [note]
