@@ -186,6 +186,6 @@ def _arctune(node: onnx.NodeProto, inputs: list[Any]) -> Iterator[tuple[int, Dem
 
 def takes_cosines(node: onnx.NodeProto) -> bool:
     """Whether a MarginCrossEntropy has a margin or a scale, rather than plain logits."""
-    defaults = SIGNATURES[node.op_type].attributes
+    defaults = SIGNATURES["MarginCrossEntropy"].attributes
     plain = {"margin1": 1, "margin2": 0, "margin3": 0, "scale": 1}
     return any(attribute(node, name, defaults[name]) != value for name, value in plain.items())
