@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 from onnx import ModelProto
 
 from arctune import ops
@@ -83,9 +83,7 @@ def _fuse(model: ModelProto, folder: Path | None, softmax: str) -> Findings:
         findings.leave("model", model.graph.name, f"portable bodies need opset 18, but {error}")
         return findings
 
-    def weights(name: str) -> np.ndarray | None:
-        return storage.view(tensors[name], folder) if name in tensors else None
-
+    weights = {name: partial(storage.view, tensor, folder) for name, tensor in tensors.items()}
     opsets = {entry.domain: entry.version for entry in light.opset_import}
     _search(Scope(light.graph, opsets, weights, None), findings, softmax)
     if findings.fused:

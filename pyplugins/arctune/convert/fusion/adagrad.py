@@ -14,7 +14,15 @@ from arctune.convert.fusion.scope import Scope, is_single, op_of
 
 PREVIEW = "ai.onnx.preview.training"
 _WIDE = (TensorProto.FLOAT, TensorProto.DOUBLE)
-_PRODUCTS = ("Mul", "Div", "Neg", "Reciprocal", "Identity", "Pow")
+# The powers of its inputs that each op multiplies.
+_PRODUCTS: dict[str, tuple[int, ...]] = {
+    "Mul": (1, 1),
+    "Div": (1, -1),
+    "Neg": (1,),
+    "Reciprocal": (-1,),
+    "Identity": (1,),
+    "Pow": (),
+}
 
 
 def fuse_adagrad(scope: Scope, findings: Findings) -> None:
@@ -45,7 +53,7 @@ def _fuse_preview(scope: Scope, findings: Findings, node: NodeProto) -> None:
         rate = scope.cast(rate, wide or scope.type(rate))
         steps = loss_nodes.times(scope, scope.cast(step, scope.type(rate)), decay)
         rate = scope.op("Div", rate, scope.op("Add", steps, scope.const(1, scope.type(rate))))
-    replacements = {}
+    replacements: dict[str, str] = {}
     for index in range(count):
         param, grad, moment = tensors[index::count]
         if norm := attribute(node, "norm_coefficient", 0.0):
@@ -86,30 +94,25 @@ class _Product(NamedTuple):
 
 def _product(scope: Scope, name: str, whole: Collection[str] = ()) -> _Product:
     """A value as a number times powers of other values. Those in `whole` are not taken apart."""
-    number, powers, stack = 1.0, Counter[str](), [(name, 1)]
-    while stack:
-        name, power = stack.pop()
+    number, powers, factors = 1.0, Counter[str](), [(name, 1)]
+    for name, power in factors:
         node = scope.producer(name, *_PRODUCTS)
+        exponents = node and _exponents(scope, node)
         if value := scope.scalar(name):
-            number *= value**power if abs(math.log(abs(value))) < 80 else math.nan
-        elif (
-            node is None
-            or name in whole
-            or is_single(scope.shape(name))
-            or abs(power) > 2
-            or (node.op_type == "Pow" and scope.scalar(node.input[1]) not in (2, -1))
-        ):
+            number *= math.prod([value if power > 0 else 1 / value] * abs(power))
+        elif not exponents or name in whole or is_single(scope.shape(name)) or len(factors) > 16:
             powers[name] += power
-        else:
+        elif node:
             number *= (-1) ** power if node.op_type == "Neg" else 1
-            exponents = {
-                "Mul": (1, 1),
-                "Div": (1, -1),
-                "Reciprocal": (-1,),
-                "Pow": (int(scope.scalar(node.input[-1]) or 0),),
-            }.get(node.op_type, (1,))
-            stack += [(a, power * e) for a, e in zip(node.input, exponents, strict=False)]
+            factors += [(a, power * e) for a, e in zip(node.input, exponents, strict=False)]
     return _Product(number, powers)
+
+
+def _exponents(scope: Scope, node: NodeProto) -> tuple[int, ...] | None:
+    if node.op_type != "Pow":
+        return _PRODUCTS[node.op_type]
+    exponent = scope.scalar(node.input[1])
+    return (int(exponent),) if exponent is not None and exponent in (2, -1) else None
 
 
 def _accumulation(scope: Scope, name: str) -> tuple[str, str] | None:

@@ -153,9 +153,12 @@ def _one_hot(p: Probe, node: NodeProto, name: str) -> Field:
     values = p.scope.constant(node.input[2])
     if values is None:
         values = np.array([part.number() for part in _parts(p, node.input[2], 0)], float)
+    if np.isnan(values.astype(np.float64)).any():
+        raise NotUnderstood(f"depends on '{node.input[2]}', which is known only at run time")
     axis = attribute(node, "axis", -1) % len(p.shape(name))
     mask = _marked(p, p.field(node.input[0]), axis, p.shape(name)[axis], "one_hot")
-    return mask._replace(samples=np.where(mask.samples, *values[::-1].astype(np.float64)))
+    off, on = values.astype(np.float64)
+    return mask._replace(samples=np.where(mask.samples, on, off))
 
 
 def _marked(p: Probe, label: Field, axis: int, classes: int, use: str) -> Field:

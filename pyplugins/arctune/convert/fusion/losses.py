@@ -23,72 +23,97 @@ class _Classes(NamedTuple):
     axis: int
 
 
-def fuse_loss_nodes(scope: Scope, findings: Findings) -> None:
-    for node in scope.nodes("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"):
-        try:
-            logits, tail = _logits_of(scope, node, findings)
-        except _Left as reason:
-            findings.leave("cross-entropy", node.output[0], str(reason))
-            continue
-        ignored, label = attribute(node, "ignore_index"), node.input[1]
-        verdict = find_margin(scope, *logits, raw_label(scope, label), ignored, tail)
-        if verdict.is_variant:
-            findings.leave("margin loss", node.output[0], str(verdict.obstacle))
-            continue
-        output, margin = node.output[0], verdict.margin
-        rows = loss_nodes.classes_last(scope, margin.source, logits.axis)
-        labels = loss_nodes.row_labels(scope, label, rows)
-        loss = loss_nodes.margin_loss(
-            scope, margin, rows, labels, NO_LABEL if ignored is None else ignored
-        )
-        loss = loss_nodes.reduced(scope, node, loss, labels)
-        if attribute(node, "reduction") == "none" and labels != label:
-            loss = loss_nodes.shaped_like(scope, loss, label)
-        scope.replace({output: scope.cast(loss, scope.type(node.input[0]))})
-        scope.release_shapes(margin.replaces, margin.source)
-        report(findings, output, verdict)
+class _Input(NamedTuple):
+    """What a loss is taken of, and the ids of the nodes from there to the loss."""
+
+    classes: _Classes
+    tail: set[int]
+    holds_logits: bool
+    same_shapes: list[tuple[str, str]]  # a value on the way, and an earlier one of its shape
 
 
 class _Left(Exception):
     """Why a loss node stays."""
 
 
-def _logits_of(scope: Scope, node: NodeProto, findings: Findings) -> tuple[_Classes, set[int]]:
-    """The logits, and the ids of the nodes from there to the loss."""
+def fuse_loss_nodes(scope: Scope, findings: Findings) -> None:
+    for node in scope.nodes("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"):
+        try:
+            _fuse(scope, findings, node, _input_of(scope, node, findings))
+        except _Left as reason:
+            findings.leave("cross-entropy", node.output[0], str(reason))
+
+
+def _fuse(scope: Scope, findings: Findings, node: NodeProto, given: _Input) -> None:
+    (source, axis), label, output = given.classes, node.input[1], node.output[0]
+    ignored = attribute(node, "ignore_index", NO_LABEL)
+    verdict = Verdict(Margin(source))
+    if given.holds_logits:
+        verdict = find_margin(scope, source, axis, _raw_label(scope, label), ignored, given.tail)
+    if verdict.is_variant:
+        findings.leave("margin loss", output, str(verdict.obstacle))
+        return
+    margin = verdict.margin
+    rows = loss_nodes.classes_last(scope, margin.source, axis)
+    labels = loss_nodes.row_labels(scope, label, rows)
+    if given.holds_logits:
+        loss = loss_nodes.margin_loss(scope, margin, rows, labels, ignored)
+        report(findings, output, verdict)
+    else:
+        (loss,) = scope.fused("CrossEntropy", rows, labels, ignore_index=ignored)
+        findings.fuse("cross-entropy", output, "CrossEntropy")
+    loss = loss_nodes.reduced(scope, node, loss, labels)
+    if attribute(node, "reduction") == "none" and labels != label:
+        loss = loss_nodes.shaped_like(scope, loss, label)
+    scope.replace({output: scope.cast(loss, scope.type(node.input[0]))})
+    for name, earlier in given.same_shapes:
+        scope.release_shapes([name], earlier)
+    scope.release_shapes(margin.replaces, margin.source)
+
+
+def _input_of(scope: Scope, node: NodeProto, findings: Findings) -> _Input:
     if any(map(scope.is_used, node.output[1:])):
         raise _Left("its log-probabilities are used too, and no arctune op returns those")
     if scope.type(node.input[0]) not in FLOATS:
         raise _Left(_UNKNOWN)
-    logits, tail = _Classes(node.input[0], 1), [node]
+    classes, tail, holds_logits = _Classes(node.input[0], 1), [node], True
     if node.op_type == "NegativeLogLikelihoodLoss":
-        logits = _under_log_softmax(scope, logits, tail, findings)
-    if not scope.shape(logits.name):
+        *_, classes = classes, *_earlier(scope, classes, tail)
+        classes, holds_logits = _under_logarithm(scope, classes, tail, findings)
+    if len(scope.shape(classes.name) or ()) < 2:
         raise _Left(_UNKNOWN)
-    if len(scope.shape(logits.name) or ()) > 2:  # Spare a transpose where an earlier form allows.
+    if len(scope.shape(classes.name) or ()) > 2:  # An earlier form may spare a transpose.
         moves: list[NodeProto] = []
-        for earlier in _earlier(scope, logits, moves):
-            if _is_last(scope, earlier) or not _is_last(scope, logits):
-                logits, tail = earlier, tail + moves
-    return logits, set(map(id, tail))
+        for earlier in _earlier(scope, classes, moves):
+            if _is_last(scope, earlier) or not _is_last(scope, classes):
+                classes, tail = earlier, tail + moves
+    steps = [step for step in tail if step.op_type in ("Log", "Softmax", "LogSoftmax")]
+    same_shapes = [(step.output[0], step.input[0]) for step in steps]
+    return _Input(classes, set(map(id, tail)), holds_logits, same_shapes)
 
 
-def _under_log_softmax(
+def _under_logarithm(
     scope: Scope, logs: _Classes, tail: list[NodeProto], findings: Findings
-) -> _Classes:
-    *_, found = logs, *_earlier(scope, logs, tail)
-    node = scope.producer(found.name, "LogSoftmax", "Log")
-    if node is not None and node.op_type == "Log":
-        tail.append(node)
-        node = scope.producer(node.input[0], "Softmax")
-    rank = len(scope.shape(found.name) or ())
-    if node is None or not rank or attribute(node, "axis", -1) % rank != found.axis:
-        raise _Left("its input is not the logarithm of a softmax over the classes")
-    tail.append(node)
-    findings.settled.add(node.output[0])
+) -> tuple[_Classes, bool]:
+    """The logits whose log-softmax this is, and True; or else the probabilities, and False."""
+
+    def is_along_classes(node: NodeProto) -> bool:
+        rank = len(scope.shape(logs.name) or ())
+        return rank > 0 and attribute(node, "axis", -1) % rank == logs.axis
+
+    log = scope.producer(logs.name, "LogSoftmax", "Log")
+    if log is None or (log.op_type == "LogSoftmax" and not is_along_classes(log)):
+        raise _Left("its input is not made by Log, or by LogSoftmax over the classes")
+    tail.append(log)
+    findings.settled.add(logs.name)
     for name in (step.output[0] for step in tail[1:]):
         if user := scope.other_user(name, set(map(id, tail))):
             raise _Left(f"it shares '{name}' with {user}, so that is computed anyway")
-    return _Classes(node.input[0], found.axis)
+    softmax = scope.producer(log.input[0], "Softmax") if log.op_type == "Log" else None
+    if softmax and is_along_classes(softmax) and not scope.other_user(log.input[0], [id(log)]):
+        tail.append(softmax)
+        findings.settled.add(log.input[0])
+    return _Classes(tail[-1].input[0], logs.axis), tail[-1].op_type != "Log"
 
 
 def _is_last(scope: Scope, classes: _Classes) -> bool:
@@ -123,7 +148,7 @@ def _earlier(scope: Scope, classes: _Classes, moves: list[NodeProto]) -> Iterato
         yield _Classes(name, axis)
 
 
-def raw_label(scope: Scope, label: str) -> str:
+def _raw_label(scope: Scope, label: str) -> str:
     """The labels before any reshape or cast, where the margin's use of them starts too."""
     while (node := scope.producer(label, "Cast", *RESHAPES)) is not None:
         if scope.type(node.input[0]) not in symbolic.INDEX_TYPES:

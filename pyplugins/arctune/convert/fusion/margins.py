@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
@@ -14,7 +14,7 @@ from arctune.convert.fusion.scope import FLOATS, Scope, op_of
 from arctune.convert.fusion.sites import ANGLES, OTHER, TARGET, Field, NotUnderstood
 
 # The largest difference in a cosine that counts as rounding, by the type of the source.
-_ROUNDING = {
+_ROUNDING: dict[int, float] = {
     TensorProto.DOUBLE: 1e-12,
     TensorProto.FLOAT: 5e-7,
     TensorProto.FLOAT16: 1e-3,
@@ -46,7 +46,7 @@ class Margin:
         return self.is_angular or self.margin3 != 0
 
     @property
-    def attributes(self) -> dict[str, float]:
+    def attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("margin1", "margin2", "margin3", "scale")}
 
     def of(self, cosine: np.ndarray) -> np.ndarray:
@@ -76,8 +76,12 @@ def find_margin(
     names = dict.fromkeys(name for node in nodes for name in node.input if name)
     sources = [name for name in names if _may_be_source(scope, name, logits, axis)]
 
+    leaves = {name for name in sources if op_of(scope.producer(name)) not in BY_VALUE}
+
     best, obstacle = Margin(logits), None
     for source in reversed(sources[-_MOST_SOURCES:]):  # nearest first
+        if leaves & _read_by(scope, logits, [source, label]) - {source}:
+            continue  # Another tensor of this size goes into the logits.
         layout = layout_of(scope, source, axis, label, logits)
         layout = layout or layout_of(scope, source, axis, None, logits)
         if layout is None:
@@ -89,14 +93,21 @@ def find_margin(
             except NotUnderstood as error:
                 if is_before_margin and (variant := _variant(probe)):
                     return Verdict(Margin(logits), variant, is_variant=True)
-                if is_before_margin and not obstacle and _is_first(scope, source):
+                if is_before_margin and not obstacle:
                     obstacle = f"it {error}"
             else:
                 best = max(margin, best, key=_merit)
                 break
     if best.moves_target or best.source not in labelled:
         return Verdict(best)
-    return Verdict(best, obstacle or "it is not one margin on one tensor of cosines")
+    steps = sorted({op_of(scope.producer(name)) for name in leaves} - {""})
+    made_from = f": it takes in what {' and '.join(steps)} gives" if steps else ""
+    return Verdict(best, obstacle or f"it is not one margin on one tensor of cosines{made_from}")
+
+
+def _read_by(scope: Scope, name: str, given: Collection[str]) -> set[str]:
+    nodes = scope.upstream([name], BY_VALUE, given, MOST_NODES)
+    return {each for node in nodes for each in node.input}
 
 
 def _merit(margin: Margin) -> tuple[bool, ...]:
@@ -105,31 +116,26 @@ def _merit(margin: Margin) -> tuple[bool, ...]:
 
 def _may_be_source(scope: Scope, name: str, logits: str, axis: int) -> bool:
     shape, wanted = scope.shape(name), scope.shape(logits)
-    if scope.type(name) not in FLOATS or not shape or name in scope.tensors:
+    if scope.type(name) not in FLOATS or not shape or scope.is_constant(name):
         return False
     return len(shape) == len(wanted or shape) > axis and shape[axis] != 1
-
-
-def _is_first(scope: Scope, source: str) -> bool:
-    """Whether it may be the cosines themselves, whose fault is then the one worth telling."""
-    node = scope.producer(source)
-    return op_of(node) not in BY_VALUE or op_of(node) in ("Clip", "ReduceMax")
 
 
 def _read(probe: Probe, logits: str, tail: Collection[int]) -> Margin:
     scope, sites, source = probe.scope, probe.sites, probe.layout.source
     field = probe.field(logits)
-    if field.tags != sites.tags or "source" not in field.follows or "index" in field.follows:
+    is_whole = field.tags == sites.tags and probe.shape(logits) == sites.sizes
+    if not is_whole or "source" not in field.follows or "index" in field.follows:
         raise NotUnderstood("is not one margin on one tensor of cosines")
     values = np.broadcast_to(field.samples, sites.entries.shape)
     rounding = _ROUNDING[scope.type(source)]
-    clear = (np.abs(sites.entries[OTHER]) > 0.5) & (np.abs(sites.entries[OTHER]) < 0.9)
+    clear = (np.abs(sites.entries[OTHER]) > 0.5) & (np.abs(sites.entries) < 0.9).all(0)
     scale = float(np.float32(np.median(values[OTHER, clear] / sites.entries[OTHER, clear])))
     if not 0 < scale < math.inf:
         raise NotUnderstood("changes the other classes' cosines")
     targets, others = values / scale
 
-    inside = np.abs(sites.entries[TARGET]) <= 1
+    inside = (np.abs(sites.entries) <= 1).all(0)
     others_agree = _agree(others, sites.entries[OTHER], sites.entries[OTHER], rounding)
     if not others_agree[inside].all():
         raise NotUnderstood("changes the other classes' cosines")
@@ -144,7 +150,7 @@ def _read(probe: Probe, logits: str, tail: Collection[int]) -> Margin:
     undefined = np.isnan(values).any(0) & margin.is_angular
     if not ((agree & others_agree) | undefined).all() and not cosines.are_cosines(scope, source):
         is_given = scope.producer(cosines.origin(scope, source)) is None
-        if not (is_given and margin.is_angular and others_agree.all()):
+        if not (is_given and margin.is_angular and (others_agree | undefined).all()):
             raise NotUnderstood(
                 f"differs from arctune's beyond [-1, 1], and nothing keeps '{source}' within that"
             )

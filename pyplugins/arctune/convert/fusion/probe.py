@@ -45,7 +45,8 @@ def layout_of(
         if len(other) != len(shape):
             return None
         for sizes, size in zip(same, other, strict=True):
-            sizes.append(size)
+            if sizes != [1] or isinstance(size, int):
+                sizes.append(size)
     if label:
         rows = [sizes for a, sizes in enumerate(same) if a != axis and 1 not in sizes]
         stated = scope.shape(label)
@@ -117,6 +118,8 @@ class Probe:
                     self._fields[name] = self._checked(name, self._compute(name))
             except NotUnderstood as error:
                 self._fields[name] = error
+            except (IndexError, ValueError):  # as from an axis that its input does not have
+                self._fields[name] = NotUnderstood(f"has a node that does not fit, at '{name}'")
         result = self._fields[name]
         if isinstance(result, NotUnderstood):
             raise result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import onnx
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from arctune import ops
+from arctune.autodiff import symbolic
 from arctune.autodiff.inference import Inference, Info, sizes_of
 from arctune.autodiff.nodes import attribute, constant_tensor, qualified, reads, subgraphs
 from arctune.autodiff.symbolic import Shape
@@ -20,8 +21,8 @@ FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProt
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
-Weights = Callable[[str], np.ndarray | None]
-"""The value of a large initializer, which the graph holds as an input in its place."""
+Weights = Mapping[str, Callable[[], np.ndarray | None]]
+"""Readers of the large initializers, which the graph holds as inputs in their place."""
 
 _SCALAR_OPS: dict[str, Callable[..., Any]] = {
     "Neg": np.negative,
@@ -75,7 +76,7 @@ def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 class Scope:
-    """A sorted graph at opset 18 or later. Patterns stay within it; constants come from anywhere."""
+    """A sorted graph at opset 18 or later. A pattern lies within one, but for its constants."""
 
     def __init__(
         self, graph: GraphProto, opsets: dict[str, int], weights: Weights, outer: Scope | None
@@ -86,6 +87,7 @@ class Scope:
         self._taken: set[str] = outer._taken if outer else _names(graph)
         self._known = Inference(opsets, self.tensors)
         self._known.info.update(outer._known.info if outer else {})
+        self._given_sizes: set[symbolic.Dim] = set(outer._given_sizes) if outer else set()
         self._stated = {value.name: value.type for value in (*graph.value_info, *graph.output)}
         self._nodes: dict[int, NodeProto] = {}
         self._producers: dict[str, NodeProto] = {}
@@ -97,6 +99,7 @@ class Scope:
         for value in graph.input:  # An initializer that is also an input is only a default.
             self.tensors.pop(value.name, None)
             self._known.declare(value.name, value.type.tensor_type.elem_type, _sizes(value.type))
+            self._given_sizes.update(self.shape(value.name) or ())
         for node in graph.node:
             self.add(node)
 
@@ -139,9 +142,18 @@ class Scope:
     def shape(self, name: str) -> Shape | None:
         return self.info(name).shape
 
+    def is_given(self, size: symbolic.Dim) -> bool:
+        """Whether a size is fixed, or that of an input, rather than computed in the graph."""
+        return symbolic.factors(size)[1].keys() <= self._given_sizes
+
+    def is_constant(self, name: str) -> bool:
+        return name in self.tensors or name in self._weights
+
     def constant(self, name: str) -> np.ndarray | None:
         tensor = self.tensors.get(name) or self._known.folded.get(name)
-        return self._weights(name) if tensor is None else numpy_helper.to_array(tensor)
+        if tensor is not None:
+            return numpy_helper.to_array(tensor)
+        return self._weights[name]() if name in self._weights else None
 
     def scalar(self, name: str) -> float | None:
         """The value of a constant of one element, also behind casts and plain arithmetic."""
@@ -230,9 +242,6 @@ class Scope:
         return name if self.type(name) == element_type else self.op("Cast", name, to=element_type)
 
     def add(self, node: NodeProto) -> None:
-        for name in reads(node):
-            if name not in self._known.info:
-                raise InputError(f"{node.op_type} reads '{name}', which nothing defines.")
         self._link(node)
         self._infer(node)
 
@@ -253,6 +262,9 @@ class Scope:
             if self.is_used(new):
                 new = self.op("Identity", new)
             self._rename(new, old)
+            if old in self._stated and old not in self.outputs:
+                # PyTorch states a scalar for an unreduced loss, which a portable body contradicts.
+                self._stated[old].tensor_type.ClearField("shape")
         self._prune([*retired, *replacements])
 
     def release_shapes(self, replaced: Iterable[str], source: str) -> None:

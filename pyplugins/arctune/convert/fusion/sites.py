@@ -86,10 +86,12 @@ class Sites:
         self.peak = self.log_sum - rng.uniform(0, 5, (1, count))
         gaps = np.geomspace(1e-3, 200, count)
         if kind == "margin":
-            values = np.r_[np.cos(ANGLES), _NEAR_ONE, -_NEAR_ONE, _BEYOND_ONE, -_BEYOND_ONE]
-            count, inside = len(values), np.abs(values) <= 1
-            others = np.r_[rng.permutation(values[inside]), rng.permutation(values[~inside])]
-            self.entries = np.stack([values, others])
+            inside = np.r_[np.cos(ANGLES), _NEAR_ONE, -_NEAR_ONE]
+            outside = np.r_[_BEYOND_ONE, -_BEYOND_ONE]
+            beside = rng.choice(inside, len(outside))
+            targets = np.r_[inside, outside, beside]
+            self.entries = np.stack([targets, np.r_[rng.permutation(inside), beside, outside]])
+            count = len(targets)
         elif kind == "probabilities":
             self.entries = np.exp(5 - np.stack([gaps, rng.permutation(gaps)]))
         else:

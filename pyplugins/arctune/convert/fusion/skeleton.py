@@ -9,7 +9,7 @@ from onnx.external_data_helper import uses_external_data
 
 from arctune import ops, runtime
 from arctune.autodiff import opsets
-from arctune.autodiff.nodes import attribute, reads
+from arctune.autodiff.nodes import attribute, reads, subgraphs
 from arctune.convert.fusion.adagrad import PREVIEW
 from arctune.convert.fusion.scope import all_graphs, in_order, op_of
 from arctune.convert.fusion.storage import is_large
@@ -79,7 +79,32 @@ def stripped(model: ModelProto) -> ModelProto:
             item.domain = ""
     for inner in reversed(list(all_graphs(graph))):
         _set_nodes(inner, in_order(list(inner.node), (value.name for value in inner.output)))
+    _check(graph, set(), opsets.version_of(light))
     return light
+
+
+def _check(graph: GraphProto, outer: set[str], version: int) -> None:
+    """Less than ONNX's checker asks, as runtimes take many models that it refuses."""
+    defined = outer | {value.name for value in (*graph.input, *graph.initializer)}
+    defined.update(sparse.values.name for sparse in graph.sparse_initializer)
+    for node in graph.node:
+        for name in node.input:
+            if name and name not in defined:
+                raise InputError(f"{node.op_type} reads '{name}', which nothing defines.")
+        if twice := defined.intersection(node.output) - outer:
+            raise InputError(f"The model defines '{twice.pop()}' twice.")
+        for inner in subgraphs(node):
+            _check(inner, defined, version)
+        if not node.domain and not any(subgraphs(node)) and onnx.defs.has(node.op_type, version):
+            context = onnx.checker.C.CheckerContext()
+            context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": version}
+            try:
+                onnx.checker.check_node(node, context)
+            except onnx.checker.ValidationError as error:
+                raise InputError(f"The model is not valid: {error}") from error
+        defined.update(filter(None, node.output))
+    if missing := {value.name for value in graph.output} - defined:
+        raise InputError(f"Nothing defines the output '{missing.pop()}'.")
 
 
 def _set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
@@ -130,12 +155,15 @@ def restore(model: ModelProto, light: ModelProto) -> None:
     old = {tensor.name for tensor in graph.initializer}
     graph.initializer.extend(t for t in light.graph.initializer if t.name not in old)
     # The converter states what it inferred, with names of its own for dynamic sizes.
-    stated = {value.name for value in graph.value_info}
+    stated = {value.name: value for value in graph.value_info}
     for value in light.graph.value_info:
-        if value.name not in stated and value.type.tensor_type.elem_type:
-            graph.value_info.add(
-                name=value.name
-            ).type.tensor_type.elem_type = value.type.tensor_type.elem_type
+        tensor = value.type.tensor_type
+        if tensor.elem_type and value.name not in stated:
+            graph.value_info.append(
+                helper.make_tensor_value_info(value.name, tensor.elem_type, None)
+            )
+        elif tensor.elem_type and not tensor.HasField("shape"):
+            stated[value.name].type.tensor_type.ClearField("shape")
     _drop_unused(graph, used)
 
     domains = {"", *(node.domain for node in all_nodes(light.graph.node))}
@@ -162,7 +190,7 @@ def _drop_unused(graph: GraphProto, used: set[str]) -> None:
 
 
 def check_loads(before: ModelProto, after: ModelProto) -> None:
-    """Opens the new skeleton in ONNX Runtime, with and without the kernels, if the old one opens."""
+    """If ONNX Runtime opens the old skeleton, it must open the new one, with kernels or none."""
     for kernels in (False, True):
         if (error := _load_error(after, kernels)) and not _load_error(before, kernels):
             raise ArctuneError(f"The optimised model would not load, so it was dropped: {error}")

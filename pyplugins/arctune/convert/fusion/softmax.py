@@ -72,7 +72,7 @@ def _fuse_spelled(scope: Scope, findings: Findings, total: NodeProto, policy: st
 
 def _is_softmax(probe: Probe, name: str) -> bool:
     field, sites = probe.find(name), probe.sites
-    if field is None or field.tags != sites.tags or (field.samples <= 0).any():
+    if field is None or field.tags != sites.tags or probe.shape(name) != sites.sizes:
         return False
     return close(field.samples / np.exp(sites.entries - sites.log_sum), np.ones(()))
 

@@ -92,7 +92,8 @@ def _try(
         return True
 
     uses, replaced = probe.label_uses, probe.same_shaped(loss.result)
-    wraps, skips = uses <= {"index", "one_hot"}, uses <= {"one_hot", "equal"}
+    # A negative index counts from the end, and a mask without a 1 leaves no term in the sum.
+    wraps, skips = uses <= {"index", "one_hot"}, uses <= {"one_hot", "equal"} and bool(loss.total)
     if kind == "logits":
         tail = {id(node) for node in probe.nodes}
         verdict = find_margin(scope, source, axis, label, None, tail)
@@ -122,7 +123,8 @@ def _check_rows(scope: Scope, probe: Probe) -> None:
     source, axis, label, _ = probe.layout
     rows = [size for a, size in enumerate(scope.shape(source) or ()) if a != axis and size != 1]
     labels = [size for size in scope.shape(str(label)) or () if size != 1]
-    if "index" in probe.label_uses and rows[1:] != labels[1:]:
+    unequal = [size for pair in zip(rows, labels, strict=True) if len({*pair}) > 1 for size in pair]
+    if probe.label_uses & {"index", "flat"} and not all(map(scope.is_given, unequal)):
         raise NotUnderstood(f"may have fewer labels in '{label}' than '{source}' has rows")
 
 
@@ -158,7 +160,9 @@ def _as_loss(probe: Probe, result: str) -> _Loss | None:
         sizes = tuple(map(sites.size, field.tags))
         if order != list(sites.rows) or sizes != probe.shape(result):
             return None
-    elif field.tags != sites.tags or field.at(OTHER).any() or not _sums_classes(probe, total):
+    elif field.tags != sites.tags or probe.shape(result) != sites.sizes:
+        return None
+    elif field.at(OTHER).any() or not _sums_classes(probe, total):
         return None
     target = sites.entries[:1]
     losses = sites.log_sum - target if sites.kind == "logits" else -np.log(target)

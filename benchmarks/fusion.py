@@ -1,0 +1,135 @@
+"""Times models before and after `arctune optimize`, in ONNX Runtime, having compared their results.
+
+python benchmarks/fusion.py [--device cuda] [--only losses|softmax|adagrad]
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+import onnx
+import onnx.parser
+import torch
+import torch.nn.functional as F
+
+import arctune
+from harness.clock import wall_time
+from harness.sessions import bound_run
+from support import margin_losses as forms
+
+SIZES = {"cpu": (128, 20_000), "cuda": (512, 93_431)}  # batch, classes
+WIDTH = 512
+
+
+class OnCosines(forms.MarginLoss):
+    """The loss alone, without the matrix product that optimising does not touch."""
+
+    def forward(self, cosines, labels):
+        return F.cross_entropy(self.place(cosines, labels, self.move) * forms.SCALE, labels)
+
+
+def compare(name: str, model: onnx.ModelProto, inputs: dict, outputs: dict, **options) -> None:
+    device = next(iter(inputs.values())).device.type
+    result = arctune.optimize(model, **options)
+    if not result.fused:
+        print(f"| {name} | | | left: {result.left[0].detail} | |", flush=True)
+        return
+    times, results = [], []
+    for each in (model, result.model):
+        run = bound_run(each, inputs, outputs)
+        times.append(wall_time(device, run))
+        results.append(torch.cat([output.double().flatten() for output in outputs.values()]))
+        for output in outputs.values():
+            output.zero_()
+    error = ((results[1] - results[0]).abs().max() / results[0].abs().max()).item()
+    half = any(output.dtype == torch.float16 for output in outputs.values())
+    if not error < (2e-3 if half else 2e-5):
+        raise SystemExit(f"{name}: the results differ by {error:.1e}")
+    before, after = times
+    row = f"| {name} | {before:,.0f} | {after:,.0f} | {before / after:.2f} | {error:.0e} |"
+    print(row, flush=True)
+
+
+def losses(device: str) -> None:
+    batch, classes = SIZES[device]
+    labels = torch.randint(classes, (batch,), device=device)
+    cosines = torch.rand(batch, classes, device=device) - 0.5
+    embeddings = torch.randn(batch, WIDTH, device=device)
+
+    def measure(name: str, module: torch.nn.Module, first: torch.Tensor) -> None:
+        model = forms.export(module, dynamo=False, width=first.shape[1], classes=classes)
+        loss = {model.graph.output[0].name: torch.zeros((), device=device)}
+        compare(name, model, {"embeddings": first, "labels": labels}, loss)
+
+    print(f"| **Losses, {batch} x {classes:,}** | | | | |")
+    textbook = {
+        "ArcFace, angle sum and one-hot": (forms.one_hot, forms.angle_sum_clamped),
+        "ArcFace, acos and where": (forms.where, forms.acos_clamped),
+        "ArcFace, acos and scatter": (forms.scatter, forms.acos),
+        "ArcFace, acos clamped by 1e-7": (forms.scattered_mask, forms.acos_epsilon),
+    }
+    for name, form in textbook.items():
+        measure(name, OnCosines(*form), cosines)
+    measure("No margin", OnCosines(lambda c, *_: c, None), cosines)
+
+    print(f"| **With the product of embeddings of {WIDTH}** | | | | |")
+    name, form = next(iter(textbook.items()))
+    measure(name, forms.MarginLoss(*form, classes, WIDTH), embeddings)
+    try:
+        from pytorch_metric_learning import losses as metric
+    except ImportError:
+        print("| pytorch-metric-learning is not installed | | | | |")
+        return
+    for name in ("CosFaceLoss", "NormalizedSoftmaxLoss"):
+        loss = getattr(metric, name)(num_classes=classes, embedding_size=WIDTH)
+        measure(f"pytorch-metric-learning's {name}", loss, embeddings)
+
+
+def parse(text: str) -> onnx.ModelProto:
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> {text}')
+
+
+def softmax(device: str) -> None:
+    size = 2**22 if device == "cpu" else 2**25
+    shapes = [(size // width, width) for width in (10, 128, 1000, 4096, 32_768, 250_000)]
+    print("| **Softmax along axis 1** | | | | |")
+    for dtype, kind in ((torch.float32, "float"), (torch.float16, "float16")):
+        for shape in (*shapes, (size // 2**18, 21, 112, 112)):
+            x, tensor = torch.randn(shape, dtype=dtype, device=device), f"{kind}{list(shape)}"
+            model = parse(f"g({tensor} x) => ({tensor} y) {{ y = Softmax<axis = 1>(x) }}")
+            compare(tensor, model, {"x": x}, {"y": torch.empty_like(x)}, softmax="always")
+
+
+def adagrad(device: str) -> None:
+    size = 2**22 if device == "cpu" else 2**26
+    tensor = f"float[{size}]"
+    model = parse(f"""g({tensor} p, {tensor} g, {tensor} h) => ({tensor} p2, {tensor} h2)
+        <float rate = {{0.1}}, float epsilon = {{1e-6}}> {{
+        q = Mul(g, g) h2 = Add(h, q) r = Sqrt(h2) d = Add(r, epsilon)
+        u = Mul(rate, g) v = Div(u, d) p2 = Sub(p, v) }}""")
+    inputs, outputs = (
+        {name: torch.rand(size, device=device) for name in names} for names in ("pgh", ("p2", "h2"))
+    )
+    compare(f"Adagrad arithmetic, {size:,} weights", model, inputs, outputs)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (losses, softmax, adagrad)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=SIZES, default="cpu")
+    parser.add_argument("--only", choices=parts)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    print("| Model | Before, µs | After, µs | Speed-up | Relative difference |")
+    print("|---|---|---|---|---|")
+    for name, part in parts.items():
+        if args.only in (None, name):
+            part(args.device)
+
+
+if __name__ == "__main__":
+    main()
