@@ -57,6 +57,14 @@ def test_training_adapts_and_adds_classes(device, capsys):
     assert "'bee'" in notes and "1 of the model's 4 classes" in notes and "Check the order" in notes
 
 
+def test_baselines_are_left_out_where_they_would_skip_classes():
+    x, y = data()
+    some = x[y != "ant"], y[y != "ant"]
+    for train, shown in ((some, False), ((x, y), True)):
+        report = finetune(train, "out.onnx", start_from="head.onnx", eval=(x, y), epochs=0)
+        assert report.accuracy == 1 and (report.baselines is not None) == shown
+
+
 def test_flags_come_before_the_recorded_loss():
     def chosen(**settings):
         facts = finetune(data(), "out.onnx", start_from="head.onnx", epochs=0, **settings).facts

@@ -79,9 +79,11 @@ def assess(
         results["classification"] = report.classification(
             data.labels, predicted, train.data.classes
         )
-        results["baselines"] = report.baselines(
-            network.untrained, train.data.labels, before, data.labels
-        )
+        # The baselines know only classes with training rows. A run may have started with others.
+        if np.isin(data.labels[data.labels < classes], train.data.labels).all():
+            results["baselines"] = report.baselines(
+                network.untrained, train.data.labels, before, data.labels
+            )
     if len(unseen):
         results["verification"] = report.verification(after[unseen], data.labels[unseen])
         results["verification_before"] = report.verification(before[unseen], data.labels[unseen])

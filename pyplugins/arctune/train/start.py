@@ -68,7 +68,10 @@ class Start:
             )
         notes = [f"New classes start at their means: {listed(added)}."] if added else []
         if absent := len(merged.classes) - len(data.classes):
-            notes.append(f"{absent:,} of the model's {count:,} classes have no rows, and are kept.")
+            notes.append(
+                f"{absent:,} of the model's {count:,} classes have no rows. They are kept, but "
+                "may lose accuracy."
+            )
         return replace(merged, notes=(*merged.notes, *notes))
 
     def require_width(self, width: int) -> None:
