@@ -98,6 +98,10 @@ def test_subgraphs_and_functions(device):
     result = agrees(model, device)
     assert all(outcome.nodes_checked == 2 for outcome in result.backends.values())
 
+    result = arctune.validate(models.tampered(model, "CrossEntropy", 1.001), backends=["portable"])
+    assert "(Loop)" in result.first_divergence
+    assert "the ai.arctune.CrossEntropy node that makes 'loss" in result.first_divergence
+
 
 def test_random_ops_share_one_draw():
     text = """g (float[n, 50] x) => (float[n, 50] y) {

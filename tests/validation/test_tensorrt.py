@@ -40,7 +40,8 @@ def stand_in(builder, trt, monkeypatch):  # noqa: F811
     build = tensorrt.build_engine
     monkeypatch.setattr(tensorrt, "build_engine", build_engine)
     monkeypatch.setattr(tensorrt, "Runner", Runner)
-    monkeypatch.setattr(_native, "run", lambda *_: None)
+    ask = _native.ask
+    monkeypatch.setattr(_native, "ask", lambda *a: None if a[0] == "check_cuda" else ask(*a))
     return Runner
 
 
@@ -48,7 +49,7 @@ def test_engines_are_built_for_the_outputs_and_for_the_nodes(stand_in):
     model = parse_model(_MODEL.replace("T", "float"))
     stand_in.factor = 1.001
     outcome = arctune.validate(model, backends=["tensorrt"]).backends["tensorrt"]
-    assert stand_in.outputs[1:] == [["y"], ["y", "p"]]
+    assert stand_in.outputs[1:] == [["y"], ["y", "p"]], outcome
     assert (outcome.status, outcome.first_divergence.tensor) == ("differs", "p")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from arctune import runtime, tensorrt
+from arctune.convert.validation.operators import graph_of
 from arctune.convert.validation.results import Status
 from arctune.convert.validation.sessions import open_session, reason_of, run_session
 from arctune.convert.validation.subject import Subject, described
@@ -47,6 +48,12 @@ class Backend:
                     kind = onnx.helper.np_dtype_to_tensor_dtype(like.dtype)
                     value.type.tensor_type.elem_type = kind
         return self.execute(subject, feeds)
+
+    def run_node(self, node: onnx.NodeProto, inputs: Values) -> Values:
+        """The outputs of a node as a model of its own."""
+        subject = self.subject.copy()
+        subject.model.graph.CopyFrom(graph_of(node, inputs))
+        return self.execute(subject, inputs)
 
 
 def open_backend(name: str, subject: Subject) -> Backend:

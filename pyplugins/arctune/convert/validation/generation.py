@@ -14,7 +14,7 @@ from arctune.convert.validation.demands import Demand, Survey
 from arctune.convert.validation.draws import couple, draw
 from arctune.convert.validation.interpreter import Interpreter, NodeError
 from arctune.convert.validation.judge import has_nan
-from arctune.convert.validation.sizes import Layout, Shapes, Sizes
+from arctune.convert.validation.sizes import PIXELS, Layout, Shapes, Sizes
 from arctune.convert.validation.subject import Model, Subject, open_subject
 from arctune.convert.validation.tensors import Values
 from arctune.errors import InputError
@@ -76,13 +76,17 @@ def complete(
 def _other_sizes(sizes: Sizes, error: NodeError) -> Iterator[Sizes]:
     """A dimension that is declared dynamic often has to equal one of a weight's, or 1."""
     met = list(dict.fromkeys(size for shape in error.shapes[::-1] for size in shape))
+    if PIXELS in sizes.values():  # an image, whose size the model may fix
+        yield {dim: 224 if size == PIXELS else size for dim, size in sizes.items()}
     for dim in reversed(sizes):
         if sizes[dim] in met:
             yield from (sizes | {dim: size} for size in met)
     for dim in sizes:
         yield sizes | {dim: 1}
-    for size in (32, 224, 16000):  # Strides need round sizes, and audio needs length.
-        yield {dim: size if old > 8 else old for dim, old in sizes.items()}
+    # Strides need round sizes, and sound needs length.
+    long = [dim for dim, size in sizes.items() if size > 8]
+    for size in (32, 256, 16000)[: 3 if len(long) == 1 else 2]:
+        yield sizes | dict.fromkeys(long, size)
 
 
 class _Generator:

@@ -35,7 +35,9 @@ class Interpreter:
     def __init__(self, subject: Subject) -> None:
         self.subject, self.graph = subject, subject.model.graph
         self.nodes = list(self.graph.node)
-        self._operators: dict[int, Operator] = {}  # by the id of a node that each keeps alive
+        # By the id of a message, which stays the same for as long as the entry holds it.
+        self._operators: dict[int, Operator] = {}
+        self._subgraphs: dict[int, tuple[onnx.GraphProto, list[onnx.NodeProto], Values]] = {}
         self._rounding: Rounding | None = None
         self._watch: Watcher | None = None
         self.weights = self._weights(self.graph)
@@ -114,9 +116,12 @@ class Interpreter:
         return results
 
     def _call(self, graph: onnx.GraphProto, outer: Scope, arguments: Iterable[Any]) -> list[Any]:
+        if id(graph) not in self._subgraphs:
+            self._subgraphs[id(graph)] = graph, list(graph.node), self._weights(graph)
+        _, nodes, weights = self._subgraphs[id(graph)]
         given = dict(zip((value.name for value in graph.input), arguments, strict=False))
-        scope = ChainMap(self._weights(graph) | given, outer)
-        for node in graph.node:
+        scope = ChainMap(weights | given, outer)
+        for node in nodes:
             self._step(node, scope)
         return [scope[value.name] for value in graph.output]
 

@@ -1,20 +1,22 @@
 """Deciding whether a back end agrees with the reference, and where it stops doing so."""
 
 import bisect
+import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
 
-from arctune.autodiff.nodes import needed, qualified, reads
+from arctune.autodiff.nodes import needed, qualified, reads, subgraphs
 from arctune.convert.validation.backends import Backend, NotRun
 from arctune.convert.validation.expectation import Expectation
 from arctune.convert.validation.interpreter import Interpreter, NodeError
 from arctune.convert.validation.randomness import draws_at_random, random_tensors
 from arctune.convert.validation.results import Difference, Divergence, Outcome
 from arctune.convert.validation.rounding import Rounding
-from arctune.convert.validation.subject import Subject
+from arctune.convert.validation.subject import Subject, described
 from arctune.convert.validation.tensors import HALVES, Values, as_array, is_float
 from arctune.ops import DOMAIN
 from arctune.ops._portable._graphs import all_nodes
@@ -62,8 +64,10 @@ class Judge:
             return outcome
         for node in nodes:
             outcome.nodes_checked += 1
-            if divergence := self._check_node(node, traced, backend):
-                outcome.status, outcome.first_divergence = "differs", divergence
+            if fault := self._fault_of(node, self.feeds | traced, traced, backend):
+                inside = self._look_inside(node, self.feeds | traced, backend)
+                outcome.first_divergence = inside or self._divergence(node, *fault)
+                outcome.status = "differs"
                 return outcome
         if any(d.error is None for d in wrong) or _any_wrong(
             expectation.compare({d.name: results[d.name] for d in wrong}, centres=traced)
@@ -107,24 +111,46 @@ class Judge:
         names -= self.feeds.keys() | self.interpreter.weights.keys()
         return self.interpreter.run(self.feeds, sorted(names))
 
-    def _check_node(self, node: onnx.NodeProto, traced: Values, on: Backend) -> Divergence | None:
-        """Gives the reference the very inputs that the node had, so no earlier error counts."""
-        known = self.feeds | traced
+    def _fault_of(
+        self, node: onnx.NodeProto, known: Values, results: Values, backend: Backend
+    ) -> tuple[str, str] | None:
+        """A wrong output of the node, and how it is wrong, given the very inputs that it had."""
         inputs = {name: known[name] for name in reads(node) if name in known}
         names = [name for name in node.output if name]
         # Between its own nodes, a runtime may hand on more digits than the tensor shows.
-        is_kernel = node.domain == DOMAIN and on.kernels
-        halves = [n for n, x in inputs.items() if is_float(x) and x.dtype in HALVES and n in traced]
+        is_kernel = node.domain == DOMAIN and backend.kernels
+        halves = [
+            n for n, x in inputs.items() if is_float(x) and x.dtype in HALVES and n in results
+        ]
 
         def compute(rounding: Rounding | None = None) -> Values:
             loose = {n: rounding.unrounded(inputs[n]) for n in halves if rounding and not is_kernel}
             return self.interpreter.run(inputs | loose, names, rounding, [node])
 
         try:
-            found = Expectation(compute(), compute, on.gpu).compare(traced)
+            found = Expectation(compute(), compute, backend.gpu).compare(results)
         except NodeError as error:
-            return self._divergence(node, names[0], str(error))
-        return next((self._divergence(node, d.name, d.detail) for d in found if d.wrong), None)
+            return names[0], str(error)
+        return next(((each.name, each.detail) for each in found if each.wrong), None)
+
+    def _look_inside(
+        self, outer: onnx.NodeProto, known: Values, backend: Backend
+    ) -> Divergence | None:
+        """A subgraph shows no tensors, so its nodes run alone, on the first inputs they meet."""
+        calls: dict[int, tuple[onnx.NodeProto, Values]] = {}
+
+        def watch(node: onnx.NodeProto, inputs: Mapping[str, Any]) -> None:
+            if node is not outer and not any(subgraphs(node)) and inputs:
+                calls.setdefault(id(node), (node, dict(inputs)))
+
+        with contextlib.suppress(NodeError):
+            self.interpreter.run(known, [], nodes=[outer], watch=watch)
+        for node, inputs in calls.values():
+            with contextlib.suppress(NotRun):
+                if fault := self._fault_of(node, inputs, backend.run_node(node, inputs), backend):
+                    detail = f"it comes from {described(node)} in a subgraph"
+                    return self._divergence(outer, fault[0], f"{detail}: {fault[1]}")
+        return None
 
     def _bisect(self, backend: Backend, outputs: list[str]) -> Divergence | None:
         """For a fault that needs nodes together. Shows one at a time, so that the others fuse."""

@@ -133,10 +133,9 @@ class Operator:
         yield own
 
     def _model(self, feeds: Values) -> onnx.ModelProto:
-        inputs = [onnx.ValueInfoProto(name=n, type=_type_of(feeds.get(n))) for n in self._inputs]
-        outputs = [onnx.ValueInfoProto(name=name) for name in self._outputs]
-        graph = helper.make_graph([self.node], "node", inputs, outputs)
-        return helper.make_model(graph, opset_imports=self._opsets, ir_version=10)
+        return helper.make_model(
+            graph_of(self.node, feeds), opset_imports=self._opsets, ir_version=10
+        )
 
     def _output_types(self, declared: Values) -> dict[str, np.dtype]:
         inputs = {name: declared[name] for name in self._inputs}
@@ -157,6 +156,14 @@ class Operator:
                 if kind and (dtype := helper.tensor_dtype_to_np_dtype(kind)) in FLOATS:
                     types[value.name] = dtype
         return types
+
+
+def graph_of(node: onnx.NodeProto, feeds: Values) -> onnx.GraphProto:
+    """A graph of one node, whose inputs have the types of `feeds` and any shape."""
+    names = dict.fromkeys(reads(node))
+    inputs = [onnx.ValueInfoProto(name=name, type=_type_of(feeds.get(name))) for name in names]
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    return helper.make_graph([node], "node", inputs, outputs)
 
 
 def _signature(values: Values) -> tuple:

@@ -86,23 +86,24 @@ class Rounding:
             return y.astype(dtype, copy=False)
         y = widened(y)
         if _rounds_once(op, floats):
-            exact = y == (np.rint(y) if dtype == np.float64 else y.astype(dtype))
-            moved = np.where(exact, y, self._scaled(y, roundoff(dtype)))
-        else:
-            u = max(_arithmetic_roundoff(floats), min(roundoff(dtype), 2.0**-24))
-            error = u * _growth(_terms(node, floats, y.size))
-            if op in _SOFTMAXES and op != "LogSoftmax":  # exp() magnifies its argument's error.
-                error = error + u * np.abs(np.log(np.maximum(y, 1e-300)))
-            # One part is common to all elements, as an approximation's bias is.
-            moved = self._scaled(y, error + roundoff(dtype)) * (1 + error * self._noise(()))
-            floor = self._absolute_error(node, floats, name, y, u)
-            if np.any(floor):
-                moved = moved + floor * self._noise(y.shape)
-                if op in ("Sigmoid", "Softplus", "HardSigmoid", "Tanh", "Erf"):
-                    moved = moved.clip(-1 if op in ("Tanh", "Erf") else 0, np.maximum(y, 1))
-        if dtype != np.float16 and dtype != np.float64:  # Subnormal numbers may be flushed to 0.
-            moved = np.where(np.abs(moved) < np.finfo(np.float32).tiny, 0, moved)
-        return np.asarray(moved).astype(dtype)
+            nearest = np.rint(y) if dtype == np.float64 else y.astype(dtype)
+            return np.where(y == nearest, nearest, self._scaled(y, roundoff(dtype)).astype(dtype))
+        u = max(_arithmetic_roundoff(floats), min(roundoff(dtype), 2.0**-24))
+        error = u * _growth(_terms(node, floats, y.size))
+        if op in _SOFTMAXES and op != "LogSoftmax":  # exp() magnifies its argument's error.
+            error = error + u * np.abs(np.log(np.maximum(y, 1e-300)))
+        moved = self._scaled(y, error + roundoff(dtype))
+        moved *= 1 + error * self._noise(
+            ()
+        )  # common to all elements, as an approximation's bias is
+        if np.any(floor := self._absolute_error(node, floats, name, y, u)):
+            moved += floor * self._noise(y.shape)
+            if op in ("Sigmoid", "Softplus", "HardSigmoid", "Tanh", "Erf"):
+                moved = moved.clip(-1 if op in ("Tanh", "Erf") else 0, np.maximum(y, 1))
+        result = np.asarray(moved).astype(dtype)
+        if dtype not in (np.float16, np.float64):  # Subnormal numbers may be flushed to 0.
+            result[np.abs(result) < np.finfo(np.float32).tiny] = 0
+        return result
 
     def unrounded(self, x: np.ndarray) -> np.ndarray:
         """A value that `x` may be the rounding of."""
@@ -116,7 +117,10 @@ class Rounding:
         return noise.reshape(shape) if size <= _POOL else np.resize(noise, shape)
 
     def _scaled(self, x: np.ndarray, size: Any) -> np.ndarray:
-        return np.asarray(x * (1 + size * self._noise(x.shape)))
+        factors = np.asarray(size * self._noise(x.shape))
+        factors += 1
+        factors *= x
+        return factors
 
     def _arctune_sizes(self, node: onnx.NodeProto, u: float) -> Values:
         if not node.op_type.startswith("MarginHead"):

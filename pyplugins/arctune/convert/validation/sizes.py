@@ -13,7 +13,7 @@ from arctune.errors import InputError
 Shapes = Mapping[str, int | Sequence[int]]
 Sizes = dict[str, int]
 
-_BATCH, _IMAGE_BATCH, _CHANNELS, _PIXELS = 8, 2, 3, 224
+_BATCH, _IMAGE_BATCH, _CHANNELS, PIXELS = 8, 2, 3, 64
 _OTHER = 37  # odd and above a vector's width, so that loops have both a body and a tail
 
 
@@ -107,4 +107,4 @@ def _usual_size(dims: list[int | str], axis: int, is_image: bool) -> int:
         return _IMAGE_BATCH if is_image else _BATCH
     if not is_image:
         return _OTHER
-    return _CHANNELS if axis == 1 and dims[3] not in (1, 3) else _PIXELS
+    return _CHANNELS if axis == 1 and dims[3] not in (1, 3) else PIXELS
