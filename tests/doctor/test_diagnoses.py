@@ -66,11 +66,11 @@ def test_a_sound_gpu():
     [
         ({"runtime": CPU}, "for the CPU only", "install 'onnxruntime-gpu[cuda,cudnn]>=1.28'"),
         ({"on": driver(12)}, "too old for this ONNX Runtime", "<1.27"),
-        ({"library": {"architectures": []}}, "no CUDA kernels", "CMAKE_CUDA_ARCHITECTURES=90 &&"),
+        ({"library": {"architectures": []}}, "no CUDA kernels", "CMAKE_CUDA_ARCHITECTURES=90 "),
         (
             {"on": driver(capability=86), "cuda_kernels": {"error": "has no kernels for GPU 0"}},
             "are for sm_90",
-            "CMAKE_CUDA_ARCHITECTURES=86 &&",
+            "CMAKE_CUDA_ARCHITECTURES=86 ",
         ),
         (
             {"cuda_provider": {"error": "no provider", "missing": ["libcudnn.so.9"]}},
@@ -119,7 +119,7 @@ def test_arctune_is_installed_again_from_where_it_came(monkeypatch, tmp_path):
     cpu.touch()
     installed_from(url=cpu.as_uri())
     assert shlex.split(commands.reinstall())[-1] == str(cpu)
-    assert shlex.split(commands.reinstall([90]))[-1] == "PATH/TO/arctune"
+    assert "PATH/TO/arctune  # name your clone" in commands.reinstall([90])
     cuda.touch()
     assert shlex.split(commands.reinstall([90]))[-1] == str(cuda)
 

@@ -7,6 +7,7 @@ import platform
 import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -22,20 +23,25 @@ GPU_RUNTIMES = {
     13: "onnxruntime-gpu[cuda,cudnn]>=1.28",
 }
 DRIVER = 580  # the first for CUDA 13
+_UNKNOWN = "PATH/TO/arctune"
 
 
 def _has_pip() -> bool:
     return bool(importlib.util.find_spec("pip"))
 
 
-def pip(action: str, *arguments: str) -> str:
+def python() -> str:
+    return shlex.quote(sys.executable)
+
+
+def pip(action: str, *arguments: str, **variables: str) -> str:
     """With uv where the environment has no pip, as in one that uv made."""
-    command = [sys.executable, "-m", "pip", action, *["-y"][: action == "uninstall"], *arguments]
-    if _has_pip():
-        return shlex.join(command)
-    if shutil.which("uv"):
-        return shlex.join(["uv", "pip", action, "--python", sys.executable, *arguments])
-    return f"{python()} -m ensurepip && {shlex.join(command)}"
+    start = "".join(f"{name}={shlex.quote(value)} " for name, value in variables.items())
+    if not _has_pip() and shutil.which("uv"):
+        return f"{start}uv pip {action} --python {python()} {shlex.join(arguments)}"
+    start = start if _has_pip() else f"{python()} -m ensurepip && {start}"
+    confirmed = " -y" if action == "uninstall" else ""
+    return f"{start}{python()} -m pip {action}{confirmed} {shlex.join(arguments)}"
 
 
 def replace(installed: list[str], *wanted: str) -> str:
@@ -51,37 +57,37 @@ def source_tree() -> Path | None:
     return root if (root / "plugins").is_dir() and (root / "pyproject.toml").is_file() else None
 
 
-def _origin() -> tuple[list[str], bool]:
-    """Where arctune came from, as pip takes it, and whether that is a wheel."""
+def _origin() -> list[str]:
+    """Where arctune came from, as pip takes it."""
     if tree := source_tree():
-        return ["-e", str(tree)], False
+        return ["-e", str(tree)]
     record = {}
     with suppress(metadata.PackageNotFoundError, ValueError):
         record = json.loads(metadata.distribution("arctune").read_text("direct_url.json") or "")
     url = record.get("url", "")
     if vcs := record.get("vcs_info"):
-        return [f"{vcs['vcs']}+{url}@{vcs['commit_id']}"], False
+        return [f"{vcs['vcs']}+{url}@{vcs['commit_id']}"]
     place = unquote(urlparse(url).path) if url.startswith("file:") else url
     if not place or (url.startswith("file:") and not Path(place).exists()):
-        return ["PATH/TO/arctune"], False
-    return [place], place.endswith(".whl")
+        return [_UNKNOWN]
+    return [place]
 
 
-def reinstall(capabilities: list[int] | None = None, from_source: bool = False) -> str:
-    """Installs arctune again from where it came, with kernels for these GPUs if any are named."""
+def reinstall(gpus: Sequence[int] = (), from_source: bool = False, **variables: str) -> str:
+    """Installs arctune again from where it came, with kernels for these compute capabilities."""
     if os.environ.get("ARCTUNE_LIBRARY_DIR"):
         return "unset ARCTUNE_LIBRARY_DIR"
-    source, is_wheel = _origin()
-    if is_wheel and (capabilities or from_source):
-        folder, version = Path(source[0]).parent, metadata.version("arctune").partition("+")[0]
+    *flags, source = _origin()
+    if source.endswith(".whl") and (gpus or from_source):
+        folder, version = Path(source).parent, metadata.version("arctune").partition("+")[0]
         wheels = [] if from_source else sorted(folder.glob(f"arctune-{version}+cu*.whl"))
-        others = [str(p) for p in (*wheels, *folder.glob(f"arctune-{version}.tar.gz"))]
-        source = [next((other for other in others if other != source[0]), "PATH/TO/arctune")]
-    command = pip("install", "--force-reinstall", "--no-deps", "--no-cache-dir", *source)
-    if capabilities and not source[-1].endswith(".whl"):
-        named = ";".join(map(str, sorted(set(capabilities))))
-        return f"export CMAKE_CUDA_ARCHITECTURES={shlex.quote(named)} && {command}"
-    return command
+        others = map(str, (*wheels, *folder.glob(f"arctune-{version}.tar.gz")))
+        source = next((other for other in others if other != source), _UNKNOWN)
+    if gpus and not source.endswith(".whl"):
+        variables["CMAKE_CUDA_ARCHITECTURES"] = ";".join(map(str, sorted(set(gpus))))
+    flags = ["--force-reinstall", "--no-deps", "--no-cache-dir", *flags]
+    hint = "  # name your clone of arctune, or a wheel for this machine" * (source == _UNKNOWN)
+    return pip("install", *flags, source, **variables) + hint
 
 
 def install_driver() -> str:
@@ -96,7 +102,3 @@ def install_driver() -> str:
 
 def set_aside(path: str) -> str:
     return shlex.join(["mv", path, f"{path}.old"])
-
-
-def python() -> str:
-    return shlex.quote(sys.executable)

@@ -67,7 +67,7 @@ def check_library(facts: Facts) -> Finding:
     if failure := facts.get("error"):
         if (machine := _machine_of(path)) and machine != platform.machine():
             detail = f"{path} was built for {machine}, and this machine is {platform.machine()}"
-            return Finding(name, "problem", detail, commands.reinstall(from_source=True))
+            return Finding(name, "problem", detail, fix)
         failure = failure.removeprefix(f"Cannot load {path}: ").removeprefix(f"{path}: ")
         failure = failure.removesuffix(". Reinstall arctune")
         if "undefined symbol: arctune_" in failure:

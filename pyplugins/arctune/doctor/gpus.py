@@ -113,11 +113,10 @@ def _has_nvidia_packages() -> bool:
 def _kernel_problem(
     index: int, driver: Facts, library: Facts, probe: Callable[..., Facts]
 ) -> tuple[str, str] | None:
-    is_old = driver["cuda"][0] < 13
-    rebuild = commands.reinstall(usable(driver), from_source=is_old)
-    if is_old:  # pip would fetch the compiler of CUDA 13.
-        compilers = sorted(Path("/usr/local").glob("cuda-12*/bin/nvcc"))
-        rebuild = f"export CUDACXX={compilers[0]} && {rebuild}" if compilers else ""
+    rebuild = commands.reinstall(usable(driver))
+    if driver["cuda"][0] < 13:  # The CUDA wheel, and the compiler that pip fetches, are of CUDA 13.
+        nvcc = str(max(Path("/usr/local").glob("cuda-12*/bin/nvcc"), default=""))
+        rebuild = nvcc and commands.reinstall(usable(driver), from_source=True, CUDACXX=nvcc)
     advice = f". Without CUDA 12's nvcc, they need driver {commands.DRIVER}" * (not rebuild)
     if not library["architectures"]:
         return f"this arctune has no CUDA kernels{advice}", rebuild or commands.install_driver()
