@@ -4,6 +4,7 @@ import argparse
 import json
 from typing import Any
 
+from arctune.convert.damage import blaming
 from arctune.data import find_backbone
 from arctune.report import printable
 from arctune.train.inspection import inspect_backbone
@@ -20,9 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    found = inspect_backbone(
-        find_backbone(args.model), args.embedding, args.batch_size, args.length
-    )
+    with blaming(path := find_backbone(args.model)):
+        found = inspect_backbone(path, args.embedding, args.batch_size, args.length)
     if args.json:
         print(json.dumps(found))
         return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -121,6 +122,16 @@ def _class_names(names: Sequence[Any], source: str) -> list[str]:
     return cleaned
 
 
+def _check_characters(values: np.ndarray, source: str) -> None:
+    """NumPy takes any four bytes for a character, and Python then fails on the string."""
+    if values.dtype.kind == "U":
+        codes = np.frombuffer(
+            values.tobytes(), np.dtype(np.uint32).newbyteorder(values.dtype.str[0])
+        )
+        if codes.max(initial=0) > sys.maxunicode:
+            raise InputError(f"{source}: the labels are damaged; some are not Unicode text")
+
+
 def _decoded(value: object) -> str:
     return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else str(value)
 
@@ -140,6 +151,7 @@ def _label_name(value: Any, names: Sequence[str] | None) -> str:
 def _with_hard_labels(data: Dataset, y: Array, names: Sequence[str] | None) -> Dataset:
     collector = LabelCollector()
     for start, chunk in _chunks(y):
+        _check_characters(chunk, data.source)
         values, first_rows, codes = np.unique(chunk.ravel(), True, True)
         numbers = np.empty(len(values), np.int64)
         for i, value in enumerate(values.tolist()):

@@ -69,8 +69,9 @@ class ImagePreprocessor(Preprocessor):
                 f"--image-mean and --image-std take one value, or one for each of {count} channels",
             ),
             (
-                all(map(math.isfinite, [*self.mean, *self.std])) and min(self.std, default=0) > 0,
-                "--image-mean must be finite, and --image-std above 0",
+                all(abs(value) <= 1e9 for value in [*self.mean, *self.std])
+                and min(self.std, default=0) >= 1e-9,
+                "--image-mean must be finite, and --image-std above 0 (from 1e-9 to 1e9)",
             ),
             (
                 self.resample in _FILTERS and 0.1 <= self.crop_fraction <= 1,
@@ -210,21 +211,35 @@ def image_layout(value: ModelInput) -> tuple[str, int | None, tuple[int | None, 
 
 
 def _published_settings(files: ModelFiles) -> dict[str, Any]:
+    hugging_face = files.config("preprocessor_config.json")
+    timm = {} if hugging_face else files.config("config.json")
     try:
-        if config := files.config("preprocessor_config.json"):
-            return _transformers_settings(config)
-        if config := files.config("config.json").get("pretrained_cfg", {}):
-            return {
-                "size": config["input_size"][1:],
-                "mean": config["mean"],
-                "std": config["std"],
-                "fit": "stretch" if config.get("crop_mode") == "squash" else "crop",
-                "crop_fraction": config.get("crop_pct", 0.875),
-                "resample": config.get("interpolation", "bicubic"),
-            }
-    except (KeyError, IndexError, TypeError, ZeroDivisionError) as error:
+        with np.errstate(all="raise"):
+            settings = (
+                _transformers_settings(hugging_face) if hugging_face else _timm_settings(timm)
+            )
+        if "size" in settings:
+            settings["size"] = [int(side) for side in np.broadcast_to(settings["size"], 2).tolist()]
+        for key in settings.keys() & {"mean", "std"}:
+            settings[key] = [float(value) for value in np.atleast_1d(settings[key]).tolist()]
+        if "crop_fraction" in settings:
+            settings["crop_fraction"] = float(settings["crop_fraction"])
+    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
         raise InputError(f"cannot follow the image settings of {files.name}: {error!r}") from error
-    return {}
+    return settings
+
+
+def _timm_settings(whole: dict[str, Any]) -> dict[str, Any]:
+    if not (config := whole.get("pretrained_cfg")):
+        return {}
+    return {
+        "size": config["input_size"][1:],
+        "mean": config["mean"],
+        "std": config["std"],
+        "fit": "stretch" if config.get("crop_mode") == "squash" else "crop",
+        "crop_fraction": config.get("crop_pct", 0.875),
+        "resample": config.get("interpolation", "bicubic"),
+    }
 
 
 def _transformers_settings(config: dict[str, Any]) -> dict[str, Any]:

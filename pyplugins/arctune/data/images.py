@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +32,16 @@ IMAGE_SUFFIXES = frozenset(
 # Pillow reads more, among them EPS, for which it runs another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _SYSTEM_FILES = frozenset({"__macosx", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin"})
+_ORIENTATION_TAG = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 _SPLITS = frozenset({"train", "training", "test", "testing", "val", "valid", "validation", "eval"})
 
 
@@ -53,25 +64,38 @@ def _opened(path: Path | str) -> Iterator[Any]:
     except library.UnidentifiedImageError:
         formats = ", ".join(_FORMATS)
         raise InputError(f"the file is damaged, or in none of the formats {formats}") from None
-    except InputError:
+    except (InputError, MemoryError):
         raise
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except Exception as error:  # Pillow's decoders raise errors of many types
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"the image cannot be read ({reason})") from None
 
 
 def check_image(path: Path | str, decode: bool) -> None:
     """Check the header, and with `decode` the pixels too."""
-    with warnings.catch_warnings(action="ignore"), _opened(path) as image:
+    with warnings.catch_warnings(action="ignore"):
         if decode:
-            image.load()
+            load_image(path, "RGB")
+        else:
+            with _opened(path):
+                pass
+
+
+def _upright(image: Any) -> Any:
+    """As in a viewer, EXIF data that is damaged turns nothing, and does not spoil the pixels."""
+    image.load()
+    try:
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION_TAG))
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        turn = None
+    return image if turn is None else image.transpose(pillow().Transpose[turn])
 
 
 def load_image(path: Path | str, mode: str) -> Any:
     """Decode an image upright, over white, with 8 bits a channel, in mode "RGB" or "L"."""
     library = pillow()
     with _opened(path) as stored:
-        image = pillow("ImageOps").exif_transpose(stored)
+        image = _upright(stored)
         if image.mode.startswith("I") or image.mode == "F":
             white = 1.0 if image.mode == "F" else 65535.0
             levels = np.nan_to_num(np.asarray(image, np.float32)) * (255 / white)

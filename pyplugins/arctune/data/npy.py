@@ -18,7 +18,7 @@ from arctune.data.limits import CHUNK_BYTES
 from arctune.data.storage import DiskArray, chunk_slices, temporary_space
 from arctune.errors import InputError
 
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
 
 
 def open_npy(path: Path) -> DiskArray:
@@ -28,9 +28,16 @@ def open_npy(path: Path) -> DiskArray:
 def npz_names(path: Path) -> list[str]:
     try:
         with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                if entry.flag_bits & 1:
+                    raise InputError(f"{path} is encrypted")
+                # A damaged index would hide an array, such as the class names.
+                if b"PK\x01\x02" in entry.comment:
+                    raise zipfile.BadZipFile("its index is broken")
+                archive.open(entry).close()
             return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
     except _ZIP_ERRORS as error:
-        raise InputError(f"{path} is damaged or is not an .npz file: {error}") from error
+        raise InputError(f"{path} is damaged or is not an .npz file: {error!s:.200}") from error
 
 
 def open_npz_array(path: Path, name: str) -> DiskArray:
@@ -39,8 +46,6 @@ def open_npz_array(path: Path, name: str) -> DiskArray:
     try:
         with zipfile.ZipFile(path) as archive:
             entry = archive.getinfo(name + ".npy")
-            if entry.flag_bits & 1:
-                raise InputError(f"{what} is encrypted")
             stored = entry.compress_type == zipfile.ZIP_STORED
             with archive.open(entry) as member:
                 _read_header(member, what)
@@ -57,7 +62,7 @@ def open_npz_array(path: Path, name: str) -> DiskArray:
                     file.close()
                     raise
     except _ZIP_ERRORS as error:
-        raise InputError(f"{what} is damaged: {error}") from error
+        raise InputError(f"{what} is damaged: {error!s:.200}") from error
     start = 0
     if stored:
         # A local header is 30 bytes and two fields, whose lengths are its last four bytes.
@@ -77,8 +82,10 @@ def _read_header(file: IO[bytes], what: str) -> tuple[tuple[int, ...], bool, np.
             shape, fortran_order, dtype = npy_format.read_array_header_1_0(file)
         else:
             shape, fortran_order, dtype = npy_format.read_array_header_2_0(file)
-    except (ValueError, SyntaxError, TokenError) as error:
-        raise InputError(f"{what} is damaged or is not in NumPy's format: {error}") from error
+    except (ValueError, TypeError, SyntaxError, TokenError) as error:
+        raise InputError(
+            f"{what} is damaged or is not in NumPy's format: {error!s:.200}"
+        ) from error
     if dtype.hasobject:
         raise InputError(
             f"{what} holds pickled Python objects, which are never loaded. Save labels as "
@@ -98,6 +105,11 @@ def _open_array(file: IO[bytes], start: int, end: int, what: str) -> DiskArray:
             raise InputError(
                 f"{what} is cut short: the shape {shape} needs {needed:,} bytes, "
                 f"and there are {end - offset:,}"
+            )
+        if end - offset > needed:
+            raise InputError(
+                f"{what} has {end - offset - needed:,} bytes after its array of shape {shape}. It "
+                "is damaged, or several arrays were saved to one file: save their concatenation."
             )
     except BaseException:
         file.close()

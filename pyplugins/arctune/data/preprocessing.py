@@ -14,8 +14,13 @@ from arctune.data.image_inputs import ImagePreprocessor
 from arctune.data.model_inputs import model_inputs
 from arctune.data.options import PreprocessOptions
 from arctune.data.preprocessor import FORMAT_VERSION, METADATA_KEY, Preprocessor
+from arctune.data.records import check_record
 from arctune.data.text_inputs import TOKENIZER_KEY, TextPreprocessor, input_role
 from arctune.errors import InputError
+
+_PREPROCESSORS = {
+    cls.kind: cls for cls in (FeaturePreprocessor, ImagePreprocessor, TextPreprocessor)
+}
 
 
 def backbone_kind(model: onnx.ModelProto) -> Kind:
@@ -70,6 +75,16 @@ def load_preprocessor(model: onnx.ModelProto) -> Preprocessor:
     return _recorded(model) or FeaturePreprocessor.for_model(model, ())
 
 
+def check_inputs(model: onnx.ModelProto, recorded: Preprocessor) -> None:
+    """A converter may have renamed or retyped the inputs, and kept the metadata."""
+    given = recorded._input_types()
+    taken = {value.name: value.dtype.name for value in model_inputs(model)}
+    if not taken.items() <= given.items():
+        raise InputError(
+            f"the model's inputs are {taken}, but its {METADATA_KEY!r} metadata describes {given}"
+        )
+
+
 def _recorded(model: onnx.ModelProto) -> Preprocessor | None:
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     try:
@@ -83,8 +98,9 @@ def _recorded(model: onnx.ModelProto) -> Preprocessor | None:
             f"{FORMAT_VERSION}; upgrade arctune"
         )
     try:
-        if kind == "text":
-            return TextPreprocessor(**description, tokenizer=metadata[TOKENIZER_KEY])
-        return {"images": ImagePreprocessor, "features": FeaturePreprocessor}[kind](**description)
-    except (KeyError, TypeError) as error:
+        cls = _PREPROCESSORS[kind]
+        check_record(description, cls)
+        tokenizer = {"tokenizer": metadata[TOKENIZER_KEY]} if kind == "text" else {}
+        return cls(**description, **tokenizer)
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"the model's {METADATA_KEY!r} metadata is damaged: {error}") from error

@@ -41,6 +41,10 @@ class Preprocessor(ABC):
         description = {"version": FORMAT_VERSION, "kind": self.kind, **self._description()}
         return {METADATA_KEY: json.dumps(description)}
 
+    def _input_types(self) -> dict[str, str]:
+        description = self._description()
+        return {description["input"]: description["dtype"]}
+
     @abstractmethod
     def _feeds(self, data: Dataset, rows: Rows, length: int | None) -> dict[str, np.ndarray]: ...
 

@@ -57,6 +57,13 @@ class TextPreprocessor(Preprocessor):
     tokenizer: str = field(repr=False)
 
     def __post_init__(self) -> None:
+        for name, entry in self.inputs.items():
+            if entry.keys() != {"role", "dtype"} or entry["role"] not in _ROLES.values():
+                raise InputError(f"the input {name!r} has no known role and type")
+        if self.max_length < 1 or self.pad_id < 0:
+            raise InputError(
+                f"cannot cut texts to {self.max_length} tokens, padded with {self.pad_id}"
+            )
         self._tokenizer = _load_tokenizer(self.tokenizer, "the model's tokenizer")
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self.max_length)
@@ -92,7 +99,10 @@ class TextPreprocessor(Preprocessor):
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         # A text of no tokens would leave nothing to pool.
-        encodings = self._tokenizer.encode_batch_fast(texts)
+        try:
+            encodings = self._tokenizer.encode_batch_fast(texts)
+        except Exception as error:  # the library raises bare Exception
+            raise InputError(f"the model's tokenizer does not work: {error}") from error
         return [encoding.ids or [self.pad_id] for encoding in encodings]
 
     def lengths(self, data: Dataset) -> np.ndarray:
@@ -120,6 +130,9 @@ class TextPreprocessor(Preprocessor):
             name: np.ascontiguousarray(values[entry["role"]], entry["dtype"])
             for name, entry in self.inputs.items()
         }
+
+    def _input_types(self) -> dict[str, str]:
+        return {name: entry["dtype"] for name, entry in self.inputs.items()}
 
     def _description(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if key != "tokenizer"}
@@ -167,7 +180,9 @@ def _pad_id(tokenizer: Any, settings: dict[str, Any]) -> int:
         return int(tokenizer.padding["pad_id"])
     named = settings.get("pad_token")
     named = named.get("content") if isinstance(named, dict) else named
-    found = (tokenizer.token_to_id(token) for token in (named, *_PAD_TOKENS) if token)
+    found = (
+        tokenizer.token_to_id(token) for token in (named, *_PAD_TOKENS) if isinstance(token, str)
+    )
     return next((number for number in found if number is not None), 0)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from arctune import report, runtime
+from arctune.convert.damage import blaming
 from arctune.convert.files import check_writable
 from arctune.convert.model_file import read_header, read_parts
 from arctune.convert.running import run_rows
@@ -19,6 +20,7 @@ from arctune.data import Dataset, DiskArray, ReadOptions, load_preprocessor
 from arctune.data.feature_inputs import FeaturePreprocessor
 from arctune.data.labels import clean_name, listed
 from arctune.data.opening import open_for_features
+from arctune.data.preprocessing import check_inputs
 from arctune.errors import InputError
 from arctune.report.accuracy import unseen_class_notes
 from arctune.report.threshold import threshold_against
@@ -63,8 +65,10 @@ class Classifier:
     def __init__(self, path: Location, device: str = "cpu", *, progress: bool = False) -> None:
         self.path = Path(path).expanduser()
         self._device, self._progress = device, progress
-        self._header = read_header(self.path)
-        self._preprocessor = load_preprocessor(self._header.signature)
+        with blaming(self.path):
+            self._header = read_header(self.path)
+            self._preprocessor = load_preprocessor(self._header.signature)
+            check_inputs(self._header.signature, self._preprocessor)
 
     @property
     def classes(self) -> Sequence[str]:
@@ -134,11 +138,12 @@ class Classifier:
         added, means = ([], None) if data is None else self._new_classes(self.open(data), classes)
         if not classes and not added:
             raise InputError("That would remove every class.")
-        parts = read_parts(self.path, self._header)
-        centres = parts.centres[kept]
-        if means is not None:
-            centres = np.concatenate([centres, means[:, None].repeat(centres.shape[1], axis=1)])
-        parts.save(out, centres, [*classes, *added], self.threshold)
+        with blaming(self.path):
+            parts = read_parts(self.path, self._header)
+            centres = parts.centres[kept]
+            if means is not None:
+                centres = np.concatenate([centres, means[:, None].repeat(centres.shape[1], axis=1)])
+            parts.save(out, centres, [*classes, *added], self.threshold)
         return self._reopened(out)
 
     def calibrate(
@@ -172,8 +177,9 @@ class Classifier:
             raise InputError(f"A threshold is a cosine, from -1 to 1, not {threshold}.")
         out = Path(out).expanduser()
         check_writable(out)
-        parts = read_parts(self.path, self._header)
-        parts.save(out, parts.centres, self.classes, threshold)
+        with blaming(self.path):
+            parts = read_parts(self.path, self._header)
+            parts.save(out, parts.centres, self.classes, threshold)
         return self._reopened(out)
 
     def _reopened(self, path: Path) -> Classifier:
@@ -186,6 +192,13 @@ class Classifier:
     @cached_property
     def _session(self) -> Any:
         return runtime.create_session(self.path, self._device, kernels=False)
+
+    def _run(self, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        session = self._session
+        try:
+            return run_rows(session, feeds, ["embedding", "scores"])
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            raise InputError(f"{self.path} does not run on this data: {error}") from error
 
     def _new_classes(self, data: Dataset, present: Sequence[str]) -> tuple[list[str], np.ndarray]:
         assert data.labels is not None
@@ -217,20 +230,23 @@ class Classifier:
         inputs = Inputs(data, self._preprocessor, self._header.signature)
         centres, width = self._header.centres_shape
         most_rows = 1 if self._header.quantises_by_batch else MOST_SCORES // centres
-        with progress_bar("Classifying", len(data), "rows", self._progress) as bar:
+        bar = progress_bar("Classifying", len(data), "rows", self._progress)
+        with bar, blaming(self.path):
             for block in data.batches(max(1, min(_BLOCK_ROWS, MOST_SCORES // (8 * top)))):
                 size = block.stop - block.start
                 numbers, best = np.empty((size, top), np.int64), np.empty((size, top), np.float32)
                 embeddings = np.empty((size, width), np.float32)
                 for rows in inputs.batches(np.arange(block.start, block.stop), most_rows):
                     places = rows - block.start
-                    outputs = run_rows(self._session, inputs.feeds(rows), ["embedding", "scores"])
+                    outputs = self._run(inputs.feeds(rows))
                     embeddings[places], numbers[places] = outputs[0], _best(outputs[1], top)
                     best[places] = np.take_along_axis(outputs[1], numbers[places], axis=1)
                     bar.update(len(rows))
                 if not (finite := np.isfinite(embeddings).all(axis=1)).all():
                     place = data.place(block.start + int(finite.argmin()))
                     raise InputError(f"The model's embedding of {place} is not finite.")
+                if not np.isfinite(best).all():
+                    raise InputError(f"{self.path} is damaged: its scores are not finite.")
                 yield numbers, best, embeddings
 
 
