@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import arctune
-from arctune.train import checkpoint, loop
+from arctune.train import assessment, checkpoint, loop
 from arctune.train.checkpoint import Checkpoint
 from arctune.train.step import StepRunner
 from support import training
@@ -117,6 +117,48 @@ def test_another_run_is_refused(monkeypatch, out):
     ]:
         with pytest.raises(arctune.InputError, match=message):
             arctune.finetune(data, out, resume=True, **SETTINGS | change)
+
+
+@pytest.mark.parametrize("kind", ["features", "soft labels", "text", "images"])
+def test_a_change_to_any_one_row_is_refused(out, kind):
+    """Row 1 of 130 is not in an even sample of 64."""
+    (x, y), settings = training.blobs(130), {"epochs": 1, "checkpoint": out.with_name("saved")}
+    if kind == "soft labels":
+        y = np.tile([[0.7, 0.3], [0.3, 0.7]], (65, 1))
+    elif kind == "text":
+        (x, y), settings["backbone"] = sentences(130), training.transformer(out.parent)
+    elif kind == "images":
+        x = [out.with_name(f"{row}.pgm") for row in range(130)]
+        for row, path in enumerate(x):
+            path.write_bytes(b"P5 1 1 255 " + bytes([row]))
+        settings["backbone"] = training.saved(training.cnn(), out.with_name("cnn.onnx"))
+    for resume in (False, True):
+        arctune.finetune((x, y), out, resume=resume, **settings)
+    if kind == "soft labels":
+        y[1] = 0.4, 0.6
+    elif kind == "images":
+        x[1].write_bytes(x[2].read_bytes())
+    else:
+        x[1] = x[2]
+    with pytest.raises(arctune.InputError, match="another run: the data's checksum"):
+        arctune.finetune((x, y), out, resume=True, **settings)
+
+
+def test_an_interrupted_evaluation_keeps_the_old_model_and_the_training(monkeypatch, out):
+    arctune.finetune(DATA, out, **SETTINGS)
+    expected = out.read_bytes()
+    out.write_bytes(b"old")
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="--resume"):
+        patch.setattr(assessment, "classify", interrupted)
+        arctune.finetune(DATA, out, eval=DATA, **SETTINGS)
+    assert out.read_bytes() == b"old"
+    monkeypatch.delattr(StepRunner, "run")
+    assert arctune.finetune(DATA, out, eval=DATA, resume=True, **SETTINGS).accuracy
+    assert out.read_bytes() == expected and list(out.parent.iterdir()) == [out]
 
 
 def test_damage_is_found(tmp_path):

@@ -52,11 +52,18 @@ class Checkpoint:
                 _check_version(path, metadata.get("arctune_checkpoint", ""))
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except (SafetensorError, OSError, TypeError) as error:
-            raise InputError(f"The checkpoint {path} is damaged: {error}") from error
+            raise damaged(path, error) from error
         record = metadata.get("record", "")
         if metadata.get("crc32") != str(checksum(tensors, record)):
-            raise InputError(f"The checkpoint {path} is damaged: its checksum does not match.")
-        return cls(**json.loads(record), tensors=tensors)
+            raise damaged(path, "its checksum does not match")
+        try:
+            checkpoint = cls(**json.loads(record), tensors=tensors)
+        except (ValueError, TypeError) as error:
+            raise damaged(path, f"its record cannot be read ({error})") from error
+        objects = (checkpoint.identity, checkpoint.progress, checkpoint.parts or {})
+        if not checkpoint.identity or not all(isinstance(value, dict) for value in objects):
+            raise damaged(path, "its record does not describe a run")
+        return checkpoint
 
     def require_run(self, identity: Mapping[str, Any], path: Path) -> None:
         """Refuses another run. Settings newer than the checkpoint are not compared."""
@@ -68,6 +75,12 @@ class Checkpoint:
         ]
         if differences:
             raise InputError(f"The checkpoint {path} is of another run: {'; '.join(differences)}.")
+
+
+def damaged(path: Path, reason: object) -> InputError:
+    return InputError(
+        f"The checkpoint {path} is damaged: {reason}. Without --resume, the run starts afresh."
+    )
 
 
 def check_replaceable(path: Path) -> None:
@@ -93,7 +106,7 @@ def checksum(tensors: Mapping[str, np.ndarray], text: str = "") -> int:
 
 
 def _check_version(path: Path, version: str) -> None:
-    if not version.isdecimal():
+    if not version.isdecimal() or len(version) > 9:
         raise InputError(f"{path} is not an arctune checkpoint.")
     if int(version) > FORMAT_VERSION:
         raise InputError(

@@ -109,7 +109,7 @@ class Fitting:
         batches = Batches(network.examples, rows, settings.batch_size, settings, shard)
         loop = Loop(runner, scorer, batches, held_out, list(rates), progress, self.checkpoints)
         if saved:
-            loop.restore(saved)
+            loop.restore(saved, epochs)
         loop.run(epochs, self.show_progress)
         return loop
 

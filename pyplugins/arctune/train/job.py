@@ -3,6 +3,7 @@
 import sys
 import time
 import zlib
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from os import PathLike
@@ -21,8 +22,10 @@ from arctune.convert.backbone import (
     probe,
     read_model,
 )
-from arctune.convert.files import check_destinations, remove_drafts
+from arctune.convert.damage import blaming
+from arctune.convert.files import check_destinations, remove_drafts, replacing
 from arctune.data import Dataset, PreprocessOptions, ReadOptions
+from arctune.data.checksums import data_checksum
 from arctune.errors import InputError
 from arctune.report import Epoch, Report
 from arctune.report.accuracy import unseen_class_notes
@@ -91,8 +94,11 @@ def finetune(
     forward_device = session_device(device)
     runtime.create_session(identity_model((1,)), forward_device)  # refuses a missing device now
 
-    start = None if start_from is None else Start.read(Path(start_from).expanduser())
-    opened, inputs, width = _open(train, backbone, file, start, asked, read, preprocess)
+    start_path = None if start_from is None else Path(start_from).expanduser()
+    with blaming(file, start_path):
+        start = start_path and Start.read(start_path)
+        opened, inputs, width = _open(train, backbone, file, start, asked, read, preprocess)
+        weights = choose_weights(opened.pooled, asked)
     data = inputs.data
     if start:
         start.require_width(width)
@@ -101,7 +107,6 @@ def finetune(
     if eval is not None:
         options = read and replace(read, labels_file=None)  # that file labels the training data
         held = reading.open_dataset(eval, kind=data.kind, options=options).like(data)
-    weights = choose_weights(opened.pooled, asked)
     chosen, notes = _resolve(asked, data, opened, team.size)
     notes = [*data.notes, *inputs.preprocessor.notes, *notes]
     if weights and inputs.sees_padding:
@@ -126,7 +131,8 @@ def finetune(
     own, each = team.shard(len(data.classes)).classes, chosen.sub_centres
     state, saved = Progress(), dict[str, np.ndarray]()
     if resume and team.rank == 0:
-        remove_drafts(saved_path)
+        for path in filter(None, (saved_path, out_path, embedding_path)):
+            remove_drafts(path)
     if resume and saved_path.exists():
         state, saved = checkpoints.load(
             range(own.start * each, own.stop * each) if team.size > 1 else None
@@ -137,7 +143,7 @@ def finetune(
         print(f"Starting afresh. --resume would go on from {saved_path}.", file=sys.stderr)
 
     evaluation = None
-    with explaining_exhaustion():
+    with blaming(file, start_path), explaining_exhaustion():
         if held is not None:
             evaluation = Evaluation(Inputs(held, inputs.preprocessor, opened.whole))
             team.on_first(
@@ -151,19 +157,6 @@ def finetune(
             notes += start.accuracy_notes(network.untrained, data.labels)
         fitting = Fitting(network, chosen, device, checkpoints, progress, team, start)
         loop = fitting.fit(state, saved)
-    parity = fitting.export(loop, out_path, embedding_path)
-    if checkpoint:
-        loop.save()
-    else:
-        checkpoints.remove()
-    del loop
-
-    if team.size > 1 and len(data.classes) * each * network.width * 4 > LARGEST_BYTES:
-        forward_device = "cpu"  # all the centres may not fit on one GPU
-    results = team.on_first(
-        lambda: assess(out_path, network, evaluation, state.threshold, forward_device, progress),
-        "for the evaluation",
-    )
     if chosen.validation and chosen.epochs and not state.best_epoch:
         notes.append("No class had a row to hold out: there is no best epoch and no threshold.")
     if held is None and state.best_epoch:
@@ -176,6 +169,32 @@ def finetune(
             "The model was trained again with the held-out rows. Validation accuracy and the "
             "threshold are those of the first run."
         )
+
+    if team.size > 1 and len(data.classes) * each * network.width * 4 > LARGEST_BYTES:
+        forward_device = "cpu"  # all the centres may not fit on one GPU
+    with ExitStack() as drafts, blaming(file, start_path):  # old models stay until all is done
+
+        def draft_of(path: Path) -> Path:
+            return drafts.enter_context(replacing(path)) if team.rank == 0 else path
+
+        draft = draft_of(out_path)
+        parity = fitting.export(loop, draft, embedding_path and draft_of(embedding_path))
+        if checkpoint or evaluation:
+            loop.save()
+        del loop
+        try:
+            results = team.on_first(
+                lambda: assess(
+                    draft, network, evaluation, state.threshold, forward_device, progress
+                ),
+                "for the evaluation",
+            )
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"--resume goes on from {saved_path}") from None
+        team.on_first(drafts.close, "for the export")
+    if not checkpoint:
+        checkpoints.remove()
+
     facts = _facts(network, chosen, state, backbone, device)
     facts.update({"start_from": str(start_from)} if start else {})
     facts.update({"ranks": team.size} if team.size > 1 else {})
@@ -241,7 +260,7 @@ def _resolve(
 
 
 def _identity(settings: Settings, inputs: Inputs, backbone: Backbone) -> dict[str, Any]:
-    """What must be the same to resume. Of the inputs, an even sample is compared."""
+    """What must be the same to resume. An even sample shows how the inputs are preprocessed."""
     data = inputs.data
     assert data.labels is not None
     sample = inputs.feeds(np.linspace(0, len(data) - 1, 64).astype(np.int64))
@@ -253,6 +272,7 @@ def _identity(settings: Settings, inputs: Inputs, backbone: Backbone) -> dict[st
         "rows": len(data),
         "the labels' checksum": checksum({"labels": data.labels}, "\n".join(data.classes)),
         "the inputs' checksum": checksum(sample),
+        "the data's checksum": data_checksum(data),
         "the backbone's checksum": weights,
     }
 

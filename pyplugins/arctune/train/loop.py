@@ -16,10 +16,11 @@ import numpy as np
 from tqdm import tqdm
 
 from arctune import runtime
+from arctune.data.records import check_record
 from arctune.errors import InputError
 from arctune.report import calibrate_threshold
 from arctune.train.batches import Batches
-from arctune.train.checkpoint import Checkpoint
+from arctune.train.checkpoint import Checkpoint, damaged
 from arctune.train.progress import progress_bar
 from arctune.train.scoring import Scorer
 from arctune.train.sharding import parts
@@ -44,6 +45,21 @@ class Progress:
     best_accuracy: float = -1.0
     threshold: float | None = None
     losses: array = field(default_factory=lambda: array("f"))
+
+    @classmethod
+    def restored(cls, record: dict[str, Any], losses: np.ndarray | None) -> "Progress":
+        check_record(record, cls)
+        if losses is None or losses.dtype != np.float32:
+            raise ValueError("it has no losses")
+        progress = cls(**record, losses=array("f", losses.tobytes()))
+        steps, best = len(progress.losses), progress.best_epoch
+        if progress.step < 0 or not (progress.refitting or progress.step == steps):
+            raise ValueError(f"it is at step {progress.step}, with the losses of {steps}")
+        if not (0 < best <= len(progress.history) if best is not None else not progress.refitting):
+            raise ValueError(f"epoch {best} of {len(progress.history)} cannot be the best")
+        if progress.best_accuracy > 1 or abs(progress.threshold or 0) > 2:
+            raise ValueError("its accuracy or its threshold is above 1")
+        return progress
 
 
 @dataclass
@@ -76,10 +92,12 @@ class Checkpoints:
         """With only those rows of the centres, if they are given."""
         checkpoint = Checkpoint.load(self.path)
         checkpoint.require_run(self.identity, self.path)
-        losses = array("f", checkpoint.tensors.pop(_LOSSES).tobytes())
+        try:
+            progress = Progress.restored(checkpoint.progress, checkpoint.tensors.pop(_LOSSES, None))
+        except (TypeError, ValueError) as error:
+            raise damaged(self.path, error) from error
         self.written = True
-        tensors = parts.own_tensors(checkpoint, self.path, centres)
-        return Progress(**checkpoint.progress, losses=losses), tensors
+        return progress, parts.own_tensors(checkpoint, self.path, centres)
 
     def remove(self) -> None:
         if self.written and self.team.rank == 0:
@@ -100,7 +118,18 @@ class Loop:
     checkpoints: Checkpoints
     _best: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def restore(self, tensors: dict[str, np.ndarray]) -> None:
+    def restore(self, tensors: dict[str, np.ndarray], epochs: int) -> None:
+        path, wanted = self.checkpoints.path, dict(self.runner.layouts)
+        if any(name.startswith(_BEST) for name in tensors):
+            wanted.update((_BEST + name, wanted[name]) for name in self.weights)
+        found = {name: (value.dtype, value.shape) for name, value in tensors.items()}
+        for name in wanted | found:
+            if found.get(name) != wanted.get(name):
+                raise damaged(path, f"{name} is {found.get(name)}, not {wanted.get(name)}")
+        progress, per_epoch = self.progress, self.batches.per_epoch
+        ended = len(progress.history) if progress.refitting else progress.step // per_epoch
+        if progress.step > epochs * per_epoch or len(progress.history) != ended:
+            raise damaged(path, f"step {progress.step} does not fit its epochs")
         for name in self.runner.saved:
             self.runner.executor.write(name, tensors.pop(name))
         self._best = {name.removeprefix(_BEST): value for name, value in tensors.items()}

@@ -158,6 +158,7 @@ class StepRunner:
     def __init__(self, step: Step, device: str, capture: bool = True) -> None:
         """Takes over the step's buffers."""
         self.slots, self.saved = step.slots, step.saved
+        self.layouts = {n: (step.buffers[n].dtype, step.buffers[n].shape) for n in step.saved}
         self._windows = {
             name.removesuffix(_WINDOW): np.zeros_like(value)
             for name, value in step.buffers.items()

@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from arctune.convert.export import CENTRES
+from arctune.data.records import fits
 from arctune.errors import ArctuneError, InputError
-from arctune.train.checkpoint import Checkpoint
+from arctune.train.checkpoint import Checkpoint, damaged
 from arctune.train.sharding.team import Team
 
 _SET_NAME = re.compile("[0-9a-f]{16}")
@@ -45,19 +46,28 @@ def save(checkpoint: Checkpoint, path: Path, team: Team) -> None:
 def own_tensors(checkpoint: Checkpoint, path: Path, rows: range | None) -> dict[str, np.ndarray]:
     """Its tensors with only `rows` of the centres, or all, however many ranks wrote it."""
     tensors = checkpoint.tensors
-    if checkpoint.parts is None:
+    if not checkpoint.parts:
         if rows:
             for key in filter(_is_per_class, tensors):
                 tensors[key] = tensors[key][rows.start : rows.stop].copy()
         return tensors
-    name, counts = checkpoint.parts["set"], checkpoint.parts["rows"]
+    name, counts = checkpoint.parts.get("set", ""), checkpoint.parts.get("rows", [])
+    if not (fits(name, str) and _SET_NAME.fullmatch(name) and fits(counts, list[int]) and counts):
+        raise damaged(path, "it does not name its parts")
     rows, end = rows or range(sum(counts)), 0
+    if min(counts) < 1 or max(counts) > 2 * min(counts) or rows.stop > sum(counts):
+        raise damaged(path, f"its parts cannot have {counts} rows")
+    layouts = None
     for rank, count in enumerate(counts):
         start, end = end, end + count
         first, last = max(start, rows.start), min(end, rows.stop)
         if first >= last:
             continue
-        for key, value in _load_part(path, name, rank).items():
+        part = _load_part(path, name, rank)
+        found = {key: (x.dtype, x.shape[1:]) for key, x in part.items() if x.shape[:1] == (count,)}
+        if len(found) < len(part) or found != (layouts := layouts or found):
+            raise damaged(path, f"the tensors of its part {rank} do not fit")
+        for key, value in part.items():
             if key not in tensors:
                 tensors[key] = np.empty((len(rows), *value.shape[1:]), value.dtype)
             tensors[key][first - rows.start : last - rows.start] = value[
