@@ -169,3 +169,24 @@ def test_a_data_frames_columns_are_matched_by_name():
     train = open_dataset((Frame(a=[1, 2], b=[3, 4]), [0, 1]))
     test = open_dataset((Frame(b=[3], a=[1]), [0])).like(train)
     assert test.inputs([0]).tolist() == [[1, 3]]
+
+
+def test_several_arrays_in_one_npy_file_are_not_taken_for_the_first(tmp_path):
+    with (tmp_path / "x.npy").open("wb") as file:
+        np.save(file, np.ones((2, 3)))
+        np.save(file, np.ones((2, 3)))
+    with pytest.raises(InputError, match="176 bytes after its array"):
+        open_dataset(tmp_path / "x.npy", labelled=False)
+
+
+def test_a_damaged_index_does_not_hide_the_class_names(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.eye(2), y=[0, 1], classes=["a", "b"])
+    start, _, end = path.read_bytes().rpartition(b"classes.npy")
+    path.write_bytes(start + b"classes.nqy" + end)
+    with pytest.raises(InputError, match="is damaged"):
+        open_dataset(path)
+
+
+def test_labels_that_are_not_unicode_are_refused():
+    with pytest.raises(InputError, match="not Unicode"):
+        open_dataset((np.eye(2), np.uint32([65, 0x110000]).view("U1")))

@@ -157,3 +157,29 @@ def test_later_epochs_get_the_same_pixels_without_the_files(tmp_path):
     for path in paths:
         path.unlink()
     assert np.array_equal(preprocessor.feeds(data, [4, 0, 3, 1])["pixels"], first[[4, 0, 3, 1]])
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, orientation, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    path = save(tmp_path / f"a.{suffix}", RGB, exif=exif)
+    with Image.open(path) as stored:
+        upright = np.asarray(pytest.importorskip("PIL.ImageOps").exif_transpose(stored))
+    network = model(*upright.shape, dtype=onnx.TensorProto.UINT8)
+    np.testing.assert_array_equal(tensor(path, network), upright)
+
+
+def test_damaged_exif_data_does_not_spoil_an_image(tmp_path):
+    path = save(tmp_path / "a.webp", RGB, lossless=True, exif=b"MM *\0\0\0\x08")
+    np.testing.assert_array_equal(tensor(path, model(4, 6, 3, dtype=onnx.TensorProto.UINT8)), RGB)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"image_mean": ["0.5"]}, {"resample": -1}, {"rescale_factor": 0}, {"size": "8"}]
+)
+def test_a_wrong_setting_beside_the_model_is_named(tmp_path, settings):
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    with pytest.raises(InputError, match=f"preprocessor_config.json .*: {min(settings)} cannot be"):
+        tensor(save(tmp_path / "a.png", RGB), model(3, 4, 6), backbone=tmp_path)

@@ -9,7 +9,7 @@ import numpy as np
 
 import arctune
 from arctune.data import ReadOptions, make_preprocessor, open_dataset
-from robustness.properties import altered, damaged, pick
+from robustness.properties import altered, damaged, pick, write
 from support import training
 
 ROWS = 24
@@ -82,7 +82,7 @@ def damaged_tables():
         name, skip = pick(rng, TABLES), rng.random() < 0.3
         good = TABLES[name]
         bad = damaged(rng, good, start=pick(rng, [0, 60, 60]))
-        Path(name).write_bytes(bad)
+        write(name, bad)
         if not (read := _read(name, name, skip_bad_rows=skip)):
             return "refused"
         if bad[:60] != good[:60]:
@@ -104,7 +104,7 @@ def odd_json_values():
         items = list(pick(rng, [_TEXT_ITEMS, _VECTOR_ITEMS])[: pick(rng, [1, 2, ROWS])])
         for place in rng.integers(len(items), size=pick(rng, [1, 3])):
             items[place] = altered(rng, items[place])
-        Path("a.json").write_bytes(pick(rng, [_json_lines(items), json.dumps(items).encode()]))
+        write("a.json", pick(rng, [_json_lines(items), json.dumps(items).encode()]))
         return "read" if _read("a.json", "a.json") else "refused"
 
     return check
@@ -115,9 +115,9 @@ def damaged_arrays():
 
     def check(rng):
         for name, good in ARRAYS.items():
-            Path(name).write_bytes(good)
+            write(name, good)
         name = pick(rng, ARRAYS)
-        Path(name).write_bytes(damaged(rng, ARRAYS[name]))
+        write(name, damaged(rng, ARRAYS[name]))
         stem = Path(name).stem.removesuffix("_labels")
         if not (read := _read(name if name.endswith("npz") else f"{stem}.npy", stem)):
             return "refused"
@@ -143,7 +143,7 @@ def odd_arrays():
             arrays["classes"] = array(rng, (3,), (0,), (), (3, 1), (1,))
         if rng.random() < 0.5:
             return "read" if _read((arrays["x"], arrays["y"]), "") else "refused"
-        np.savez("odd.npz", **arrays)
+        write("odd.npz", _saved(np.savez, **arrays))
         return "read" if _read("odd.npz", "odd.npz") else "refused"
 
     return check
@@ -167,7 +167,7 @@ def damaged_images():
 
     def check(rng):
         path, skip = Path(name := pick(rng, sorted(files))), rng.random() < 0.5
-        path.write_bytes(damaged(rng, files[name]))
+        write(path, damaged(rng, files[name]))
         try:
             data = open_dataset("photos", options=ReadOptions(skip_bad_rows=skip))
             (values,) = make_preprocessor(backbone, data).feeds(data, slice(None)).values()

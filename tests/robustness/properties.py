@@ -59,6 +59,12 @@ def pick(rng, values):
     return list(values)[rng.integers(len(values))]
 
 
+def write(path, data):
+    """As a new file: ext4 waits for the disk when one is overwritten."""
+    Path(path).unlink(missing_ok=True)
+    Path(path).write_bytes(data)
+
+
 def damaged(rng, data, start=0):
     """The bytes with one fault, at `start` or later, and often in a header or a trailer."""
     size = len(data)

@@ -13,7 +13,7 @@ import onnx
 from arctune import cli
 from arctune.train.checkpoint import Checkpoint
 from manual.stand_ins import common
-from robustness.properties import altered, altered_json, damaged, pick
+from robustness.properties import altered, altered_json, damaged, pick, write
 from support import REPOSITORY
 
 _RUN = "--epochs 4 --width 4 --validation 0.25 --scale 16 --margin 0.2 --learning-rate 0.1"
@@ -71,9 +71,9 @@ def damaged_checkpoints(version):
         if whole:
             _malformed(rng, path)
         else:
-            path.write_bytes(damaged(rng, path.read_bytes()))
+            write(path, damaged(rng, path.read_bytes()))
         before = path.read_bytes()
-        Path("out.onnx").write_bytes(b"old")
+        write("out.onnx", b"old")
         if message := command(f"finetune {_RUN} {flags}"):
             assert "saved" in message and "checkpoint" in message, message
             assert Path("out.onnx").read_bytes() == b"old" and path.read_bytes() == before
@@ -112,7 +112,7 @@ def damaged_classifiers():
             entry.value = altered_json(rng, entry.value)
             onnx.save(model, "m.onnx")
         else:
-            Path("m.onnx").write_bytes(damaged(rng, models[data]))
+            write("m.onnx", damaged(rng, models[data]))
         uses = [f"predict m.onnx {data}", f"evaluate m.onnx {data}"]
         message = command(pick(rng, [*uses, "threshold m.onnx --set 0.5 --out new.onnx"]))
         assert not message or "m.onnx" in message or "model" in message, message
@@ -141,12 +141,12 @@ def damaged_backbones():
         path = Path(name := pick(rng, [name for name in files if name.startswith(folder)]))
         in_value = name.endswith("json") and rng.random() < 0.8
         bad = altered_json(rng, files[name]).encode() if in_value else damaged(rng, files[name])
-        path.write_bytes(bad)
+        write(path, bad)
         flags = f"--train {data} --backbone {folder} --tune {pick(rng, ['head', 'last'])}"
         uses = [f"finetune {flags} --out out.onnx --epochs 1"] * 3 + [f"inspect {folder}"]
         try:
             return "refused" if command(pick(rng, uses)) else "ran"
         finally:
-            path.unlink() if name in settings else path.write_bytes(files[name])
+            path.unlink() if name in settings else write(path, files[name])
 
     return check

@@ -20,6 +20,7 @@ from arctune.data.limits import MAX_IMAGE_SIDE
 from arctune.data.model_inputs import ModelInput, only_input
 from arctune.data.options import PreprocessOptions
 from arctune.data.preprocessor import Preprocessor
+from arctune.data.records import fits
 from arctune.data.repeat_cache import RepeatCache
 from arctune.data.storage import row_indices
 from arctune.errors import InputError
@@ -28,6 +29,25 @@ _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _USUAL_SIDE = 224
 # In the order of Pillow's numbers, which Hugging Face's settings use.
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+# The types of the numbers that Hugging Face and timm save beside a model.
+_SIZE, _LEVELS = int | tuple[int, int] | dict[str, int | None], float | list[float]
+_PUBLISHED_TYPES: dict[str, dict[str, Any]] = {
+    "preprocessor_config.json": {
+        "size": _SIZE,
+        "crop_size": _SIZE,
+        "image_mean": _LEVELS,
+        "image_std": _LEVELS,
+        "rescale_factor": float,
+        "crop_pct": float,
+        "resample": int,
+    },
+    "config.json": {
+        "input_size": tuple[int, int, int],
+        "mean": _LEVELS,
+        "std": _LEVELS,
+        "crop_pct": float,
+    },
+}
 _MAX_THREADS = 16
 _PART_VALUES = 2**17  # what one thread prepares at a time
 
@@ -211,27 +231,27 @@ def image_layout(value: ModelInput) -> tuple[str, int | None, tuple[int | None, 
 
 
 def _published_settings(files: ModelFiles) -> dict[str, Any]:
-    hugging_face = files.config("preprocessor_config.json")
-    timm = {} if hugging_face else files.config("config.json")
+    name, convert = "preprocessor_config.json", _transformers_settings
+    if not (config := files.config(name)):
+        name, convert = "config.json", _timm_settings
+        config = files.config(name).get("pretrained_cfg") or {}
     try:
-        with np.errstate(all="raise"):
-            settings = (
-                _transformers_settings(hugging_face) if hugging_face else _timm_settings(timm)
-            )
-        if "size" in settings:
-            settings["size"] = [int(side) for side in np.broadcast_to(settings["size"], 2).tolist()]
-        for key in settings.keys() & {"mean", "std"}:
-            settings[key] = [float(value) for value in np.atleast_1d(settings[key]).tolist()]
-        if "crop_fraction" in settings:
-            settings["crop_fraction"] = float(settings["crop_fraction"])
-    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
-        raise InputError(f"cannot follow the image settings of {files.name}: {error!r}") from error
-    return settings
+        if not isinstance(config, dict):
+            raise ValueError("pretrained_cfg is not an object")
+        for key, expected in _PUBLISHED_TYPES[name].items():
+            if config.get(key) is None:
+                config.pop(key, None)
+            elif not fits(config[key], expected):
+                raise ValueError(f"{key} cannot be {config[key]!r:.80}")
+        return convert(config) if config else {}
+    except (LookupError, ValueError, ArithmeticError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise InputError(
+            f"cannot follow the image settings in {name} of {files.name}: {reason}"
+        ) from error
 
 
-def _timm_settings(whole: dict[str, Any]) -> dict[str, Any]:
-    if not (config := whole.get("pretrained_cfg")):
-        return {}
+def _timm_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {
         "size": config["input_size"][1:],
         "mean": config["mean"],
@@ -245,12 +265,17 @@ def _timm_settings(whole: dict[str, Any]) -> dict[str, Any]:
 def _transformers_settings(config: dict[str, Any]) -> dict[str, Any]:
     def sides(size: Any) -> tuple[int, int]:
         if not isinstance(size, dict):
-            return size, size
+            return (size[0], size[1]) if isinstance(size, list) else (size, size)
+        size = {key: side for key, side in size.items() if side is not None}
         edge = size.get("shortest_edge")
         return (edge, edge) if edge else (size["height"], size["width"])
 
     # Their value is (pixel * factor - mean) / std; ours starts from pixel / 255.
     factor = 255 * config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 255
+    if not 1e-6 <= factor <= 1e6:
+        raise ValueError(f"rescale_factor cannot be {config['rescale_factor']}")
+    if not 0 <= config.get("resample", 2) < len(_FILTERS):
+        raise ValueError(f"resample cannot be {config['resample']}")
     normalise = config.get("do_normalize", True)
     settings: dict[str, Any] = {"resample": _FILTERS[config.get("resample", 2)]}
     for key, neutral in (("mean", 0.0), ("std", 1.0)):

@@ -54,7 +54,7 @@ def _parse_list(lines: Iterable[tuple[int, str]], source: str) -> list[Parsed]:
 def _cell(value: Any) -> Any:
     if value is None or value != value:  # pandas writes a missing value as null or NaN
         return ""
-    return value if isinstance(value, list | dict) else str(value).strip()
+    return value if isinstance(value, list | dict) else str(value).replace("\0", "").strip()
 
 
 def read_json(lines: Iterator[tuple[int, str]], source: str) -> Table:
