@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from array import array
+from collections import Counter
 from contextlib import suppress
 from itertools import count, cycle
 from pathlib import Path
@@ -76,8 +77,10 @@ def growth(make_work, device, times, plant=None):
     for _ in range(_STRETCHES):
         stretch()
     grown = {name: value - before[name] for name, value in _usage().items()}
-    # Other processes move the GPU's count too, but only a leak raises it all the time.
-    return grown | {"device bytes": int(np.sort(np.diff(on_device))[1]) * _STRETCHES}
+    # Other processes move the GPU's count too, but only a leak adds the same again and again.
+    steps = Counter(np.diff(on_device).tolist())
+    usual = max(steps, key=lambda step: (steps[step], -abs(step)))
+    return grown | {"device bytes": usual * _STRETCHES if steps[usual] > 2 else 0}
 
 
 def training_step(device):

@@ -164,6 +164,10 @@ def malformed_calls(route, device):
             theirs = r"input \d+ is marked single but has an empty string"
             assert re.search(f"{ours}|{theirs}", str(error)), f"{case}: {error!r}"
             return "refused"
+        if device == "cuda" and case.op.startswith("MarginHead") and "Rows" in case.feeds:
+            named = case.feeds["Rows"][case.feeds["Rows"] >= 0]
+            if len(np.unique(named)) < len(named):
+                return "undefined, as the manual says"
         return _judge(case, results, wild="wild" in effects)
 
     return check

@@ -58,4 +58,4 @@ def test_a_planted_leak_is_caught(plant, times, resource):
 
 @pytest.mark.gpu
 def test_a_planted_leak_of_device_memory_is_caught():
-    assert "device bytes" in leaked(leaks.nothing, "cuda", 20_000, leaks.keep_device_memory)
+    assert "device bytes" in leaked(leaks.nothing, "cuda", 5_120, leaks.keep_device_memory)
