@@ -1,5 +1,6 @@
 """Fine-tune ONNX models where they are deployed."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from arctune import tensorrt
@@ -34,35 +35,25 @@ __all__ = [
     "validate",
 ]
 
+# Loaded on first use: those who only register the ops never pay for the trainer.
+_LAZY = {
+    "Classifier": "arctune.inference",
+    "finetune": "arctune.train.job",
+    "import_head": "arctune.convert.centres",
+    "import_paddle": "arctune.convert.paddle",
+    "optimize": "arctune.convert.fusion",
+    "sharded": "arctune.train.sharding.mpi_team",
+    "validate": "arctune.convert.validation",
+}
 
-def __getattr__(name: str) -> Any:
-    """Loads the trainer on first use: those who only register the ops never pay for it."""
-    if name == "finetune":
-        from arctune.train.job import finetune
 
-        return finetune
-    if name == "sharded":
-        from arctune.train.sharding.mpi_team import sharded
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
-        return sharded
-    if name == "optimize":
-        from arctune.convert.fusion import optimize
 
-        return optimize
-    if name == "validate":
-        from arctune.convert.validation import validate
+if not TYPE_CHECKING:  # or a type checker would accept any name
 
-        return validate
-    if name == "import_head":
-        from arctune.convert.centres import import_head
-
-        return import_head
-    if name == "import_paddle":
-        from arctune.convert.paddle import import_paddle
-
-        return import_paddle
-    if name == "Classifier":
-        from arctune.inference import Classifier
-
-        return Classifier
-    raise AttributeError(f"module 'arctune' has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'arctune' has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name]), name)
