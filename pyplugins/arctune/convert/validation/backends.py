@@ -1,5 +1,6 @@
 """The ways to run a whole model."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,12 @@ import onnx
 from arctune import runtime, tensorrt
 from arctune.convert.validation.operators import graph_of
 from arctune.convert.validation.results import Status
-from arctune.convert.validation.sessions import open_session, reason_of, run_session
+from arctune.convert.validation.sessions import (
+    open_session,
+    reason_of,
+    run_session,
+    without_cudnn_log,
+)
 from arctune.convert.validation.subject import Subject, described
 from arctune.convert.validation.tensors import Values
 from arctune.errors import ArctuneError, InputError, SetupError
@@ -82,7 +88,8 @@ def _in_runtime(device: str, kernels: bool) -> Callable[[Subject, Values], Value
             with subject.file() as path:
                 session = open_session(path, device, kernels)
             runtime.clear_fault()
-            results = run_session(session, feeds)
+            with contextlib.nullcontext() if device == "cpu" else without_cudnn_log():
+                results = run_session(session, feeds)
             runtime.raise_fault()
         except SetupError as error:
             raise NotRun("absent", reason_of(error)) from error

@@ -14,6 +14,8 @@ from arctune.convert.validation.tensors import Values, as_array, is_float, is_te
 # A limit only grows with more draws, so a result within the limits of a few is within those of all.
 _DRAWS = (3, 5, 8, 16, 32)
 _SAFETY = 2  # times the farthest draw
+# Any error at all moves values to the next level, so there a draw is no worse than a back end.
+_QUANTISED_SAFETY = 6
 _LEAST_ROUNDINGS = 4
 # The step of float16. In wider types, a factor of a result this small may have been flushed to 0.
 _UNDERFLOW = {"float16": 2.0**-24, "bfloat16": 1e-30, "float32": 1e-30, "float64": 1e-290}
@@ -23,10 +25,15 @@ class Expectation:
     """The reference's values of some tensors. `compute` gives them again, with a rounding."""
 
     def __init__(
-        self, values: Values, compute: Callable[[Rounding], Values], gpu: bool = False
+        self,
+        values: Values,
+        compute: Callable[[Rounding], Values],
+        gpu: bool = False,
+        quantised: bool = False,
     ) -> None:
         self.values = {name: as_array(value) for name, value in values.items()}
         self._compute, self._gpu, self._draws = compute, gpu, 0
+        self.safety = _QUANTISED_SAFETY if quantised else _SAFETY
         numbers = {name: x for name, x in self.values.items() if not is_text(x)}
         self.spreads = {name: np.zeros(x.shape) for name, x in numbers.items()}
         # Where rounding decides whether an element is finite.
@@ -86,7 +93,9 @@ class Expectation:
 
         expected, actual = wanted.astype(np.float64), got.astype(np.float64)
         fitting = [s for s in sources if np.shape(s.spreads.get(name)) == wanted.shape]
-        limit = _SAFETY * sum((source.spreads[name] for source in fitting), np.zeros(wanted.shape))
+        limit = sum(
+            (source.safety * source.spreads[name] for source in fitting), np.zeros(wanted.shape)
+        )
         error = np.abs(actual - expected)
         if is_float(wanted):
             least = _LEAST_ROUNDINGS * roundoff(wanted.dtype) * np.abs(expected)

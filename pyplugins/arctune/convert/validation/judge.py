@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from arctune.autodiff.nodes import needed, qualified, reads, subgraphs
+from arctune.convert.parity import is_quantised
 from arctune.convert.validation.backends import Backend, NotRun
 from arctune.convert.validation.expectation import Expectation
 from arctune.convert.validation.interpreter import Interpreter, NodeError
@@ -38,9 +39,8 @@ class Judge:
     def expect(self, values: Values, gpu: bool = False) -> Expectation:
         """Of tensors computed from the model's inputs."""
         nodes = needed(self.interpreter.nodes, values)
-        return Expectation(
-            values, lambda r: self.interpreter.run(self.feeds, values, r, nodes), gpu
-        )
+        compute = functools.partial(self.interpreter.run, self.feeds, values, nodes=nodes)
+        return Expectation(values, compute, gpu, is_quantised(self.subject.model))
 
     def check(self, backend: Backend) -> Outcome:
         """Compares the outputs, then single nodes: ours always, and all if there is any doubt."""

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import io
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from arctune import runtime
 from arctune.convert.validation.tensors import BFLOAT16, Values
 
 _SILENT = 4  # Every error also arrives as an exception.
+_USUAL = 2
 
 
 def open_session(model: Path | bytes, device: str, kernels: bool, alone: bool = False) -> Any:
@@ -36,6 +38,17 @@ def open_session(model: Path | bytes, device: str, kernels: bool, alone: bool = 
             options=options,
             provider_options=settings,
         )
+
+
+@contextlib.contextmanager
+def without_cudnn_log() -> Iterator[None]:
+    """With TF32 off, each float16 convolution logs an error before it finds another algorithm."""
+    ort = runtime.import_onnxruntime()
+    ort.set_default_logger_severity(_SILENT)
+    try:
+        yield
+    finally:
+        ort.set_default_logger_severity(_USUAL)
 
 
 def run_session(session: Any, feeds: Values) -> Values:
