@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import sys
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -151,7 +152,7 @@ def _main(result: str, name: str, *arguments: str) -> None:
     try:
         globals()[name](facts, *arguments)
     except Exception as error:
-        facts["error"] = " ".join(str(error).split()).removesuffix(".") or type(error).__name__
+        facts["error"] = textwrap.shorten(str(error), 400).removesuffix(".") or type(error).__name__
     Path(result).write_text(json.dumps(facts))
     os._exit(0)  # The trial is over; a library that hangs as it unloads need not hold it up.
 
