@@ -22,7 +22,8 @@ def exported(operator: Operator, *arguments: Any) -> Any:
         shapes=shapes,
         version=VERSION,
     )
-    return operator.returned(results)
+    # The placeholder's results claim to be on the CPU.
+    return operator.returned([result.to(inputs[0].device) for result in results])
 
 
 def traced(operator: Operator, graph: Any, *values: Any) -> Any:

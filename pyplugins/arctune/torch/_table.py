@@ -11,7 +11,7 @@ import torch
 from arctune.ops._signatures import SIGNATURES, Signature
 
 Inputs = Sequence[torch.Tensor | None]
-Layout = tuple[tuple[int, ...], torch.dtype]
+Layout = tuple[tuple[Any, ...], torch.dtype]  # a size may be symbolic, or None if unknown
 
 _SHARDING = ("rank", "nranks", "ring_id", "class_offset")
 _FOR_THE_GRADIENT = {"MarginCrossEntropy": {"detach_margin": 0}}
