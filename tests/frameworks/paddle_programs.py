@@ -57,6 +57,7 @@ class Network(paddle.nn.Layer):
             "ignored rows": F.cross_entropy(logits, label, ignore_index=2, reduction="none"),
             "class weights": F.cross_entropy(logits, label, weight=weights, reduction="sum"),
             "soft labels": F.cross_entropy(logits, soft, soft_label=True, reduction="none"),
+            "smoothed labels": F.cross_entropy(logits, label, label_smoothing=0.2),
             "probabilities": F.cross_entropy(probabilities, label, use_softmax=False),
             "soft probabilities": F.cross_entropy(
                 probabilities, soft, soft_label=True, use_softmax=False, reduction="none"
@@ -148,7 +149,10 @@ def save_old_program(prefix):
         state = {"Param": weight, "Moment": moment}
         update = {**state, "Grad": logits.mean(0), "LearningRate": rate}
         op("adagrad", update, {f"{name}Out": x for name, x in state.items()}, epsilon=1e-3)
+        rows = paddle.shape(x)[0]
+        rows.desc.set_shape([1])  # as it was before Paddle had scalars
         outputs = {
+            "reshaped": paddle.reshape(x, [rows, 2, paddle.full([1], 2, "int32")]),
             "mean loss": F.cross_entropy(logits, label),
             "cross_entropy": op("cross_entropy", operands, {"Y": None}, ignore_index=1),
             "cross_entropy2": op(

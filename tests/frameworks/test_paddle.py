@@ -22,12 +22,14 @@ RANDOM = ("shuffled", "order", "next seed", "shuffled with no seed tensor")
 
 
 @pytest.fixture(scope="module")
-def python():
-    if given := os.environ.get("ARCTUNE_TEST_PADDLE"):
-        return find_python(given)
-    if not importlib.util.find_spec("paddle2onnx"):
+def python(tmp_path_factory):
+    given = os.environ.get("ARCTUNE_TEST_PADDLE")
+    if not given and not importlib.util.find_spec("paddle2onnx"):
         pytest.skip("needs paddlepaddle and paddle2onnx, here or in the venv $ARCTUNE_TEST_PADDLE")
-    return sys.executable
+    with pytest.MonkeyPatch.context() as patch:  # so that Paddle is compiled only once
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.mktemp("bytecode")))
+        yield find_python(given or sys.executable)
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +84,7 @@ def test_outputs_are_paddles(network, saved, kernels):
     feeds, results, expected = run(network, saved / "network", kernels)
     assert [value.name for value in network.graph.input[: len(feeds)]] == list(feeds)
     compared = [name for name in expected if expected[name].size and name not in RANDOM]
-    assert len(compared) == 15
+    assert len(compared) == 16
     assert_same(results, expected, compared)
     np.testing.assert_allclose(results["margin Loss"], [[17.8086]] * 2, rtol=1e-5)
 

@@ -96,7 +96,7 @@ def finetune(
 
     start_path = None if start_from is None else Path(start_from).expanduser()
     with blaming(file, start_path):
-        start = start_path and Start.read(start_path)
+        start = Start.read(start_path) if start_path else None
         opened, inputs, width = _open(train, backbone, file, start, asked, read, preprocess)
         weights = choose_weights(opened.pooled, asked)
     data = inputs.data

@@ -73,7 +73,7 @@ def import_head(
         options = _insightface_pixels(preprocess) if loss == INSIGHTFACE else preprocess
         embedder = Embedder.of_backbone(backbone, embedding, pooling, options)
     layout = layout or (loss and (ROWS if loss == INSIGHTFACE else COLUMNS))
-    layout = _settle_layout(found, layout, embedder and embedder.width, names, each)
+    layout = _settle_layout(found, layout, embedder.width if embedder else None, names, each)
 
     centres = found.read(layout)
     embedder = embedder or Embedder.of_vectors(centres.shape[1])

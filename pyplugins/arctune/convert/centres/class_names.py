@@ -14,7 +14,8 @@ from arctune.errors import InputError
 
 def class_names(given: str | PathLike[str] | Iterable[Any]) -> list[str]:
     """From a list, a mapping between names and numbers, a file of either, or a folder."""
-    source, entries = "classes", given
+    source = "classes"
+    entries: Any = given
     if isinstance(given, str | PathLike):
         path = Path(given).expanduser()
         source, entries = str(path), _read(path)

@@ -16,6 +16,7 @@ from arctune.convert.paddle import launcher
 from arctune.convert.paddle.cutting import cut
 from arctune.convert.paddle.joining import join
 from arctune.convert.paddle.saved import check_weights, find_files, is_json, read_program
+from arctune.errors import InputError
 from arctune.ops import make_portable
 
 __all__ = ["import_paddle"]
@@ -52,6 +53,10 @@ def import_paddle(
             interpreter, pieces.rest, weights if pieces.weights else None, path, folder
         )
     model = make_portable(join(rest, pieces))
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise InputError(f"paddle2onnx made an invalid model of {path}: {error}") from error
     if destination:
         with replacing(destination) as draft:
             draft.write_bytes(model.SerializeToString())

@@ -53,6 +53,7 @@ class _Cutter:
 
     def visit(self, op: Op) -> None:
         for inner in pir.with_nested(op):
+            self._keep_one_axis(inner)
             for operand in inner.get("I", ()):
                 while operand["%"] in self._overwritten:
                     operand["%"] = self._overwritten[operand["%"]]
@@ -92,6 +93,17 @@ class _Cutter:
         if not self._fetches:  # paddle2onnx needs an output
             self._fetch(next(iter(self._named)))
         return self._kept + self._fetches
+
+    def _keep_one_axis(self, op: Op) -> None:
+        """In programs from before Paddle had scalars, x[0] of a vector has the shape [1].
+
+        paddle2onnx would make a scalar of it, and go on to treat that as a vector.
+        """
+        if pir.kind_of(op) == "slice" and op["O"][0]["TT"]["D"][1] == [1]:
+            dropped = next(entry["AT"] for entry in op["A"] if entry["N"] == "decrease_axis")
+            source = self._results.get(op["I"][0]["%"])
+            if source and len(dropped["D"]) == len(source["TT"]["D"][1]):
+                del dropped["D"][0]
 
     def _has_axes(self, op: Op) -> bool:
         return bool(Value.of(op["#"], self._results[op["I"][0]["%"]]).shape)

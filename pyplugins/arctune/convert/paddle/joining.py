@@ -25,11 +25,11 @@ def join(rest: onnx.ModelProto, pieces: Pieces) -> onnx.ModelProto:
     operands = [value for op in pieces.taken for value in op.operands if value]
     passed = {value.name: value for value in (*operands, *outputs.values())}
     w = Writer({*passed, *(name for node in nodes for name in reads(node))})
-    for node in nodes:  # paddle2onnx gives some scalars the shape [1]
+    for node in nodes:  # paddle2onnx confuses the shapes [] and [1]
         for position, name in enumerate(node.output):
-            if name in passed and not passed[name].shape and name.endswith(".fetched"):
+            if name in passed and passed[name].shape in ([], [1]) and name.endswith(".fetched"):
                 node.output[position] = f"{name}.any_rank"
-                w.op("Reshape", node.output[position], w.integers(), out=name)
+                w.op("Reshape", node.output[position], w.integers(*passed[name].sizes), out=name)
     for op in pieces.taken:
         CONVERTERS[op.kind](w, op)
     for name, value in outputs.items():

@@ -44,7 +44,10 @@ class Writer:
         return names
 
     def integers(self, *values: int) -> str:
-        return self.op("Constant", value=numpy_helper.from_array(np.array(values, np.int64)))
+        return self.constant(np.array(values, np.int64))
+
+    def constant(self, value: Any) -> str:
+        return self.op("Constant", value=numpy_helper.from_array(np.asarray(value)))
 
     def cast(self, value: Value, element_type: int) -> str:
         if value.element_type == element_type:
@@ -76,7 +79,8 @@ def _hard(w: Writer, label: Value) -> str:
 
 def _softmax(w: Writer, op: Taken) -> None:
     (x,) = op.operands
-    w.give(op.results[0], *w.ours("Softmax", x.name, axis=op.attributes["axis"]), x.element_type)
+    (y,) = w.ours("Softmax", x.name, axis=op.attributes["axis"])
+    w.give(op.results[0], y, x.element_type)
 
 
 def _cross_entropy(w: Writer, op: Taken) -> None:
@@ -104,6 +108,18 @@ def _cross_entropy(w: Writer, op: Taken) -> None:
         probabilities = w.swap_with_last(rest[0], axis, rank) if rest else x.name
     w.give(softmax, probabilities, x.element_type)
     w.give(loss, w.swap_with_last(w.op("Unsqueeze", losses, w.integers(-1)), axis, rank), wide)
+
+
+def _label_smooth(w: Writer, op: Taken) -> None:
+    """A part of cross_entropy(label_smoothing=...) that paddle2onnx lacks."""
+    label, prior = op.operands
+    epsilon, dtype = op.attributes["epsilon"], label.element_type
+    kept, spread = (w.op("Cast", w.constant(x), to=dtype) for x in (1 - epsilon, epsilon))
+    if prior:
+        floor = w.op("Mul", spread, w.op("Reshape", prior.name, w.integers(-1)))
+    else:
+        floor = w.op("Div", spread, w.op("Cast", w.op("Shape", label.name, start=-1), to=dtype))
+    w.give(op.results[0], w.op("Add", w.op("Mul", label.name, kept), floor), dtype)
 
 
 def _margin_cross_entropy(w: Writer, op: Taken) -> None:
@@ -160,6 +176,7 @@ def _adagrad(w: Writer, op: Taken) -> None:
 CONVERTERS: dict[str, Callable[[Writer, Taken], None]] = {
     "softmax": _softmax,
     "cross_entropy_with_softmax": _cross_entropy,
+    "label_smooth": _label_smooth,
     "margin_cross_entropy": _margin_cross_entropy,
     "shuffle_batch": _shuffle_batch,
     "adagrad": _adagrad,

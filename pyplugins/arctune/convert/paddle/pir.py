@@ -14,7 +14,7 @@ Op = dict[str, Any]
 
 PARAMETER = "p"
 # ONNX's element type -> its name in a tensor's type, and in a dtype attribute
-_TYPES = {
+_TYPES: dict[int, tuple[str, str]] = {
     TensorProto.FLOAT: ("0.t_f32", "float32"),
     TensorProto.DOUBLE: ("0.t_f64", "float64"),
     TensorProto.FLOAT16: ("0.t_f16", "float16"),
