@@ -11,12 +11,18 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 #if __CUDA_ARCH__ >= 900
 
-// Each phase takes one barrier_expect, and the bytes that it names.
-__device__ inline void barrier_init(uint64_t* barrier) {
+// Each phase takes this many arrivals. barrier_expect is one, and names bytes that must come too.
+__device__ inline void barrier_init(uint64_t* barrier, uint32_t arrivals = 1) {
   asm volatile(
-      "mbarrier.init.shared::cta.b64 [%0], 1;"
-      "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(barrier))
+      "mbarrier.init.shared::cta.b64 [%0], %1;"
+      "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(barrier)),
+      "r"(arrivals)
       : "memory");
+}
+
+__device__ inline void barrier_arrive(uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
+               : "memory");
 }
 
 __device__ inline void barrier_expect(uint64_t* barrier, uint32_t bytes) {

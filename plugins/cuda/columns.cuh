@@ -10,7 +10,8 @@
 
 namespace arctune::cuda {
 
-constexpr int kColumnUnroll = 4;
+template <int kGroup>
+constexpr int kColumnUnroll = kGroup == 1 ? 8 : 4;
 constexpr int kMaxColumnBlocks = 2048;  // when columns are split
 
 template <class Op>
@@ -34,72 +35,81 @@ class ColumnGroup {
   using Elements = Array<T, kGroup>;
 
   __device__ ColumnGroup(const Op& op, const Columns<Op>& shape, int64_t group, int part)
-      : op_(op), inner_(shape.inner), aligned_(shape.aligned) {
-    const int64_t column = group * kGroup;
-    const int64_t outer = column / inner_;
-    offset_ = column + outer * (shape.width - 1) * inner_;
-    first_ = part * shape.part_width + threadIdx.y;
-    end_ = group < shape.groups ? min(shape.width, (part + 1) * shape.part_width) : 0;
+      : op_(op), step_(blockDim.y * shape.inner), aligned_(shape.aligned) {
+    const int64_t column = group * kGroup, outer = column / shape.inner;
+    const int64_t first = part * shape.part_width + threadIdx.y;
+    const int64_t end = group < shape.groups ? min(shape.width, (part + 1) * shape.part_width) : 0;
+    offset_ = column + (outer * (shape.width - 1) + first) * shape.inner;
+    count_ = max(end - first + blockDim.y - 1, int64_t{0}) >> (__ffs(blockDim.y) - 1);
   }
 
   __device__ void reduce(typename Op::Statistic (&statistics)[kGroup]) const {
-    for (int64_t at = first_; at < end_; at += kColumnUnroll * blockDim.y) {
+    for (int64_t at = 0; at < count_; at += kUnroll) {
       Tile tile;
-      load(at, tile);
+      load<false>(at, tile);
 #pragma unroll
       for (int c = 0; c < kGroup; ++c) {
-        Array<A, kColumnUnroll> values[Op::kInputs];
+        Array<A, kUnroll> values[Op::kInputs];
         column_of(tile, c, values);
         op_.add(statistics[c], values);
       }
     }
   }
 
+  // Backwards, since what was read last is the most likely to be in cache.
   __device__ void apply(const typename Op::Result (&results)[kGroup]) const {
-    for (int64_t at = first_; at < end_; at += kColumnUnroll * blockDim.y) {
+    for (int64_t at = (count_ - 1) & -kUnroll; at >= 0; at -= kUnroll) {
       Tile tile;
-      load(at, tile);
+      load<true>(at, tile);
+      T* to = op_.out + offset_ + at * step_;
 #pragma unroll
-      for (int u = 0; u < kColumnUnroll; ++u) {
+      for (int u = 0; u < kUnroll; ++u, to += step_) {
         Elements mapped;
 #pragma unroll
         for (int c = 0; c < kGroup; ++c) {
-          Array<A, kColumnUnroll> values[Op::kInputs];
+          Array<A, kUnroll> values[Op::kInputs];
           column_of(tile, c, values);
           mapped.at[c] = T(apply_at(op_, results[c], values, u));
         }
-        if (at + u * blockDim.y < end_) store(op_.out + index(at, u), mapped);
+        if (u < left(at)) store(to, mapped);
       }
     }
   }
 
  private:
-  using Tile = Elements[Op::kInputs][kColumnUnroll];
+  static constexpr int kUnroll = kColumnUnroll<kGroup>;
+  // Whole words: if a load were split into elements as it arrives, the next would wait for it.
+  using Bits =
+      std::conditional_t<kGroup == 1, std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>, Pack>;
+  using Tile = Bits[Op::kInputs][kUnroll];
 
-  __device__ int64_t index(int64_t at, int u) const {
-    return offset_ + (at + u * blockDim.y) * inner_;
-  }
+  __device__ int left(int64_t at) const { return min(count_ - at, int64_t{kUnroll}); }
 
+  template <bool kLastUse>
   __device__ void load(int64_t at, Tile& tile) const {
-    Elements neutral;
+    const auto fill = [&](auto read) {
+      Array<T, sizeof(Bits) / sizeof(T)> neutral;
 #pragma unroll
-    for (int c = 0; c < kGroup; ++c) neutral.at[c] = T(Op::Statistic::neutral());
-#pragma unroll
-    for (int u = 0; u < kColumnUnroll; ++u) {
+      for (T& element : neutral.at) element = T(Op::Statistic::neutral());
 #pragma unroll
       for (int i = 0; i < Op::kInputs; ++i) {
-        tile[i][u] = neutral;
-        if (at + u * blockDim.y < end_) tile[i][u] = load(op_.in[i] + index(at, u));
+        const T* from = op_.in[i] + offset_ + at * step_;
+#pragma unroll
+        for (int u = 0; u < kUnroll; ++u, from += step_) {
+          tile[i][u] = bit_cast<Bits>(neutral);
+          if (u < left(at)) tile[i][u] = read(from);
+        }
       }
-    }
-  }
-
-  __device__ Elements load(const T* from) const {
+    };
     if constexpr (kGroup == 1) {
-      return {*from};
+      fill([](const T* from) -> Bits { return bit_cast<BitsOf<T>>(*from); });
+    } else if (aligned_) {
+      fill([](const T* from) {
+        const Pack* pack = reinterpret_cast<const Pack*>(from);
+        return kLastUse ? __ldcs(pack) : *pack;
+      });
     } else {
-      return bit_cast<Elements>(aligned_ ? *reinterpret_cast<const Pack*>(from)
-                                         : load_elements(from, 0, kGroup));
+      fill([](const T* from) { return load_elements(from, 0, kGroup); });
     }
   }
 
@@ -107,25 +117,26 @@ class ColumnGroup {
     if constexpr (kGroup == 1) {
       *to = elements.at[0];
     } else if (aligned_) {
-      store_pack(to, bit_cast<Pack>(elements));
+      store_pack</*kLastUse=*/true>(to, bit_cast<Pack>(elements));
     } else {
       store_elements(to, bit_cast<Pack>(elements), 0, kGroup);
     }
   }
 
   static __device__ void column_of(const Tile& tile, int c,
-                                   Array<A, kColumnUnroll> (&values)[Op::kInputs]) {
+                                   Array<A, kUnroll> (&values)[Op::kInputs]) {
 #pragma unroll
     for (int i = 0; i < Op::kInputs; ++i) {
 #pragma unroll
-      for (int u = 0; u < kColumnUnroll; ++u) values[i].at[u] = A(tile[i][u].at[c]);
+      for (int u = 0; u < kUnroll; ++u)
+        values[i].at[u] = A(bit_cast<Array<T, sizeof(Bits) / sizeof(T)>>(tile[i][u]).at[c]);
     }
   }
 
   const Op& op_;
-  int64_t inner_;
+  int64_t step_;
   bool aligned_;
-  int64_t offset_, first_, end_;
+  int64_t offset_, count_;  // of this thread's elements in each column
 };
 
 // blockDim.y is a power of two.
@@ -152,11 +163,12 @@ __device__ void across_y(Statistic (&statistics)[kGroup], A rate) {
 }
 
 template <class Op, int kGroup>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 4)
     columns_kernel(const __grid_constant__ Op op, Columns<Op> shape, ColumnPass pass) {
   const int part = blockIdx.x % shape.parts;
   const int64_t tile = blockIdx.x / shape.parts;
   const int64_t group = (tile * blockDim.z + threadIdx.z) * blockDim.x + threadIdx.x;
+  await_earlier_work();
   const ColumnGroup<Op, kGroup> columns(op, shape, group, part);
   const auto partials = [&](int of) {
     return shape.partials + (of * shape.groups + group) * kGroup;
@@ -197,18 +209,18 @@ void launch_column_groups(const Op& op, int64_t outer, int64_t width, int64_t in
   // Long columns get narrow tiles, down to one 128-byte line, so that more of them stay in cache.
   const int line = 128 / (kGroup * sizeof(typename Op::T));
   const unsigned x = std::min<int64_t>(inner / kGroup, width > 64 ? std::min(line, kWarp) : kWarp);
-  unsigned y = power_of_two_at_least(ceil_div(width, kColumnUnroll), kBlock);
+  unsigned y = power_of_two_at_least(ceil_div(width, kColumnUnroll<kGroup>), kBlock);
   while (x * y > kBlock) y /= 2;
   const dim3 threads(x, y, std::min(kBlock / (x * y), 64u));
   const int64_t tiles = ceil_div(groups, x * threads.z);
 
   constexpr int kMinPartRounds = 8;
   const int64_t parts = std::min(ceil_div(limits.column_blocks, tiles),
-                                 ceil_div(width, kMinPartRounds * kColumnUnroll * y));
+                                 ceil_div(width, kMinPartRounds * kColumnUnroll<kGroup> * y));
   Columns<Op> shape{
       groups, width, inner, op.aligned(), static_cast<int>(parts), ceil_div(width, parts), nullptr};
   const auto launch = [&](ColumnPass pass) {
-    context.launch(columns_kernel<Op, kGroup>, {tiles * parts, threads}, op, shape, pass);
+    context.launch_early(columns_kernel<Op, kGroup>, {tiles * parts, threads}, op, shape, pass);
   };
   if (parts == 1) return launch(ColumnPass::kBoth);
   shape.partials = context.take<typename Op::Statistic>(parts * groups * kGroup);

@@ -32,7 +32,7 @@ Device query_device(int index) {
   };
   constexpr int kStaticShared = 2048;
   Device device{attribute(cudaDevAttrMultiProcessorCount),
-                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticShared, 1};
+                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticShared, 1, false};
 
   cudaFuncAttributes probe{};
   if (cudaFuncGetAttributes(&probe, probe_kernel) != cudaSuccess) {
@@ -49,6 +49,9 @@ Device query_device(int index) {
     check(cudaOccupancyMaxPotentialClusterSize(&device.max_cluster, probe_kernel, &config),
           "reading the largest cluster");
     device.max_cluster = std::clamp(device.max_cluster, 1, 16);
+    int driver = 0;
+    check(cudaDriverGetVersion(&driver), "reading the driver's version");
+    device.launches_early = std::min(driver, CUDART_VERSION) >= 12030;  // also in a captured graph
   }
   return device;
 }
@@ -78,14 +81,26 @@ void Context::launch_erased(const void* kernel, const Grid& grid, void** argumen
   if (grid.shared_bytes > kDefaultSharedBytes || grid.cluster > kPortableCluster) {
     allow_large_blocks(kernel, device, grid.cluster > kPortableCluster);
   }
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  cudaLaunchAttribute attributes[3] = {};
+  unsigned count = 0;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.together) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
+  }
+  if (grid.early && device.launches_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)),
                                   grid.threads,
                                   grid.shared_bytes,
                                   stream,
-                                  &cluster,
-                                  grid.cluster > 1 ? 1u : 0u};
+                                  attributes,
+                                  count};
   check(cudaLaunchKernelExC(&config, kernel, arguments), op.name);
 }
 

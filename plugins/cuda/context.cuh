@@ -18,6 +18,7 @@ struct Device {
   int multiprocessors;
   int shared_bytes;  // the most that one block may ask for
   int max_cluster;   // 1 without thread-block clusters
+  bool launches_early;
 };
 
 const Device& current_device();
@@ -33,6 +34,8 @@ struct Grid {
   dim3 threads = kBlock;
   size_t shared_bytes = 0;
   int cluster = 1;
+  bool together = false;  // all blocks run at once, so that they may wait for each other
+  bool early = false;     // see Context::launch_early
 };
 
 struct Context {
@@ -72,8 +75,24 @@ struct Context {
     launch_erased(reinterpret_cast<const void*>(kernel), grid, pointers);
   }
 
+  // For a kernel that calls await_earlier_work() before it touches device memory, and has no
+  // __restrict__ pointer, whose loads could move ahead of that. Hopper then starts it while the
+  // stream's last kernel ends.
+  template <class... Parameters>
+  void launch_early(void (*kernel)(Parameters...), Grid grid,
+                    std::decay_t<Parameters>... arguments) const {
+    grid.early = true;
+    launch(kernel, grid, arguments...);
+  }
+
   void launch_erased(const void* kernel, const Grid& grid, void** arguments) const;
 };
+
+__device__ inline void await_earlier_work() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 __device__ inline int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 

@@ -7,9 +7,10 @@ namespace {
 constexpr int kThreadPacks = 4;
 
 __global__ void __launch_bounds__(kBlock)
-    gather_packs_kernel(Pack* __restrict__ to, const Pack* __restrict__ from,
-                        const int64_t* __restrict__ sources, uint64_t size, uint64_t width) {
+    gather_packs_kernel(Pack* to, const Pack* from, const int64_t* sources, uint64_t size,
+                        uint64_t width) {
   const uint64_t first = uint64_t{blockIdx.x} * kBlock * kThreadPacks + threadIdx.x;
+  await_earlier_work();
   int64_t offsets[kThreadPacks];
 #pragma unroll
   for (int i = 0; i < kThreadPacks; ++i) {
@@ -45,15 +46,15 @@ __device__ Pack shifted(Pack low, Pack high, unsigned shift) {
 // where it lies within one row, else unit by unit.
 template <class Unit>
 __global__ void __launch_bounds__(kBlock)
-    gather_units_kernel(Unit* __restrict__ to, const Unit* __restrict__ from,
-                        const int64_t* __restrict__ sources, int64_t size, int64_t width,
-                        bool aligned) {
+    gather_units_kernel(Unit* to, const Unit* from, const int64_t* sources, int64_t size,
+                        int64_t width, bool aligned) {
   constexpr int kSize = kPackSize<Unit>;
   const int64_t at = thread_index() * kSize;
   if (at >= size) return;
   const int count = static_cast<int>(min(size - at, int64_t{kSize}));
   int64_t row = static_cast<uint64_t>(at) / static_cast<uint64_t>(width);
   int64_t column = at - row * width;
+  await_earlier_work();
   const int64_t start = sources[row] * width + column;
 
   Pack pack;
@@ -81,9 +82,9 @@ template <class Unit>
 void gather_units(const Tensor& to, const Tensor& from, const int64_t* sources, int64_t rows,
                   Context& context) {
   const int64_t size = to.bytes() / sizeof(Unit);
-  context.launch(gather_units_kernel<Unit>, {ceil_div(size, kBlock * kPackSize<Unit>)},
-                 to.as<Unit>(), from.as<Unit>(), sources, size, size / rows,
-                 pack_aligned(to.data, from.data));
+  context.launch_early(gather_units_kernel<Unit>, {ceil_div(size, kBlock * kPackSize<Unit>)},
+                       to.as<Unit>(), from.as<Unit>(), sources, size, size / rows,
+                       pack_aligned(to.data, from.data));
 }
 
 }  // namespace
@@ -93,8 +94,8 @@ void gather_rows(const Tensor& to, const Tensor& from, const int64_t* sources, i
   if (to.bytes() == 0) return;
   if (to.bytes() / rows % kPackBytes == 0 && pack_aligned(to.data, from.data)) {
     const int64_t size = to.bytes() / kPackBytes;
-    context.launch(gather_packs_kernel, {ceil_div(size, kBlock * kThreadPacks)}, to.as<Pack>(),
-                   from.as<Pack>(), sources, size, size / rows);
+    context.launch_early(gather_packs_kernel, {ceil_div(size, kBlock * kThreadPacks)},
+                         to.as<Pack>(), from.as<Pack>(), sources, size, size / rows);
   } else if (size_of(to.type) == 2) {
     gather_units<uint16_t>(to, from, sources, rows, context);
   } else {

@@ -26,11 +26,19 @@ __device__ inline float log1p_series(float t) {
   return t + t * t * (-0.5f + t * (1.f / 3 + t * (-0.25f + t * (0.2f - t * (1.f / 6)))));
 }
 
-__device__ inline float fast_log(float x) {
-  return fabsf(x - 1) < kLogSeriesRadius ? log1p_series(x - 1) : __logf(x);
+// With kFlushes, a subnormal counts as 0.
+template <bool kFlushes = false>
+__device__ float fast_log(float x) {
+  float bits;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(bits) : "f"(x));
+  const float far = kFlushes ? bits * float(1 / kLog2E) : __logf(x);
+  return fabsf(x - 1) < kLogSeriesRadius ? log1p_series(x - 1) : far;
 }
 
-__device__ inline double fast_log(double x) { return log(x); }
+template <bool kFlushes = false>
+__device__ double fast_log(double x) {
+  return log(x);
+}
 
 // For the formulas that run once a row, which on narrow rows would cost as much as the row.
 struct FastMath {

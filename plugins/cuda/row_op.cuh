@@ -18,6 +18,7 @@ struct RowOp {
   using Statistic = RowStatistic;
   static constexpr int kInputs = kInputCount;
   static constexpr bool kHasTarget = false;
+  static constexpr bool kMayOnlyReduce = false;
   static constexpr bool negated = false;
   struct Row {};
 
@@ -27,7 +28,7 @@ struct RowOp {
   bool aligned() const { return pack_aligned(in[0], in[kInputs - 1], out); }
 
   const T* in[kInputs];
-  T* out;  // may be null, and may be one of the inputs
+  T* out;  // null only with kMayOnlyReduce; may be one of the inputs
   A rate;  // of the statistic
 };
 

@@ -1,6 +1,8 @@
 // A run of a row's packs, and what a row op does with them.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/row_op.cuh"
 
 namespace arctune::cuda {
@@ -182,7 +184,7 @@ struct HeldPacks {
   }
 
   __device__ typename Op::Statistic reduce(const Segment<Op>& segment) const {
-    constexpr int kGroup = kCount < kGroupPacks<Op> ? kCount : kGroupPacks<Op>;
+    constexpr int kGroup = Op::kInputs > 1 ? 1 : std::min(kCount, kGroupPacks<Op>);
     auto statistic = Op::Statistic::empty();
 #pragma unroll
     for (int p = 0; p < kCount; p += kGroup) {

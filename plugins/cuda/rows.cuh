@@ -3,6 +3,7 @@
 
 #include "cuda/split_rows.cuh"
 #include "cuda/staged_rows.cuh"
+#include "cuda/streamed_rows.cuh"
 #include "cuda/tiled_rows.cuh"
 #include "cuda/warp_rows.cuh"
 
@@ -28,6 +29,9 @@ void launch_rows(const Op& op, int64_t rows, int64_t width, Context& context) {
     return;
   if (packs * kBytes <= limits.warp_row_bytes) return launch_warp_rows(op, matrix, packs, context);
   const int64_t line_packs = Segment<Op>::packs_per_row(width, kLinePacks);
+  if constexpr (Op::kMayOnlyReduce) {
+    if (!op.out && launch_streamed_rows(op, matrix, line_packs, context)) return;
+  }
   if (!launch_staged_rows(op, matrix, line_packs, context))
     launch_split_rows(op, matrix, line_packs * kBytes, context);
 }

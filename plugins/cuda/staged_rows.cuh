@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(kMaxStagedThreads)
   Segment<Op> segment(op, matrix, row, kLinePacks, part * block_packs, block_packs);
   const int size = segment.size();
 
+  await_earlier_work();
   int next = threadIdx.x;
 #pragma unroll 4
   for (; next < segment.whole_packs(); next += threads) {
@@ -91,7 +92,7 @@ bool launch_staged_rows(const Op& op, const Matrix& matrix, int64_t packs, Conte
     return false;
   const int64_t warps = ceil_div(bytes, limits.staged_thread_bytes * kWarp);
   const unsigned threads = std::min<int64_t>(warps * kWarp, kMaxStagedThreads);
-  context.launch(
+  context.launch_early(
       staged_rows_kernel<Op>,
       {matrix.rows * cluster, threads, static_cast<size_t>(bytes), static_cast<int>(cluster)}, op,
       matrix, cluster, block_packs);

@@ -89,6 +89,7 @@ __global__ void __launch_bounds__(kTileThreads)
                 offset = first_slab * slab_size;
   const int slabs = static_cast<int>(min(tiles.slabs - first_slab, int64_t{tiles.tile_slabs}));
   const int size = slabs * slab_size, packed = tiles.aligned ? size / kSize * kSize : 0;
+  await_earlier_work();
 #pragma unroll
   for (int i = 0; i < Op::kInputs; ++i) {
     for (int at = threadIdx.x * kSize; at < packed; at += kTileThreads * kSize) {
@@ -135,6 +136,22 @@ __global__ void __launch_bounds__(kTileThreads)
   for (int at = packed + threadIdx.x; at < size; at += kTileThreads) op.out[offset + at] = tile[at];
 }
 
+// The most words of one bank that a warp asks for when its lanes read their first elements.
+inline int bank_conflicts(int width, int inner, int lanes, int element_bytes) {
+  int words[kWarp], most = 1;
+  for (int thread = 0; thread < kWarp; ++thread) {
+    const int row = thread / lanes;
+    words[thread] =
+        ((row / inner * width + thread % lanes) * inner + row % inner) * element_bytes / 4;
+  }
+  std::sort(words, words + kWarp);
+  int in_bank[kWarp] = {};
+  for (int i = 0; i < kWarp; ++i) {
+    if (i == 0 || words[i] != words[i - 1]) most = std::max(most, ++in_bank[words[i] % kWarp]);
+  }
+  return most;
+}
+
 // Returns false, and launches nothing, if a tile would not fit.
 template <class Op>
 bool launch_tiles(const Op& op, int64_t slabs, int64_t width, int64_t inner, Context& context) {
@@ -142,10 +159,14 @@ bool launch_tiles(const Op& op, int64_t slabs, int64_t width, int64_t inner, Con
   const int64_t slab_bytes = slab_size * sizeof(typename Op::T) * Op::kInputs;
   const int64_t least = ceil_div(kPackSize<typename Op::T>, slab_size & -slab_size);
   if (least * slab_bytes > kMaxTileBytes) return false;
-  const int lanes = power_of_two_at_least(ceil_div(width, limits.tiled_thread_elements), kWarp);
+  int lanes = power_of_two_at_least(ceil_div(width, limits.tiled_thread_elements), kWarp);
+  // More lanes to a row make a warp's reads more compact.
+  while (lanes < kWarp && 2 * lanes * TiledRow<Op>::kGroup <= width &&
+         bank_conflicts(width, inner, lanes, sizeof(typename Op::T)) > 2)
+    lanes *= 2;
   // Whole rounds of the block's threads where they fit, and a block for each multiprocessor.
-  int64_t tile_slabs =
-      std::min(limits.tile_bytes / slab_bytes, ceil_div(slabs, context.device.multiprocessors));
+  int64_t tile_slabs = std::min(limits.tile_bytes * Op::kInputs / slab_bytes,
+                                ceil_div(slabs, context.device.multiprocessors));
   const int64_t round = std::max<int64_t>(kTileThreads / lanes / inner, 1);
   if (tile_slabs > round) tile_slabs -= tile_slabs % round;
   tile_slabs = std::max(tile_slabs - tile_slabs % least, least);
@@ -155,7 +176,7 @@ bool launch_tiles(const Op& op, int64_t slabs, int64_t width, int64_t inner, Con
                     static_cast<int>(inner),
                     __builtin_ctz(lanes),
                     op.aligned()};
-  context.launch(
+  context.launch_early(
       tiled_rows_kernel<Op>,
       {ceil_div(slabs, tile_slabs), kTileThreads, static_cast<size_t>(tile_slabs * slab_bytes)}, op,
       tiles);

@@ -8,8 +8,10 @@ namespace arctune::cuda {
 
 constexpr int kWarpRowsBlock = 128;
 
+// Ops with two inputs are held to 64 registers; the others would spill.
 template <class Op, int kThreadPacks>
-__global__ void __launch_bounds__(kWarpRowsBlock)
+__global__ void __launch_bounds__(kWarpRowsBlock,
+                                  Op::kInputs > 1 && sizeof(typename Op::T) < 8 ? 8 : 0)
     warp_rows_kernel(const __grid_constant__ Op op, Matrix matrix, int log2_lanes) {
   const int lanes = 1 << log2_lanes;
   const int lane = threadIdx.x & (lanes - 1);
@@ -17,6 +19,7 @@ __global__ void __launch_bounds__(kWarpRowsBlock)
   const int64_t row = live ? thread_index() >> log2_lanes : 0;
   Segment<Op> segment(op, matrix, row, 1, 0, lanes * kThreadPacks);
   if (!live) segment.clear();
+  await_earlier_work();
   const int64_t target = op.target_of(row);
   HeldPacks<Op, kThreadPacks> packs{lane, lanes};
   packs.load(segment);
@@ -34,13 +37,14 @@ void launch_warp_rows(const Op& op, const Matrix& matrix, int64_t packs, Context
   constexpr int kMostPacks = 8 / Op::kInputs;
   // Short runs of a row cost more to write than to read.
   int thread_packs = packs > 4 * kWarp || !op.out ? kMostPacks : 4;
-  if (packs * kPackBytes <= limits.narrow_row_bytes) thread_packs = 2;
+  if (packs * kPackBytes <= limits.narrow_row_bytes) thread_packs = packs > 1 ? 2 : 1;
   const int lanes = power_of_two_at_least(ceil_div(packs, thread_packs), kWarp);
-  const auto kernel = thread_packs == 2   ? warp_rows_kernel<Op, 2>
+  const auto kernel = thread_packs == 1   ? warp_rows_kernel<Op, 1>
+                      : thread_packs == 2 ? warp_rows_kernel<Op, 2>
                       : thread_packs == 4 ? warp_rows_kernel<Op, 4>
                                           : warp_rows_kernel<Op, kMostPacks>;
-  context.launch(kernel, {ceil_div(matrix.rows * lanes, kWarpRowsBlock), kWarpRowsBlock}, op,
-                 matrix, __builtin_ctz(lanes));
+  context.launch_early(kernel, {ceil_div(matrix.rows * lanes, kWarpRowsBlock), kWarpRowsBlock}, op,
+                       matrix, __builtin_ctz(lanes));
 }
 
 }  // namespace arctune::cuda

@@ -2,6 +2,7 @@
 
 import platform
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -32,6 +33,7 @@ REGIMES = {
         "block": {"warp_row_bytes": 16, "max_cluster": 1, "staged_thread_bytes": 16},
         "cluster": {"warp_row_bytes": 16, "block_row_bytes": 1024},
         "split": {"warp_row_bytes": 16, "max_cluster": 1, "max_block_row_bytes": 1024},
+        "streamed": {"warp_row_bytes": 16, "streamed_percent": 0},
         "split, no lag": {"max_cluster": 1, "max_block_row_bytes": 1024, "split_lag_bytes": 0},
     },
 }
@@ -83,6 +85,18 @@ def test_rows_that_fill_a_cluster(direct, kernel):
         edge = cluster * block_bytes // (4 * ROW_KERNELS[kernel])
         for width in (edge - 65, edge + 1):
             check(direct, KERNELS[kernel](generator(kernel, width), (2, width), np.float32))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_soft_labels_on_tiny_and_zero_probabilities(direct, dtype):
+    """These leave the fast form of the logarithm, in the midst of ordinary ones."""
+    tiny = float(ml_dtypes.finfo(dtype).smallest_subnormal)
+    for width in (8, 77, 1203, 17011):
+        case = KERNELS["soft"](generator(width), (3, width), dtype)
+        x, label = case.inputs
+        x[0, 3], x[1, -1], x[2, 0] = 4 * tiny, 0, 0
+        label[0, 3], label[1, -1], label[2, 0] = 0.5, 0.5, 0
+        check_every_regime(direct, case)
 
 
 @pytest.mark.parametrize("kernel", ROW_KERNELS)

@@ -11,17 +11,24 @@ __device__ A limited(A logarithm) {
 
 template <class T, class A = Accumulator<T>>
 struct SoftCrossEntropy : RowOp<T, 2, Sum<A>> {
+  static constexpr bool kMayOnlyReduce = true;
   struct Result {};
 
   template <int kSize>
   __device__ void add(Sum<A>& row, const Array<A, kSize> (&x)[2]) const {
-    Array<A, kSize> terms;
+    const auto sum_with = [&](auto logarithm) {
+      A sum = 0;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      const A label = x[1].at[i];
-      terms.at[i] = label == 0 ? A(0) : -label * limited(fast_log(x[0].at[i]));
-    }
-    row.add(terms);
+      for (int i = 0; i < kSize; ++i) {
+        const A label = x[1].at[i], term = logarithm(x[0].at[i]);
+        sum = label == 0 ? sum : sum - label * term;
+      }
+      return sum;
+    };
+    // Only a probability of 0, a subnormal one or an infinite one needs the slower form.
+    A sum = sum_with([](A p) { return fast_log</*kFlushes=*/true>(p); });
+    if (!isfinite(sum)) sum = sum_with([](A p) { return limited(fast_log(p)); });
+    row.sum += sum;
   }
 
   __device__ Result finish(Sum<A> total, typename SoftCrossEntropy::Row, int64_t row,

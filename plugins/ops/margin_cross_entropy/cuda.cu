@@ -7,7 +7,7 @@ namespace {
 // The loss with its softmax or, given a dLoss, with its gradient.
 template <class T, class A = Accumulator<T>>
 struct MarginCrossEntropy : RowOp<T, 1, MaxAndSum<A>> {
-  static constexpr bool kHasTarget = true;
+  static constexpr bool kHasTarget = true, kMayOnlyReduce = true;
 
   struct Row {
     int64_t label;

@@ -20,6 +20,7 @@ struct Seed {
 // One block. Each row counts the keys below its own.
 __global__ void sorted_order_kernel(Seed seed, int rows, int64_t* order, int64_t* seed_out) {
   __shared__ uint64_t keys[kMaxSortedRows];
+  await_earlier_work();
   const SeedStream stream = seed.stream();
   const int row = threadIdx.x;
   const uint64_t key = keys[row] = stream.sort_key(row);
@@ -34,6 +35,7 @@ __global__ void sorted_order_kernel(Seed seed, int rows, int64_t* order, int64_t
 }
 
 __global__ void feistel_order_kernel(Seed seed, int64_t rows, int64_t* order, int64_t* seed_out) {
+  await_earlier_work();
   const SeedStream stream = seed.stream();
   if (seed_out && thread_index() == 0) *seed_out = stream.next_seed();
   const FeistelPermutation permutation(stream, rows);
@@ -53,9 +55,15 @@ __global__ void invert_kernel(Indices order, int64_t* sources, RangeCheck range)
   if (thread_index() < range.limit) invert(order, thread_index(), sources, range);
 }
 
-constexpr int kThreadUnits = 4;
+constexpr int kThreadUnits = 2;
 
 constexpr int64_t mark_words(int64_t rows) { return 1 + ceil_div(rows, 32); }
+
+// Unlike a memset, a kernel lets the next one start early.
+__global__ void clear_kernel(unsigned* words, int64_t count) {
+  await_earlier_work();
+  if (thread_index() < count) words[thread_index()] = 0;
+}
 
 // Rows of whole units go straight to their places, on the bet that the indices are a permutation.
 template <class Unit>
@@ -72,6 +80,7 @@ template <class Unit>
 __global__ void __launch_bounds__(kBlock) scatter_kernel(Scatter<Unit> scatter) {
   const uint64_t size = scatter.range.limit * scatter.width;
   const uint64_t first = uint64_t{blockIdx.x} * kBlock * kThreadUnits + threadIdx.x;
+  await_earlier_work();
   Unit units[kThreadUnits];
   int64_t rows[kThreadUnits];
   uint64_t columns[kThreadUnits];
@@ -100,6 +109,7 @@ __global__ void __launch_bounds__(kBlock) scatter_kernel(Scatter<Unit> scatter) 
 // One block, which has work only if the bet was lost. It then writes every row again.
 template <class Unit>
 __global__ void __launch_bounds__(1024) mend_kernel(Scatter<Unit> scatter, int64_t* sources) {
+  await_earlier_work();
   if (!scatter.marks[0]) return;
   const int64_t rows = scatter.range.limit;
   for (int64_t row = threadIdx.x; row < rows; row += blockDim.x) sources[row] = -1;
@@ -124,9 +134,10 @@ void scatter_rows(const Call& call, int64_t* sources, const RangeCheck& range, C
                               static_cast<uint64_t>(units / rows),
                               context.take<unsigned>(mark_words(rows)),
                               range};
-  context.fill(scatter.marks, 0, mark_words(rows) * sizeof(unsigned));
-  context.launch(scatter_kernel<Unit>, {ceil_div(units, kBlock * kThreadUnits)}, scatter);
-  context.launch(mend_kernel<Unit>, {1, 1024}, scatter, sources);
+  context.launch_early(clear_kernel, {ceil_div(mark_words(rows), kBlock)}, scatter.marks,
+                       mark_words(rows));
+  context.launch_early(scatter_kernel<Unit>, {ceil_div(units, kBlock * kThreadUnits)}, scatter);
+  context.launch_early(mend_kernel<Unit>, {1, 1024}, scatter, sources);
 }
 
 }  // namespace
@@ -137,15 +148,15 @@ void shuffle_batch(const Call& call, Context& context) {
   int64_t* order = call.out[1].as<int64_t>();
   int64_t* seed_out = call.out[2].as<int64_t>();
   if (rows <= kMaxSortedRows) {
-    context.launch(sorted_order_kernel, {1}, seed, rows, order, seed_out);
+    context.launch_early(sorted_order_kernel, {1}, seed, rows, order, seed_out);
   } else {
     // In place, the next seed must wait until every block has read this one.
     const bool in_place = seed_out == seed.given;
     const int64_t blocks =
         std::min<int64_t>(ceil_div(rows, kBlock), 8 * context.device.multiprocessors);
-    context.launch(feistel_order_kernel, {blocks}, seed, rows, order,
-                   in_place ? nullptr : seed_out);
-    if (in_place) context.launch(sorted_order_kernel, {1}, seed, 0, nullptr, seed_out);
+    context.launch_early(feistel_order_kernel, {blocks}, seed, rows, order,
+                         in_place ? nullptr : seed_out);
+    if (in_place) context.launch_early(sorted_order_kernel, {1}, seed, 0, nullptr, seed_out);
   }
   gather_rows(call.out[0], call.in[0], order, rows, context);
 }
