@@ -17,7 +17,8 @@ from support.heads import BFLOAT16, FLOAT16, FLOAT32, Expectation
 PRODUCTS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
 CUDA_PATHS = {
     "default": {},
-    "blocks": {"cuda.head_chunk_bytes": 65536},
+    "blocks": {"cuda.head_chunk_bytes": 65536, "cuda.head_advance_tiles": 0, "cuda.head_blocks": 3},
+    "rings": {"cuda.head_advance_tiles": 0},
     "cublas": {"cuda.head_warpgroup_width": 0},
     "cublas_blocks": {"cuda.head_warpgroup_width": 0, "cuda.head_chunk_bytes": 65536},
 }
@@ -26,7 +27,7 @@ _CUDA_WAYS = [f"ort-cuda-{products}" for products in PRODUCTS] + [
     f"direct-cuda-{products}-{path}"
     for products in PRODUCTS
     for path in CUDA_PATHS
-    if products != "float32" or "cublas" not in path
+    if products != "float32" or path in ("default", "blocks")
 ]
 
 
@@ -138,6 +139,16 @@ def test_every_one_of_many_centres_gets_its_tiny_gradient(way):
         assert (expected.centre_sizes * lengths < 2.0**-24).sum() > 1000, "none below float16"
     expected.check_head(way.run(expected.case))
     expected.check_update(update, way.run(update, in_place=True), results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["direct-cuda-float16-default"], indirect=True)
+@pytest.mark.parametrize("shape", [(130, 512, 60011), (1500, 252, 25000), (9000, 32, 700)], ids=str)
+def test_every_multiprocessor_takes_many_tiles(way, shape):
+    """Rings go round, and the largest batch needs more blocks than run at once."""
+    case = make(*shape, trained=True)
+    way.check(case, in_place=True)
+    assert_same_bits(way.run(case), way.run(case))
 
 
 @pytest.mark.parametrize("size", [1e-7, 1e7])

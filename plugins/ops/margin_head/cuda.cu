@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/checks.h"
+#include "cuda/thresholds.h"
 #include "ops/margin_head/cuda_head.cuh"
 
 namespace arctune::cuda {
@@ -9,6 +10,8 @@ namespace head {
 namespace {
 
 constexpr int kWarps = kBlock / kWarp;
+constexpr int kMaxClasses =
+    INT32_MAX - UINT16_MAX;  // kernels count them, and a little past, in int
 constexpr float kLn2 = 0.69314718f;
 
 struct Batch {
@@ -55,6 +58,7 @@ struct Pair {
 __global__ void __launch_bounds__(kBlock)
     begin_samples_kernel(Head head, Batch batch, const float* log_sum, float* peak) {
   const int64_t index = thread_index() / kWarp;
+  await_earlier_work();
   const Pair pair(head, batch, index);
   for (int64_t at = threadIdx.x % kWarp * 4; at < head.embeddings.width; at += kWarp * 4) {
     head.embeddings.store(index, at, head.access.load(pair.embedding, at) * pair.embedding_inverse);
@@ -80,6 +84,7 @@ __global__ void __launch_bounds__(kBlock)
 __global__ void __launch_bounds__(kBlock)
     unit_centres_kernel(Head head, int64_t first, Operand to, bool* absent) {
   const int64_t index = thread_index() / kWarp;
+  await_earlier_work();
   const float* centre = head.centres.at(head.centres.offset(first + index, head.access.width));
   const int start = threadIdx.x % kWarp * 4;
   // The first values stay in registers; a wider row is read again from the cache.
@@ -141,6 +146,7 @@ __global__ void __launch_bounds__(kBlock)
                           Outputs outputs) {
   const int64_t index = blockIdx.x, width = head.access.width;
   float* d_embedding = outputs.d_embeddings + index * width;
+  await_earlier_work();
   const Pair pair(head, batch, index);
   const MaxAndSum<float> others = merge_parts(head, attention, index);
   const Share<float> own =
@@ -211,8 +217,8 @@ struct Step {
                                   args.shard.active() ? kHeldByOneRank : args.classes),
               args.margin,
               args.shard} {
-    if (args.classes > INT32_MAX - kTile)
-      fail(context.op.name, ": expected fewer than 2^31 classes, got ", args.classes);
+    if (args.classes > kMaxClasses)
+      fail(context.op.name, ": expected at most ", kMaxClasses, " classes, got ", args.classes);
     head.access = {args.width,
                    args.width % 4 == 0 &&
                        pack_aligned(args.embeddings.data, args.centres.data, args.moment.data,
@@ -220,16 +226,18 @@ struct Step {
     head.centres = {args.centres.as<float>(), args.rows.indices(), args.classes,
                     context.range_check(args.rows_input, args.centres.shape[0])};
     head.batch = args.batch;
-    head.padded_batch = padded(args.batch, kTile);
+    head.padded_batch = padded(args.batch, sweeps.batch_unit);
     head.rate = args.margin.scale * kLog2E;
     const int64_t width = padded(args.width, sweeps.width_unit);
     head.embeddings = {context.take<char>(head.padded_batch * width * size_of(args.products)),
-                       args.products, width, sweeps.tiled};
+                       args.products, width, sweeps.attend_layout};
     head.samples = context.take<Sample>(head.padded_batch);
   }
 
-  void begin(const float* log_sum, float* peak, Context& context) const {
-    context.launch(begin_samples_kernel, {head.padded_batch / kWarps}, head, batch, log_sum, peak);
+  void begin(Layout layout, const float* log_sum, float* peak, Context& context) {
+    head.embeddings.layout = layout;
+    context.launch_early(begin_samples_kernel, {head.padded_batch / kWarps}, head, batch, log_sum,
+                         peak);
   }
 
   // The one collective. Returns all ranks' shares, or null with one rank.
@@ -247,11 +255,11 @@ struct Step {
   }
 
   // Takes the context by value, so that the sweep's workspace can serve again.
-  void gradient(const float* log_sum, Destination& to, Context context) const {
+  void gradient(const float* log_sum, Destination& to, Context context) {
     float* peak = context.take<float>(1);
     to.peak = peak;
     context.fill(peak, 0, sizeof(float));
-    begin(log_sum, peak, context);
+    begin(sweeps.gradient_layout, log_sum, peak, context);
     if (head.batch > 0 && head.centres.classes > 0) sweeps.gradient(head, to, context);
   }
 
@@ -263,9 +271,9 @@ struct Step {
 int64_t norm_groups(const HeadArgs& args) { return padded(args.classes, kTile) / kNormGroup; }
 
 size_t workspace(const HeadArgs& args) {
-  const int64_t batch = padded(args.batch, kTile);
+  const int64_t batch = padded(args.batch, warpgroup_sweeps().batch_unit);
   HeadArgs narrow = args;  // keeps the size from falling where the width outgrows the warpgroups
-  narrow.width = std::min<int64_t>(args.width, 512);
+  narrow.width = std::min(args.width, limits.head_warpgroup_width);
   return room_for<float>(batch * padded(args.width, 128)) + room_for<Sample>(batch) +
          room_for<Share<float>>(args.shard.active() ? args.shard.ranks * batch : 0) +
          room_for<float>(1) + room_for<float>(norm_groups(args)) +
@@ -276,20 +284,20 @@ size_t workspace(const HeadArgs& args) {
 
 void write_unit_centres(const Head& head, int64_t first, int64_t count, const Operand& to,
                         bool* absent, Context& context) {
-  context.launch(unit_centres_kernel, {count / kWarps}, head, first, to, absent);
+  context.launch_early(unit_centres_kernel, {count / kWarps}, head, first, to, absent);
 }
 
 }  // namespace head
 
 void margin_head(const Call& call, Context& context) {
   const HeadArgs args(call, /*updates=*/false);
-  const head::Step step(args, context);
+  head::Step step(args, context);
   if (args.batch > 0) {
     Context scratch = context;
-    step.begin(nullptr, nullptr, scratch);
+    step.begin(step.sweeps.attend_layout, nullptr, nullptr, scratch);
     const head::Attention attention =
         args.classes > 0 ? step.sweeps.attend(step.head, scratch) : head::Attention{};
-    context.launch(
+    context.launch_early(
         head::finish_samples_kernel, {args.batch}, step.head, step.batch, attention,
         step.exchange(call, attention, scratch),
         {args.loss.as<float>(), args.d_embeddings.as<float>(), args.log_sum.as<float>()});
@@ -314,7 +322,7 @@ void margin_head_adagrad(const Call& call, Context& context) {
                        args.centres_out.as<float>(),
                        args.moment_out.as<float>(),
                        args.epsilon};
-  const head::Step step(args, context);
+  head::Step step(args, context);
   step.gradient(args.log_sum.as<float>(), to, context);
 }
 

@@ -29,7 +29,7 @@ struct Block {
     absent = context.take<bool>(capacity);
     cosines = context.take<float>(head.padded_batch * capacity);
     weights = {context.take<char>(head.padded_batch * capacity * size_of(centres.type)),
-               centres.type, 0, false};
+               centres.type, 0, Layout::kRows};
   }
 
   // Returns the padded count of the classes from `first`, whose cosines are then ready.
@@ -134,12 +134,14 @@ __global__ void __launch_bounds__(kBlock)
     squares += dot(w, w);
     along += dot(w, d_unit(at));
   }
-  const CentreUpdate update(access, to);
-  const CentreUpdate::Row row = update.begin(offset, squares, along);
+  const CentreUpdate update(to);
+  const CentreUpdate::Row row = update.begin(inverse_norm(squares), lane_sum(along));
   float moments = 0;
   for (int64_t at = start; at < access.width; at += kWarp * 4) {
-    moments += update.apply(row, at, access.load(centre, at), d_unit(at),
-                            access.load(update.moments(offset), at));
+    float4 values = access.load(centre, at), moment = access.load(update.moments(offset), at);
+    moments += update.apply(row, values, d_unit(at), moment);
+    access.store(update.centre_out(offset), at, values);
+    access.store(update.moments_out(offset), at, moment);
   }
   if (!to.squares) return;
   const Sum<float> total = merge_block(Sum<float>{centre ? moments : 0}, 0.f);
@@ -187,7 +189,8 @@ size_t workspace(const HeadArgs& args) {
 }  // namespace
 
 const Sweeps& blas_sweeps() {
-  static constexpr Sweeps sweeps{kWidthUnit, false, workspace, attend, gradient};
+  static constexpr Sweeps sweeps{kTile,     kWidthUnit, Layout::kRows, Layout::kRows,
+                                 workspace, attend,     gradient};
   return sweeps;
 }
 

@@ -24,8 +24,12 @@ struct RowAccess {
   int64_t width;
   bool packed;  // every row starts on a pack boundary
 
-  // Predicated, not branched: after a branch the compiler waits for each load before the next.
-  __device__ float4 load_packed(const float* row, int64_t at) const {
+  __device__ float4 load(const float* row, int64_t at) const {
+    if (!packed) {
+      const auto value = [&](int i) { return row && at + i < width ? row[at + i] : 0; };
+      return {value(0), value(1), value(2), value(3)};
+    }
+    // Predicated, not branched: after a branch the compiler waits for each load before the next.
     float4 values{};
     asm volatile(
         "{ .reg .pred p;"
@@ -34,12 +38,6 @@ struct RowAccess {
         : "+f"(values.x), "+f"(values.y), "+f"(values.z), "+f"(values.w)
         : "l"(reinterpret_cast<uintptr_t>(row) + at * sizeof(float)), "r"(int{row && at < width}));
     return values;
-  }
-
-  __device__ float4 load(const float* row, int64_t at) const {
-    if (packed) return load_packed(row, at);
-    const auto value = [&](int i) { return row && at + i < width ? row[at + i] : 0; };
-    return {value(0), value(1), value(2), value(3)};
   }
 
   __device__ void store(float* row, int64_t at, float4 v) const {
@@ -87,29 +85,46 @@ struct Centres {
   __device__ const float* at(int64_t offset) const { return offset < 0 ? nullptr : data + offset; }
 };
 
-// Unit rows as operands of the products: row-major, or in the tiles that wgmma reads. A tile is
-// panels of 64 x 64 values, and a row's 16-byte pieces are swizzled over the banks.
+enum class Layout {
+  kRows,
+  // What wgmma reads: panels of 64 x 64 values, with a row's 16-byte pieces swizzled over the
+  // banks.
+  kTiles,
+  // The same, with the columns in an order that deals a product out well: each thread gets whole
+  // packs of it, and the two warpgroups alternate panels.
+  kDealtTiles,
+};
+
+// Unit rows as operands of the products.
 struct Operand {
   void* data;
   DType type;
   int64_t width;  // padded
-  bool tiled;
+  Layout layout;
 
   static __device__ unsigned in_tile(unsigned row, unsigned column) {
     return column / 64 * (kTile * 64) + row * 64 + (column % 64 ^ row % 8 * 8);
   }
 
   template <class P>
-  static __device__ void put(P* to, float4 v) {
+  __device__ void put(int64_t row, int64_t column, float4 v) const {
+    P* tile = static_cast<P*>(data) + row / kTile * kTile * width;
+    if (layout == Layout::kDealtTiles) {
+      const unsigned panel_start = column / 64 % 2 * (width / 2) + column / 128 * 64;
+      const unsigned first = panel_start + column % 64 / 16 * 16 + column % 16 / 2;
+      *reinterpret_cast<Array<P, 2>*>(tile + in_tile(row % kTile, first)) = {P(v.x), P(v.y)};
+      *reinterpret_cast<Array<P, 2>*>(tile + in_tile(row % kTile, first + 8)) = {P(v.z), P(v.w)};
+      return;
+    }
+    P* to = tile +
+            (layout == Layout::kRows ? row % kTile * width + column : in_tile(row % kTile, column));
     *reinterpret_cast<Array<P, 4>*>(to) = {P(v.x), P(v.y), P(v.z), P(v.w)};
   }
 
   __device__ void store(int64_t row, int64_t column, float4 values) const {
-    const int64_t at =
-        tiled ? row / kTile * kTile * width + in_tile(row % kTile, column) : row * width + column;
-    if (type == DType::kFloat16) return put(static_cast<__half*>(data) + at, values);
-    if (type == DType::kBFloat16) return put(static_cast<__nv_bfloat16*>(data) + at, values);
-    put(static_cast<float*>(data) + at, values);
+    if (type == DType::kFloat16) return put<__half>(row, column, values);
+    if (type == DType::kBFloat16) return put<__nv_bfloat16>(row, column, values);
+    put<float>(row, column, values);
   }
 };
 
@@ -164,39 +179,34 @@ class CentreUpdate {
   // dw = along_unit * du - along_centre * w
   struct Row {
     float along_unit, along_centre;
-    float *centre_out, *moment_out;
   };
 
-  __device__ CentreUpdate(const RowAccess& access, const Destination& to)
-      : access_(access),
-        to_(to),
+  __device__ explicit CentreUpdate(const Destination& to)
+      : to_(to),
         scale_((to.grad_scale ? *to.grad_scale : 1) / to.gain()),
         rate_(to.squares ? 0 : *to.learning_rate) {}
 
-  // Takes each lane's share of w . w and of w . du.
-  __device__ Row begin(int64_t offset, float squares, float along) const {
-    const float inverse = inverse_norm(squares);
+  // Takes 1 / |w| and w . du.
+  __device__ Row begin(float inverse, float along) const {
     const float factor = inverse * scale_;
-    return {factor, lane_sum(along) * inverse * inverse * factor, of(to_.centres_out, offset),
-            of(to_.moment_out, offset)};
+    return {factor, along * inverse * inverse * factor};
   }
 
   // Returns the sum of the new moments, which without old ones is that of the gradient's squares.
-  __device__ float apply(const Row& row, int64_t at, float4 centre, float4 d_unit,
-                         float4 moment) const {
+  __device__ float apply(const Row& row, float4& centre, float4 d_unit, float4& moment) const {
     step(row, centre.x, d_unit.x, moment.x);
     step(row, centre.y, d_unit.y, moment.y);
     step(row, centre.z, d_unit.z, moment.z);
     step(row, centre.w, d_unit.w, moment.w);
-    access_.store(row.centre_out, at, centre);
-    access_.store(row.moment_out, at, moment);
     return moment.x + moment.y + moment.z + moment.w;
   }
 
+  // Null, which reads as zeros and takes no writes, where there is no centre or no update.
   __device__ const float* moments(int64_t offset) const { return of(to_.moment, offset); }
+  __device__ float* moments_out(int64_t offset) const { return of(to_.moment_out, offset); }
+  __device__ float* centre_out(int64_t offset) const { return of(to_.centres_out, offset); }
 
  private:
-  // Null, which reads as zeros and takes no writes, where there is no centre or no update.
   template <class Value>
   __device__ Value* of(Value* rows, int64_t offset) const {
     return to_.squares || offset < 0 ? nullptr : rows + offset;
@@ -210,7 +220,6 @@ class CentreUpdate {
     centre -= rate_ * gradient * inverse;
   }
 
-  const RowAccess& access_;
   const Destination& to_;
   float scale_, rate_;
   const float epsilon_ = fmaxf(to_.epsilon, 1.1e-19f);  // the root of a moment that is flushed to 0
@@ -222,8 +231,8 @@ void write_unit_centres(const Head& head, int64_t first, int64_t count, const Op
 
 // The two ways to make the sweeps.
 struct Sweeps {
-  int64_t width_unit;
-  bool tiled;
+  int64_t batch_unit, width_unit;
+  Layout attend_layout, gradient_layout;  // of the embeddings
   size_t (*workspace)(const HeadArgs&);
   Attention (*attend)(const Head&, Context&);
   void (*gradient)(const Head&, const Destination&, Context&);

@@ -1,219 +1,209 @@
 // Both of the head's sweeps on Hopper have one shape. A block keeps a tile X of 64 unit rows,
 // and streams tiles Y past it:
 //   S = X Y^T,  P = f(S),  O += P Y
-// Two warpgroups each take half of the width, in both products. In between, each adds up and maps
-// half of S's columns, and they swap the results. O stays in registers. X could too, but
-// ptxas 13.0 has overwritten register operands of wgmma that live across a loop.
+// Two warpgroups take turns at S and P, so that one's products run beside the other's arithmetic.
+// Each holds half of O's width in registers, and a thread of a third warpgroup loads the tiles.
+// X stays in shared memory: ptxas 13.0 has overwritten register operands that live across a loop.
 #pragma once
 
 #include "ops/margin_head/cuda_head.cuh"
+#include "ops/margin_head/cuda_wgmma.cuh"
 
 namespace arctune::cuda::head {
 
 constexpr int kGroupThreads = 128;
+constexpr int kMultiplyingThreads = 2 * kGroupThreads;
+constexpr int kSweepThreads = 3 * kGroupThreads;
 constexpr int kPanelBytes = kTile * 64 * 2;
-constexpr int kWidthUnit = 128;  // a panel for each warpgroup
+constexpr int kWidthUnit = 128;   // a panel for each warpgroup
+constexpr int kPair = 2 * kTile;  // rows of Y in one turn of both warpgroups
 
-// A thread's 16 values of S, or of P in pairs. Value i lies in row `row + 8 * (i / 2 % 2)` and
-// column `column + 8 * (i / 4) + i % 2` of its warpgroup's half.
-using Scores = Array<float, 16>;
-using Weights = Array<uint32_t, 8>;
+// A thread's 32 values of S, or of P in pairs. Value i lies in row `row + 8 * (i / 2 % 2)` and
+// column `column + 8 * (i / 4) + i % 2`.
+using Scores = Array<float, 32>;
+using Weights = Array<uint32_t, 16>;
 
-struct Swap {
-  float4 scores[4][kBlock];
-  uint4 weights[2][kBlock];
-  float2 maxima[kBlock];
-};
-
+// Arrays of two have an entry for each warpgroup's tile.
 template <int kPanels>
 struct TileMemory {
-  static constexpr int kTileBytes = 2 * kPanels * kPanelBytes;
+  static constexpr int kHalfBytes = kPanels * kPanelBytes, kTileBytes = 2 * kHalfBytes;
 
   char y[2][kTileBytes];
-  Swap swap;
-  Sample notes[2][kTile];  // what comes with each tile Y, at most this large
+  uint4 weights[2][4][kGroupThreads];
+  float2 figures[2][kGroupThreads];  // what else a thread tells its like in the other warpgroup
+  Sample notes[2][kTile];            // what comes with each tile Y, at most this large
   char x[kTileBytes];
 };
 
 template <int kPanels>
 constexpr size_t kSharedBytes = sizeof(TileMemory<kPanels>) + 1024;  // with room to align
 
+// Calls body(P{}, integral_constant of the panels).
+template <class Body>
+void with_tile_type(const Operand& operand, Body body) {
+  const auto with_panels = [&](auto p) {
+    switch (operand.width / kWidthUnit) {
+      case 1:
+        return body(p, std::integral_constant<int, 1>{});
+      case 2:
+        return body(p, std::integral_constant<int, 2>{});
+      case 3:
+        return body(p, std::integral_constant<int, 3>{});
+      default:
+        return body(p, std::integral_constant<int, 4>{});
+    }
+  };
+  operand.type == DType::kFloat16 ? with_panels(__half{}) : with_panels(__nv_bfloat16{});
+}
+
+Attention warpgroup_attend(const Head& head, Context& context);
+size_t warpgroup_workspace(const HeadArgs& args);
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// A matrix in 128-byte swizzled rows, with 1024 bytes between groups of eight.
-__device__ inline uint64_t descriptor(const char* matrix) {
-  constexpr uint64_t kGroupStride = 1024 >> 4;
-  return shared_address(matrix) % (1 << 18) >> 4 | kGroupStride << 16 | kGroupStride << 32 |
-         uint64_t{1} << 62;
+__device__ inline int warpgroup() { return __shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0); }
+
+// The compiler cannot hoist what is made from this out of a loop, only to spill it.
+__device__ inline unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
 }
 
-#define ARCTUNE_FOUR(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define ARCTUNE_SIXTEEN(d, i) \
-  ARCTUNE_FOUR(d, i), ARCTUNE_FOUR(d, i + 4), ARCTUNE_FOUR(d, i + 8), ARCTUNE_FOUR(d, i + 12)
-#define ARCTUNE_MULTIPLY(type, operands, ...)                                                 \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                    \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"      \
-               " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
-               "%31}, " operands                                                              \
-               : ARCTUNE_SIXTEEN(d, 0), ARCTUNE_SIXTEEN(d, 16)                                \
-               : __VA_ARGS__)
-#define ARCTUNE_MULTIPLY_AS_P(...)           \
-  if constexpr (std::is_same_v<P, __half>) { \
-    ARCTUNE_MULTIPLY("f16", __VA_ARGS__);    \
-  } else {                                   \
-    ARCTUNE_MULTIPLY("bf16", __VA_ARGS__);   \
-  }
+// Where a multiplying thread's values lie.
+struct Place {
+  const int group = warpgroup();
+  const int thread = fresh_thread_index() % kGroupThreads;
+  const int row = thread / kWarp * 16 + thread % kWarp / 4;
+  const int column = thread % 4 * 2;
+};
 
-// d [64, 64] += a b^T over 16 columns of two panels.
-template <class P>
-__device__ void multiply_panels(float (&d)[32], uint64_t a, uint64_t b) {
-  ARCTUNE_MULTIPLY_AS_P("%32, %33, 1, 1, 1, 0, 0;", "l"(a), "l"(b))
+// Barriers of some of a block's warps. kWeighed and kVacated have one for each tile Y.
+enum Meeting { kWeighed = 1, kMultipliers = 3, kVacated };
+
+__device__ inline void meet(int meeting, int threads = kMultiplyingThreads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(meeting), "r"(threads) : "memory");
 }
 
-// d [64, 64] += a b, for `a` in registers and 16 rows of a panel.
-template <class P>
-__device__ void multiply_rows(float (&d)[32], const uint32_t* a, uint64_t b) {
-  ARCTUNE_MULTIPLY_AS_P("{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]),
-                        "r"(a[3]), "l"(b))
+__device__ inline void pass(int meeting, int threads = kMultiplyingThreads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(meeting), "r"(threads) : "memory");
 }
 
-#undef ARCTUNE_MULTIPLY_AS_P
-#undef ARCTUNE_MULTIPLY
-#undef ARCTUNE_SIXTEEN
-#undef ARCTUNE_FOUR
-
-// Keeps the compiler from moving a use of these registers across the products' start or end.
-template <int kSize>
-__device__ void pin(float (&values)[kSize]) {
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(values[i])::"memory");
-}
-
-__device__ inline void pin(Weights& weights) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) asm volatile("" : "+r"(weights.at[i])::"memory");
-}
-
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-__device__ inline void await_products() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-}
-
-template <class P>
-__device__ uint32_t round_pair(float low, float high) {
-  if constexpr (std::is_same_v<P, __half>) {
-    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
-  } else {
-    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
-  }
-}
-
-// Each row of Y comes with a `Note`.
-template <class P, int kPanels, class Note>
-class TileProducts {
+// A block's tiles in shared memory. Each half of a tile Y is loaded and released on its own.
+template <int kPanels>
+class TileStream {
  public:
   using Memory = TileMemory<kPanels>;
-  static constexpr int kTileBytes = Memory::kTileBytes;
 
-  // Starts to load the first of `count` tiles Y, and X too if it is given.
-  __device__ TileProducts(const char* x, const char* tiles, const Note* notes, int count)
-      : tiles_(tiles), notes_(notes), count_(count) {
+  // The whole block calls it.
+  __device__ TileStream() {
     extern __shared__ char dynamic[];
-    __shared__ uint64_t barriers[3];
+    __shared__ Barriers barriers;
     memory = reinterpret_cast<Memory*>(dynamic + -shared_address(dynamic) % 1024);
-    arrived_ = barriers;
-    if (threadIdx.x == 0) {
-      for (uint64_t& barrier : barriers) barrier_init(&barrier);
-      if (x) {
-        barrier_expect(&barriers[2], kTileBytes);
-        bulk_load(memory->x, x, kTileBytes, &barriers[2]);
+    barriers_ = &barriers;
+    if (threadIdx.x < 4) {
+      barrier_init(&barriers.loaded[threadIdx.x]);
+      barrier_init(&barriers.released[threadIdx.x], kGroupThreads / kWarp);
+      if (threadIdx.x == 0) barrier_init(&barriers.x);
+    }
+    __syncthreads();
+  }
+
+  __device__ void load_x(const char* x) const {
+    barrier_expect(&barriers_->x, Memory::kTileBytes);
+    bulk_load(memory->x, x, Memory::kTileBytes, &barriers_->x);
+  }
+
+  __device__ void await_x() const { barrier_wait(&barriers_->x, 0); }
+
+  template <class Note>
+  __device__ void load_y(unsigned tile, const char* y, const Note* notes) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      // A new barrier counts as having ended the phase before its first.
+      barrier_wait(&barriers_->released[tile % 2 * 2 + half], (tile / 2 + 1) % 2);
+      uint64_t* loaded = &barriers_->loaded[tile % 2 * 2 + half];
+      barrier_expect(loaded, Memory::kHalfBytes + (half ? 0 : kTile * sizeof(Note)));
+      bulk_load(y_half(tile % 2, half), y + half * Memory::kHalfBytes, Memory::kHalfBytes, loaded);
+      if (!half) bulk_load(memory->notes[tile % 2], notes, kTile * sizeof(Note), loaded);
+    }
+  }
+
+  __device__ char* y_half(int owner, int half) const {
+    return memory->y[owner] + half * Memory::kHalfBytes;
+  }
+
+  __device__ void await_y(unsigned pair, int owner, int half) const {
+    barrier_wait(&barriers_->loaded[owner * 2 + half], pair % 2);
+  }
+
+  __device__ void release_y(int owner, int half) const {
+    if (threadIdx.x % kWarp == 0) barrier_arrive(&barriers_->released[owner * 2 + half]);
+  }
+
+  Memory* memory;
+
+ private:
+  struct Barriers {
+    uint64_t loaded[4], released[4], x;
+  };
+
+  Barriers* barriers_;
+};
+
+// The work of the two multiplying warpgroups.
+template <class P, int kPanels>
+class TileProducts : public Place {
+ public:
+  __device__ explicit TileProducts(const TileStream<kPanels>& stream) : stream_(stream) {
+    for_each_pair([](int, int, float& a, float& b) { a = b = 0; });
+  }
+
+  // For each tile, its owner calls weigh(tile, S), which turns S into P. Then both warpgroups call
+  // prepare(owner) before they add its P Y. `first_pair` counts those that the stream has had.
+  template <class Weigh, class Prepare>
+  __device__ void run(unsigned first_pair, int pairs, Weigh weigh, Prepare prepare) {
+    const auto add = [&](int owner, Weights& weights) {
+      prepare(owner);
+      begin_adding(owner, weights);
+      finish_adding(owner, weights);
+    };
+    if (group == 0) {
+      for (int pair = 0; pair < pairs; ++pair) {
+        Scores s = scores(first_pair + pair, 0);
+        weigh(2 * pair, s);
+        Weights own = send(0, s);
+        add(0, own);
+        Weights other = receive(1);
+        add(1, other);
       }
-      request(0);
-      request(1);
+      return;
     }
-    __syncthreads();
+    for (int pair = 0; pair < pairs; ++pair) {
+      Scores s = scores(first_pair + pair, 1);
+      Weights other = receive(0);
+      prepare(0);
+      begin_adding(0, other);
+      weigh(2 * pair + 1, s);
+      Weights own = send(1, s);
+      finish_adding(0, other);
+      add(1, own);
+    }
   }
 
-  __device__ void await_x() const { barrier_wait(&arrived_[2], 0); }
-
-  // Those of this warpgroup's half of S's columns, once `scores` has run.
-  __device__ const Note* notes(int tile) const {
-    return reinterpret_cast<const Note*>(memory->notes[tile % 2]) + group * 32;
+  // Pack `at` of this thread's O in `row`, where Y has Layout::kDealtTiles.
+  __device__ float4 pack(int at) const {
+    const float* o = o_[at / 4] + at % 4 * 8;
+    return {o[0], o[1], o[4], o[5]};
   }
 
-  // Ends with a barrier of the block.
-  __device__ Scores scores(int tile) const {
-    barrier_wait(&arrived_[tile % 2], tile / 2 % 2);
-    const uint64_t y = descriptor(memory->y[tile % 2] + group * kPanels * kPanelBytes);
-    const uint64_t x = descriptor(memory->x + group * kPanels * kPanelBytes);
-    float partial[32] = {};
-    pin(partial);
-    begin_products();
+  // Row `row + 8` of O takes the place of `row`.
+  __device__ void drop_row() {
 #pragma unroll
-    for (int step = 0; step < 4 * kPanels; ++step) {
-      const int offset = (step / 4 * kPanelBytes + step % 4 * 32) >> 4;
-      multiply_panels<P>(partial, x + offset, y + offset);
+    for (auto& panel : o_) {
+#pragma unroll
+      for (int i = 0; i < 32; i += 4) panel[i] = panel[i + 2], panel[i + 1] = panel[i + 3];
     }
-    await_products();
-    pin(partial);
-
-    Scores kept, sent;
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      kept.at[i] = group ? partial[16 + i] : partial[i];
-      sent.at[i] = group ? partial[i] : partial[16 + i];
-    }
-    auto& slots = memory->swap.scores;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) slots[i][threadIdx.x] = bit_cast<Array<float4, 4>>(sent).at[i];
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 16; i += 4) {
-      const auto received = bit_cast<Array<float, 4>>(slots[i / 4][partner()]);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) kept.at[i + e] += received.at[e];
-    }
-    return kept;
-  }
-
-  static __device__ Weights rounded(const Scores& values) {
-    Weights weights;
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      weights.at[i] = round_pair<P>(values.at[2 * i], values.at[2 * i + 1]);
-    return weights;
-  }
-
-  // Returns the weights of the same rows in the other warpgroup. It is a barrier of the block.
-  __device__ Weights swap(const Weights& own) const {
-    auto& slots = memory->swap.weights;
-    const auto halves = bit_cast<Array<uint4, 2>>(own);
-    slots[0][threadIdx.x] = halves.at[0];
-    slots[1][threadIdx.x] = halves.at[1];
-    __syncthreads();
-    return bit_cast<Weights>(Array<uint4, 2>{slots[0][partner()], slots[1][partner()]});
-  }
-
-  // Ends with a barrier of the block, after which the tile's memory takes a later one.
-  __device__ void accumulate(int tile, Weights& own, Weights& other) {
-    const uint64_t y = descriptor(memory->y[tile % 2] + group * kPanels * kPanelBytes);
-    constexpr uint32_t kHalfPanel = kPanelBytes / 2 >> 4;
-    const uint64_t halves[] = {y + (group ? kHalfPanel : 0), y + (group ? 0 : kHalfPanel)};
-    pin_all(own, other);
-    begin_products();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        multiply_rows<P>(o[panel], (step < 2 ? own : other).at + step % 2 * 4,
-                         halves[step / 2] + panel * 2 * kHalfPanel + step % 2 * kHalfPanel / 2);
-      }
-    }
-    await_products();
-    pin_all(own, other);
-    __syncthreads();
-    if (threadIdx.x == 0) request(tile + 2);
   }
 
   // Calls visit(0 for `row` or 1 for `row + 8`, column, value, next value) over this thread's O.
@@ -223,41 +213,82 @@ class TileProducts {
     for (int panel = 0; panel < kPanels; ++panel) {
 #pragma unroll
       for (int i = 0; i < 32; i += 2) {
-        visit(i / 2 % 2, (group * kPanels + panel) * 64 + i / 4 * 8 + column, o[panel][i],
-              o[panel][i + 1]);
+        visit(i / 2 % 2, (group * kPanels + panel) * 64 + i / 4 * 8 + column, o_[panel][i],
+              o_[panel][i + 1]);
       }
     }
   }
 
-  static __device__ int partner() { return threadIdx.x ^ kGroupThreads; }
-
-  Memory* memory;
-  const int group = __shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0);
-  const int row = threadIdx.x % kGroupThreads / kWarp * 16 + threadIdx.x % kWarp / 4;
-  const int column = threadIdx.x % 4 * 2;
-  float o[kPanels][32];
-
  private:
-  __device__ void request(int tile) const {
-    if (tile >= count_) return;
-    uint64_t* barrier = &arrived_[tile % 2];
-    barrier_expect(barrier, kTileBytes + kTile * sizeof(Note));
-    bulk_load(memory->notes[tile % 2], notes_ + int64_t{tile} * kTile, kTile * sizeof(Note),
-              barrier);
-    bulk_load(memory->y[tile % 2], tiles_ + int64_t{tile} * kTileBytes, kTileBytes, barrier);
-  }
-
-  __device__ void pin_all(Weights& own, Weights& other) {
-    pin(own);
-    pin(other);
+  __device__ Scores scores(unsigned pair, int owner) const {
+    const uint64_t x = descriptor(stream_.memory->x), y = descriptor(stream_.memory->y[owner]);
+    Scores s = {};
+    pin(s.at);
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) pin(o[panel]);
+    for (int half = 0; half < 2; ++half) {
+      stream_.await_y(pair, owner, half);
+      begin_products();
+#pragma unroll
+      for (int step = half * 4 * kPanels; step < (half + 1) * 4 * kPanels; ++step) {
+        const int offset = (step / 4 * kPanelBytes + step % 4 * 32) >> 4;
+        multiply_panels<P>(s.at, x + offset, y + offset);
+      }
+      end_products();
+    }
+    await_products();
+    pin(s.at);
+    return s;
   }
 
-  const char* tiles_;
-  const Note* notes_;
-  int count_;
-  uint64_t* arrived_;
+  __device__ Weights send(int owner, const Scores& values) const {
+    Weights weights;
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      weights.at[i] = round_pair<P>(values.at[2 * i], values.at[2 * i + 1]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      stream_.memory->weights[owner][i][thread] = bit_cast<Array<uint4, 4>>(weights).at[i];
+    pass(kWeighed + owner);
+    return weights;
+  }
+
+  __device__ Weights receive(int owner) const {
+    meet(kWeighed + owner);
+    Array<uint4, 4> packs;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) packs.at[i] = stream_.memory->weights[owner][i][thread];
+    return bit_cast<Weights>(packs);
+  }
+
+  __device__ void begin_adding(int owner, Weights& weights) {
+    const uint64_t y = descriptor(stream_.y_half(owner, group));
+    pin_all(weights);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        multiply_rows<P>(o_[panel], weights.at + step * 4,
+                         y + ((panel * kPanelBytes + step * kPanelBytes / 4) >> 4));
+      }
+    }
+    end_products();
+  }
+
+  __device__ void finish_adding(int owner, Weights& weights) {
+    await_products();
+    pin_all(weights);
+    stream_.release_y(owner, group);
+  }
+
+  __device__ void pin_all(Weights& weights) {
+    pin(weights.at);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) pin(o_[panel]);
+  }
+
+  const TileStream<kPanels>& stream_;
+  float o_[kPanels][32];
 };
 
 #endif

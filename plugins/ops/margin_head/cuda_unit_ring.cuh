@@ -1,0 +1,165 @@
+// Several blocks multiply their own samples by the same centres. They share the work of making
+// unit centres, and pass them on through a ring of tiles that is small enough to stay in L2.
+#pragma once
+
+#include "ops/margin_head/cuda_tile_products.cuh"
+
+namespace arctune::cuda::head {
+
+constexpr int kWritingWarps = 3;  // of a block
+
+// Counts over all of a slot's turns.
+struct alignas(32) SlotCounts {
+  unsigned rows_written, tiles_read;
+};
+
+// A ring of `slots` tiles for each part of the classes. Without `counts`, all tiles are there
+// already, in the classes' order.
+struct Rings {
+  int readers, slots;
+  char* tiles;
+  bool* absent;
+  SlotCounts* counts;  // start at 0
+};
+
+// Enough for what all warps write at once, and for readers that are two tiles apart.
+constexpr int64_t ring_slots(int64_t readers) { return 3 + readers; }
+
+// Stands in for absent rows and columns. Predicated loads would do, but when registers are short
+// the compiler makes each wait for the last.
+[[maybe_unused]] static __device__ float4 zeros[4 * kWarp];
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// The centres that a warp holds at a time, 128 columns to a pack. Only the last can pass the width.
+template <int kPanels>
+class Bundle {
+ public:
+  static constexpr int kRows = kPanels > 2 ? 4 : 8;
+
+  // The first lanes each name a centre, or null.
+  __device__ Bundle(const float* lane_centre, int width) {
+    const float* nothing = reinterpret_cast<const float*>(zeros);
+    const auto address = bit_cast<uintptr_t>(lane_centre ? lane_centre : nothing);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const float* row = bit_cast<const float*>(__shfl_sync(kAllLanes, address, r)) + column(0);
+#pragma unroll
+      for (int p = 0; p < kPanels; ++p) {
+        const float* from = p < kPanels - 1 || column(p) < width ? row : nothing;
+        float4& v = packs_[r][p];
+        asm volatile("ld.global.L2::cache_hint.v4.f32 {%0, %1, %2, %3}, [%4], %5;"
+                     : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+                     : "l"(from + p * kWidthUnit), "l"(evict_first()));
+      }
+    }
+  }
+
+  template <class P>
+  __device__ void store_units(char* tile, int first_row) const {
+    float inverse[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      float squares = 0;
+#pragma unroll
+      for (int p = 0; p < kPanels; ++p) squares += dot(packs_[r][p], packs_[r][p]);
+      inverse[r] = inverse_norm(squares);
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      char* to = tile + sizeof(P) * Operand::in_tile(first_row + r, column(0));
+#pragma unroll
+      for (int p = 0; p < kPanels; ++p) {
+        const float4 unit = packs_[r][p] * inverse[r];
+        *reinterpret_cast<uint2*>(to + 2 * p * kPanelBytes) = {round_pair<P>(unit.x, unit.y),
+                                                               round_pair<P>(unit.z, unit.w)};
+      }
+    }
+  }
+
+ private:
+  static __device__ int column(int pack) { return pack * kWidthUnit + threadIdx.x % kWarp * 4; }
+
+  float4 packs_[kRows][kPanels];
+};
+
+template <class P, int kPanels>
+class UnitRing {
+ public:
+  __device__ UnitRing(const Rings& rings, int part) : rings_(rings), first_(part * rings.slots) {}
+
+  // A warp writes its share of `count` tiles, the first of which starts at `first_class`. Each
+  // bundle is announced while the next one is on its way, as both take a trip to L2.
+  __device__ void write(const Head& head, int writer, int first_class, int count) const {
+    const int width = head.access.width;
+    const int lane = threadIdx.x % kWarp, stride = rings_.readers * kWritingWarps * kRows;
+    const int rows = count * kTile;
+    const auto lane_centre = [&](int first) -> const float* {
+      if (lane >= kRows || first >= rows) return nullptr;
+      return head.centres.at(head.centres.offset(first_class + first + lane, width));
+    };
+    const float* centre = lane_centre(writer * kRows);
+    int unannounced = -1;
+    for (int first = writer * kRows; first < rows; first += stride) {
+      const float* next = lane_centre(first + stride);
+      if (next) prefetch(next, width * sizeof(float));
+      const int slot = slot_of(first / kTile), row = unsigned(first) % kTile;
+      const unsigned reads = unsigned(first) / kTile / rings_.slots * rings_.readers;
+      const Bundle<kPanels> centres(centre, width);
+      const unsigned seen = *static_cast<volatile unsigned*>(&rings_.counts[slot].tiles_read);
+      announce(unannounced);
+      if (seen < reads) await(rings_.counts[slot].tiles_read, reads);
+      centres.template store_units<P>(tile_at(slot), row);
+      if (lane < kRows) rings_.absent[slot * kTile + row + lane] = !centre;
+      centre = next;
+      unannounced = slot;
+    }
+    announce(unannounced);
+  }
+
+  // One thread of each block loads a tile, and frees the slot of the one before.
+  __device__ void read(int tile, const TileStream<kPanels>& stream) const {
+    const int slot = slot_of(tile);
+    await(rings_.counts[slot].rows_written, (tile / rings_.slots + 1) * kTile);
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+    stream.load_y(tile, tile_at(slot), rings_.absent + slot * kTile);
+    if (tile == 0) return;
+    for (int half = 0; half < 2; ++half) stream.await_y((tile - 1) / 2, (tile - 1) % 2, half);
+    atomicAdd(&rings_.counts[slot_of(tile - 1)].tiles_read, 1);
+  }
+
+ private:
+  static constexpr int kRows = Bundle<kPanels>::kRows;
+
+  static __device__ void await(const unsigned& counter, unsigned count) {
+    unsigned seen;
+    do {
+      asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(&counter) : "memory");
+    } while (seen < count);
+  }
+
+  static __device__ void prefetch(const float* from, uint32_t bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+                 "r"(bytes), "l"(evict_first()));
+  }
+
+  // The fence also orders a count that was read before it ahead of the writes that follow.
+  __device__ void announce(int slot) const {
+    __syncwarp();
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    if (slot >= 0 && threadIdx.x % kWarp == 0) atomicAdd(&rings_.counts[slot].rows_written, kRows);
+  }
+
+  __device__ int slot_of(unsigned tile) const { return first_ + tile % rings_.slots; }
+
+  __device__ char* tile_at(int slot) const {
+    return rings_.tiles + slot * TileMemory<kPanels>::kTileBytes;
+  }
+
+  const Rings& rings_;
+  int first_;
+};
+
+#endif
+
+}  // namespace arctune::cuda::head
