@@ -12,7 +12,7 @@ from torch import Tensor
 import arctune
 from arctune import ops
 from harness.sessions import bound_run, model_of
-from harness.workloads import Workload
+from harness.workloads import NO_MARGIN, Workload
 
 Run = Callable[[], Tensor]
 
@@ -56,7 +56,7 @@ def compiled(work: Workload) -> Run | None:
     if work.op == "SparseAdagrad":  # its sizes depend on the data
         return None
     torch.compiler.reset()
-    function = torch.compile(work.in_torch, dynamic=False)
+    function = torch.compile(work.for_compiler or work.in_torch, dynamic=False)
     return lambda: function(*work.inputs)
 
 
@@ -93,9 +93,32 @@ def cudnn(work: Workload) -> Run | None:
     return run
 
 
+def _liger_cross_entropy(logits: Tensor, label: Tensor) -> Run:
+    """Its kernel alone, as its wrapper waits for the device. The gradient replaces the logits."""
+    from liger_kernel.ops import cross_entropy
+
+    kernel, x, (rows, width) = (
+        cross_entropy.liger_cross_entropy_kernel,
+        logits.clone(),
+        logits.shape,
+    )
+    arguments = {name: None if name.endswith("_ptr") else 0 for name in kernel.arg_names}
+    arguments |= {"X_ptr": x, "X_stride": width, "n_cols": width, "Y_ptr": label, "Y_stride": 1}
+    arguments |= {"loss_ptr": x.new_empty(rows, dtype=torch.float32), "loss_stride": 1}
+    arguments |= {"ignore_index": -100, "reduction": "none", "HAS_GRADIENTS": True}
+    arguments["BLOCK_SIZE"] = min(cross_entropy.MAX_FUSED_SIZE, 1 << (width - 1).bit_length())
+
+    def run() -> Tensor:
+        kernel[(rows,)](**arguments, num_warps=32)
+        return x
+
+    return run
+
+
 def liger(work: Workload) -> Run | None:
-    """Liger's cross-entropy has no margin, so only its softmax is a peer."""
     x = work.inputs[0]
+    if work.attributes == NO_MARGIN and x.is_cuda:
+        return _liger_cross_entropy(x, work.inputs[1])
     if not work.op.startswith("Softmax") or not x.is_cuda or x.ndim != 2:
         return None
     from liger_kernel.ops import softmax

@@ -1,5 +1,6 @@
 """Each op's inputs, the bytes that it must move, and its best plain PyTorch form."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ class Workload:
     attributes: dict[str, int | float] = field(default_factory=dict)
     # Where PyTorch's own result differs by design, as a random permutation does.
     expected: Callable[[], Tensor] | None = None
+    for_compiler: Callable[..., Tensor] | None = None  # where another form compiles better
 
 
 def _bytes(*tensors: Tensor) -> int:
@@ -81,6 +83,26 @@ def arcface_loss(cosines: Tensor, label: Tensor, scale: float = 64, margin: floa
     return functional.cross_entropy(logits * scale, label, reduction="none")
 
 
+def _masked_logits(cosines: Tensor, label: Tensor, scale: float = 64, margin: float = 0.5):
+    """Without a scatter, the compiler need not store the logits."""
+    angle = cosines.gather(1, label[:, None]).float().clamp(-1, 1).acos()
+    is_target = label[:, None] == torch.arange(cosines.shape[1], device=label.device)
+    target = scale * (angle + margin).cos()
+    slope = (angle + margin).sin() / angle.sin()
+    return torch.where(is_target, target, scale * cosines.float()), is_target, target, slope
+
+
+def _masked_loss(cosines: Tensor, label: Tensor) -> Tensor:
+    logits, _, target, _ = _masked_logits(cosines, label)
+    return logits.logsumexp(1) - target[:, 0]
+
+
+def _masked_gradient(cosines: Tensor, label: Tensor, d_loss: Tensor, scale: float = 64) -> Tensor:
+    logits, is_target, _, slope = _masked_logits(cosines, label, scale)
+    p = logits.softmax(1)
+    return (torch.where(is_target, (p - 1) * slope, p) * scale * d_loss[:, None]).to(cosines.dtype)
+
+
 def _cosines(shape: Shape, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (0.1 * torch.randn(shape)).to(dtype), torch.randint(shape[1], shape[:1])
 
@@ -89,7 +111,14 @@ def margin(shape: Shape, dtype: torch.dtype) -> Workload:
     cosines, label = _cosines(shape, dtype)
     loss = torch.empty(shape[0])
     moved = _bytes(cosines, label, loss)
-    return Workload("MarginCrossEntropy", [cosines, label], [loss], moved, arcface_loss)
+    return Workload(
+        "MarginCrossEntropy",
+        [cosines, label],
+        [loss],
+        moved,
+        arcface_loss,
+        for_compiler=_masked_loss,
+    )
 
 
 def margin_grad(shape: Shape, dtype: torch.dtype) -> Workload:
@@ -101,18 +130,38 @@ def margin_grad(shape: Shape, dtype: torch.dtype) -> Workload:
         return torch.func.grad(lambda c: arcface_loss(c, label) @ d_loss)(cosines)
 
     moved = _bytes(*inputs, *outputs)
-    return Workload("MarginCrossEntropyGrad", [*inputs], outputs, moved, in_torch)
+    return Workload(
+        "MarginCrossEntropyGrad", [*inputs], outputs, moved, in_torch, for_compiler=_masked_gradient
+    )
+
+
+NO_MARGIN = {"margin2": 0.0, "scale": 1.0}
+
+
+def logits_grad(shape: Shape, dtype: torch.dtype) -> Workload:
+    """The same op with no margin is the fused softmax cross-entropy that Liger has."""
+    logits = _logits(shape, dtype)
+    inputs = [logits, torch.randint(shape[1], shape[:1]), torch.ones(shape[0])]
+    outputs = [torch.empty_like(logits), torch.empty(shape[0])]
+
+    def in_torch(logits: Tensor, label: Tensor, d_loss: Tensor) -> Tensor:
+        losses = functools.partial(functional.cross_entropy, target=label, reduction="none")
+        return torch.func.grad(lambda x: losses(x.float()) @ d_loss)(logits)
+
+    moved = _bytes(*inputs, *outputs)
+    return Workload("MarginCrossEntropyGrad", [*inputs], outputs, moved, in_torch, NO_MARGIN)
 
 
 def shuffle(shape: Shape, dtype: torch.dtype) -> Workload:
     x = _logits(shape, dtype)
     out, order = torch.empty_like(x), torch.empty(shape[0], dtype=torch.int64)
+    randperm = torch.compiler.disable(torch.randperm)  # the compiler fails on it
     return Workload(
         "ShuffleBatch",
         [x],
         [out, order, torch.empty(1, dtype=torch.int64)],
         _bytes(x, out, order),
-        lambda x: x.index_select(0, torch.randperm(len(x), device=x.device)),
+        lambda x: x.index_select(0, randperm(len(x), device=x.device)),
         expected=lambda: x[order],
     )
 
@@ -182,6 +231,7 @@ WORKLOADS: dict[str, Callable[[Shape, torch.dtype], Workload]] = {
     "CrossEntropyGrad": cross_entropy_grad,
     "MarginCrossEntropy": margin,
     "MarginCrossEntropyGrad": margin_grad,
+    "NoMarginGrad": logits_grad,
     "ShuffleBatch": shuffle,
     "ShuffleBatchGrad": shuffle_grad,
     "Adagrad": adagrad,
