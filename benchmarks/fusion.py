@@ -15,10 +15,10 @@ import onnx
 import onnx.parser
 import torch
 import torch.nn.functional as F
-
-import arctune
 from harness.clock import wall_time
 from harness.sessions import bound_run
+
+import arctune
 from support import margin_losses as forms
 
 SIZES = {"cpu": (128, 20_000), "cuda": (512, 93_431)}  # batch, classes
@@ -29,7 +29,8 @@ class OnCosines(forms.MarginLoss):
     """The loss alone, without the matrix product that optimising does not touch."""
 
     def forward(self, cosines, labels):
-        return F.cross_entropy(self.place(cosines, labels, self.move) * forms.SCALE, labels)
+        logits = self.place(cosines, labels, self.move) * forms.SCALE
+        return F.cross_entropy(logits, labels, reduction="none")
 
 
 def compare(name: str, model: onnx.ModelProto, inputs: dict, outputs: dict, **options) -> None:
@@ -62,7 +63,8 @@ def losses(device: str) -> None:
 
     def measure(name: str, module: torch.nn.Module, first: torch.Tensor) -> None:
         model = forms.export(module, dynamo=False, width=first.shape[1], classes=classes)
-        loss = {model.graph.output[0].name: torch.zeros((), device=device)}
+        shape = [batch] if isinstance(module, OnCosines) else []
+        loss = {model.graph.output[0].name: torch.zeros(shape, device=device)}
         compare(name, model, {"embeddings": first, "labels": labels}, loss)
 
     print(f"| **Losses, {batch} x {classes:,}** | | | | |")

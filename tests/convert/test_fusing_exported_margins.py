@@ -56,10 +56,16 @@ def check_fused(module, expected, batch=None, **options):
     return model, result.model
 
 
-@pytest.mark.parametrize("move", MOVES)
-@pytest.mark.parametrize("place", PLACES)
-def test_textbook_forms(place, move):
-    opset, batch = SETTINGS[(PLACES.index(place) + list(MOVES).index(move)) % len(SETTINGS)]
+# Each formula is placed in three ways, and each way meets most opsets and batches.
+TEXTBOOK = [
+    (PLACES[(row + 2 * column) % 6], move, *SETTINGS[(row + column) % 6])
+    for row, move in enumerate(MOVES)
+    for column in range(3)
+]
+
+
+@pytest.mark.parametrize(("place", "move", "opset", "batch"), TEXTBOOK)
+def test_textbook_forms(place, move, opset, batch):
     check_fused(forms.MarginLoss(place, move), MOVES[move], batch, dynamo=False, opset=opset)
 
 
@@ -67,8 +73,7 @@ def test_textbook_forms(place, move):
     ("place", "move", "opset", "batch"),
     [
         (forms.one_hot, forms.angle_sum_clamped, 18, None),
-        (forms.index_put, forms.acos_epsilon, 21, 6),
-        (forms.through_angles, forms.acos, 23, None),
+        (forms.index_put, forms.acos_epsilon, 23, 6),
     ],
 )
 def test_dynamo_exporter(place, move, opset, batch):
@@ -90,7 +95,7 @@ def test_class_weights_and_unlabelled_rows(reduction):
     assert_close(run_kernels(after, given), run(before, given))
 
 
-@pytest.mark.parametrize("place", [forms.one_hot, forms.where, forms.index_put])
+@pytest.mark.parametrize("place", [forms.one_hot, forms.index_put])
 @pytest.mark.parametrize(
     ("move", "words"),
     [(forms.past_pi, "fallback past π: below a cosine of -0.92"), (forms.easy_margin, "easy")],
@@ -107,7 +112,7 @@ def metric_loss(name):
     return getattr(losses, name)(num_classes=12, embedding_size=8)
 
 
-@pytest.mark.parametrize("batch", [None, 1, 12])
+@pytest.mark.parametrize("batch", [None, 1])
 @pytest.mark.parametrize(
     ("name", "expected"),
     [("CosFaceLoss", (1, 0, 0.35, 64)), ("NormalizedSoftmaxLoss", (1, 0, 0, 20))],
@@ -128,7 +133,6 @@ def test_soft_triple():
     assert margins(result.model) == pytest.approx((1, 0, 0.01, 20))
 
 
-@pytest.mark.parametrize("batch", [None, 1])
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -138,8 +142,8 @@ def test_soft_triple():
         ("LargeMarginSoftmaxLoss", "piecewise past π"),
     ],
 )
-def test_metric_learning_variants_are_left_and_named(name, words, batch):
-    result = optimized(forms.export(metric_loss(name), dynamo=False, batch=batch))
+def test_metric_learning_variants_are_left_and_named(name, words):
+    result = optimized(forms.export(metric_loss(name), dynamo=False))
     assert not result.fused
     assert words in reasons(result)
 

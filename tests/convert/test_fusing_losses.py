@@ -214,8 +214,8 @@ def with_margin(moved, others="x", **options):
 
 
 ACOS = "a = Acos(c) b = Add(m, a) moved = Cos(b)"
-ANGLE_SUM = """q = Mul(x, x) r = Sub(one, q) v = Clip(r, {}, one) sine = Sqrt(v) e = Mul(sine, sin_m)
-    f = Mul(cos_m, x) moved = Sub(f, e)"""
+ANGLE_SUM = """q = Mul(x, x) r = Sub(one, q) v = Clip(r, {}, one) sine = Sqrt(v)
+    e = Mul(sine, sin_m) f = Mul(cos_m, x) moved = Sub(f, e)"""
 ARCFACE = pytest.approx((1, 0.5, 0, 16), rel=1e-6, abs=0)
 
 
@@ -249,18 +249,15 @@ def test_angle_sum_states_its_assumption():
 def test_angle_sum_of_what_may_be_no_cosines():
     model = with_margin(ANGLE_SUM.format("zero"))
     model.graph.input[0].name = "raw"
-    model.graph.node.insert(0, parse("g(float x) => (float y) { x = Erf(raw) }").graph.node[0])
-    result = optimized(model, {"raw": feeds()["x"], "y": feeds()["y"]})
+    model.graph.node.insert(0, parse("g(float x) => (float y) { x = Softplus(raw) }").graph.node[0])
+    result = optimized(model, {"raw": feeds(9)["x"], "y": feeds()["y"]})
     assert margins(result.model) == (1, 0, 0, 16)
-    assert "beyond [-1, 1]" in reasons(result)
+    assert "on the targets alone" in result.fused[0].detail
 
 
 @pytest.mark.parametrize(
     ("moved", "words"),
     [
-        (ANGLE_SUM.format("m"), "moves the target by something other"),
-        (ANGLE_SUM.format("zero").replace("cos_m", "m"), "moves the target by something other"),
-        ("moved = Mul(x, x)", "moves the target by something other"),
         ("moved = Tanh(x)", "Tanh"),
         ("k = Equal(x, m) d = Sub(x, m) moved = Where(k, x, d)", "changes formula"),
         ("k = Equal(column, three) d = Sub(x, m) moved = Where(k, x, d)", "tests a label"),
@@ -274,6 +271,25 @@ def test_near_misses_keep_their_margin(moved, words):
     result = optimized(model, at_the_ends(), feeds())
     assert margins(result.model) == (1, 0, 0, 16)
     assert words in reasons(result)
+
+
+@pytest.mark.parametrize(
+    "moved",
+    [
+        ANGLE_SUM.format("small"),
+        ANGLE_SUM.format("zero").replace("cos_m", "m"),
+        "q = Mul(x, x) r = Add(q, q) moved = Sub(r, one)",
+        "q = Sub(x, m) r = Max(q, minus, x) moved = Clip(r, , m)",
+    ],
+)
+def test_other_margins_are_applied_to_the_targets_alone(moved):
+    model = with_margin(moved, constants="float small = {1e-6}")
+    result = optimized(model, at_the_ends(), feeds(3))
+    assert margins(result.model) == (1, 0, 0, 16)
+    assert "on the targets alone" in result.fused[0].detail
+    assert not any(
+        "x" in node.input[:1] for node in result.model.graph.node if node.op_type == "Mul"
+    )
 
 
 def test_margin_on_other_labels():
@@ -291,7 +307,8 @@ def test_margin_that_can_be_overridden():
 
 
 def test_constants_behind_casts_and_arithmetic():
-    moved = f"""d = Constant<value = double {{28.5}}>() e = Constant<value_float = {math.pi / 180}>()
+    moved = f"""d = Constant<value = double {{28.5}}>()
+        e = Constant<value_float = {math.pi / 180}>()
         f = CastLike(d, x) angle = Mul(e, f) a = Acos(x) b = Add(a, angle) moved = Cos(b)"""
     result = optimized(with_margin(moved), at_the_ends())
     assert margins(result.model) == pytest.approx((1, math.radians(28.5), 0, 16), rel=1e-6)

@@ -61,6 +61,16 @@ def test_attention_is_left_to_the_runtime():
     assert "attention" in reasons(result)
 
 
+def test_old_attention_is_neither_converted_for_a_softmax_nor_flattened():
+    body = """s = Shape(x) r = Reshape(x, s) p = Softmax<axis = 2>(r) z = MatMul(p, x)
+        y = Softmax<axis = 2>(z)"""
+    model = softmax(["n", 6, 6], body, "double", opset=11)
+    assert "not worth a newer opset" in reasons(optimized(model))
+    result = optimized(model, {"x": normal(2, 6, 6, dtype=np.float64)}, softmax="always")
+    assert "Flatten" not in op_types(result.model)
+    assert result.notes == ["The opset went from 11 to 18, which portable bodies need."]
+
+
 @pytest.mark.parametrize(
     ("body", "fused"),
     [

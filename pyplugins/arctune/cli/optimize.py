@@ -28,10 +28,14 @@ def run(args: argparse.Namespace) -> None:
     result = optimize(args.model, args.out, softmax=args.softmax)
     if args.json:
         fused, left = ([asdict(each) for each in side] for side in (result.fused, result.left))
-        print(json.dumps({"out": str(args.out), "fused": fused, "left": left}))
+        print(
+            json.dumps({"out": str(args.out), "fused": fused, "left": left, "notes": result.notes})
+        )
         return
     _show("Fused", result.fused)
     _show("Left alone", result.left)
+    for note in result.notes:
+        print(note)
     if result.fused:
         print(f"Wrote {printable(str(args.out))}. It runs anywhere, and fast with arctune's ops.")
     else:

@@ -9,13 +9,14 @@ from onnx import ModelProto
 
 from arctune import ops
 from arctune.autodiff.nodes import subgraphs
+from arctune.autodiff.opsets import version_of
 from arctune.convert.files import check_writable
 from arctune.convert.fusion import skeleton, storage
 from arctune.convert.fusion.adagrad import fuse_adagrad
 from arctune.convert.fusion.findings import Finding, Findings
 from arctune.convert.fusion.losses import fuse_loss_nodes
 from arctune.convert.fusion.scope import Scope
-from arctune.convert.fusion.softmax import fuse_softmax
+from arctune.convert.fusion.softmax import fuse_softmax, unflatten
 from arctune.convert.fusion.spelled_losses import fuse_spelled_losses
 from arctune.errors import InputError
 
@@ -24,11 +25,12 @@ SOFTMAX_POLICIES = ("faster", "always", "never")
 
 @dataclass(frozen=True)
 class Optimization:
-    """The new model, what was fused in it, and what was left, with the reasons."""
+    """The new model, what was fused in it, and what was left and why, and what else changed."""
 
     model: ModelProto
     fused: list[Finding]
     left: list[Finding]
+    notes: list[str]
 
 
 def optimize(
@@ -65,7 +67,7 @@ def optimize(
     elif source:
         for tensor in result.graph.initializer:
             storage.load(tensor, source.parent)
-    return Optimization(result, findings.fused, findings.left)
+    return Optimization(result, findings.fused, findings.left, findings.notes)
 
 
 def _fuse(model: ModelProto, folder: Path | None, softmax: str) -> Findings:
@@ -85,21 +87,27 @@ def _fuse(model: ModelProto, folder: Path | None, softmax: str) -> Findings:
 
     weights = {name: partial(storage.view, tensor, folder) for name, tensor in tensors.items()}
     opsets = {entry.domain: entry.version for entry in light.opset_import}
-    _search(Scope(light.graph, opsets, weights, None), findings, softmax)
+    old = version_of(before)
+    is_converted = 0 < old < opsets[""]
+    _search(Scope(light.graph, opsets, weights, None), findings, softmax, is_converted)
     if findings.fused:
         light = ops.make_portable(light)
         skeleton.check_loads(before, light)
         skeleton.restore(model, light)
+        if is_converted:
+            findings.notes.append(f"The opset went from {old} to 18, which portable bodies need.")
     return findings
 
 
-def _search(scope: Scope, findings: Findings, softmax: str) -> None:
+def _search(scope: Scope, findings: Findings, softmax: str, is_converted: bool) -> None:
     for node in scope.nodes():
         for graph in subgraphs(node):
-            _search(scope.inner(graph), findings, softmax)
+            _search(scope.inner(graph), findings, softmax, is_converted)
     findings.settled.clear()
+    if is_converted:
+        unflatten(scope)
     fuse_adagrad(scope, findings)
     fuse_loss_nodes(scope, findings)
     fuse_spelled_losses(scope, findings)
-    fuse_softmax(scope, findings, softmax)
+    fuse_softmax(scope, findings, softmax, is_converted)
     scope.store()

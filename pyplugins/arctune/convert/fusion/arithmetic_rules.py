@@ -16,6 +16,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from arctune.autodiff.nodes import attribute
+from arctune.convert.fusion import formulas
 from arctune.convert.fusion.scope import FLOATS, HALVES
 from arctune.convert.fusion.sites import (
     OTHER,
@@ -75,37 +76,40 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _applied(function: Callable[..., Any], fields: list[Field]) -> Field:
+def _applied(node: NodeProto, function: Callable[..., Any], fields: list[Field]) -> Field:
     samples = np.asarray(function(*(field.samples for field in fields)))
     samples = samples.astype(np.int64) if samples.dtype == bool else samples
-    return Field(samples, merged([field.tags for field in fields]), follows(fields))
+    steps = formulas.applied(node.op_type, [field.formula() for field in fields])
+    return Field(samples, merged([field.tags for field in fields]), follows(fields), steps)
 
 
 def _polynomial(p: Probe, node: NodeProto, _name: str) -> Field:
     fields = p.fields(node.input)
     if node.op_type == "Where" and "index" in fields[0].follows:
         raise NotUnderstood("tests a label's value")
-    return _applied(_POLYNOMIAL[node.op_type], fields)
+    return _applied(node, _POLYNOMIAL[node.op_type], fields)
 
 
 def _smooth(p: Probe, node: NodeProto, name: str) -> Field:
     fields = p.fields(node.input)
     if "index" in follows(fields) or p.type(name) not in FLOATS:
         raise NotUnderstood(f"takes {node.op_type} of a label or a position")
-    return _applied(_SMOOTH[node.op_type], fields)
+    return _applied(node, _SMOOTH[node.op_type], fields)
 
 
 def _bent(p: Probe, node: NodeProto, _name: str) -> Field:
     fields = p.fields(filter(None, node.input))
     if node.op_type != "Clip":
-        result = _applied(_BENT[node.op_type], fields)
+        result = _applied(node, _BENT[node.op_type], fields)
     else:
         bounds = [*node.input[1:], "", ""]
         low, high = (
             p.field(name) if name else Field(np.asarray(default), ())
             for name, default in zip(bounds, (-math.inf, math.inf), strict=False)
         )
-        result = _applied(lambda x, a, b: np.minimum(np.maximum(x, a), b), [fields[0], low, high])
+        result = _applied(
+            node, lambda x, a, b: np.minimum(np.maximum(x, a), b), [fields[0], low, high]
+        )
         lowest, highest = low.number(), high.number()
         if lowest is not None and highest is not None:
             p.clamps.append((lowest, highest))
@@ -139,7 +143,7 @@ def _branch(p: Probe, field: Field) -> Field:
 
 def _comparison(p: Probe, node: NodeProto, _name: str) -> Field:
     a, b = p.fields(node.input)
-    result = _branch(p, _applied(_COMPARISONS[node.op_type], [a, b]))
+    result = _branch(p, _applied(node, _COMPARISONS[node.op_type], [a, b]))
     if "index" not in result.follows:
         return result
     result = result._replace(follows=result.follows - {"index"})
@@ -167,7 +171,7 @@ def _comparison(p: Probe, node: NodeProto, _name: str) -> Field:
 
 
 def _floor(p: Probe, node: NodeProto, _name: str) -> Field:
-    _branch(p, _applied(np.floor, p.fields(node.input)))
+    _branch(p, _applied(node, np.floor, p.fields(node.input)))
     raise NotUnderstood("goes through Floor")
 
 
@@ -216,7 +220,9 @@ def _log_sum(p: Probe, field: Field) -> np.ndarray:
 def _softmax(p: Probe, node: NodeProto, _name: str) -> Field:
     field, _ = _along_classes(p, node, [attribute(node, "axis", -1)])
     logs = field.samples - _log_sum(p, field)
-    return field._replace(samples=logs if node.op_type == "LogSoftmax" else np.exp(logs))
+    return field._replace(
+        samples=logs if node.op_type == "LogSoftmax" else np.exp(logs), steps=None
+    )
 
 
 def _reduction(p: Probe, node: NodeProto, _name: str) -> Field:
@@ -225,18 +231,19 @@ def _reduction(p: Probe, node: NodeProto, _name: str) -> Field:
     if attribute(node, "noop_with_empty_axes") and len(axes) == rank:
         raise NotUnderstood(f"goes through {node.op_type}")
     field, _ = _along_classes(p, node, axes)
+    steps = None
     if node.op_type == "ReduceLogSumExp":
         samples = _log_sum(p, field)
     elif node.op_type == "ReduceMax":
         samples = _log_sum(p, field) - p.sites.log_sum + p.sites.peak
     elif (field.at(OTHER) == 0).all():
-        samples = field.at(TARGET)
+        samples, steps = field.at(TARGET), field.steps
     else:
         samples = np.exp(_log_sum(p, field._replace(samples=np.log(field.samples))))
     gone = {axis % rank for axis in axes}
     keeps = attribute(node, "keepdims", 1)
     tags = [() if a in gone else tag for a, tag in enumerate(field.tags) if keeps or a not in gone]
-    return Field(samples, tuple(tags), field.follows)
+    return Field(samples, tuple(tags), field.follows, steps)
 
 
 RULES: dict[str, Callable[[Probe, NodeProto, str], Field]] = {

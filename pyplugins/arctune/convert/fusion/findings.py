@@ -19,6 +19,7 @@ class Finding:
 class Findings:
     fused: list[Finding] = field(default_factory=list)
     left: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     settled: set[str] = field(default_factory=set)  # outputs of nodes that are accounted for
 
     def fuse(self, what: str, where: str, detail: str) -> None:

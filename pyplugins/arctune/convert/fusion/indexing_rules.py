@@ -9,6 +9,7 @@ import numpy as np
 from onnx import NodeProto
 
 from arctune.autodiff.nodes import attribute
+from arctune.convert.fusion import formulas
 from arctune.convert.fusion.scope import RESHAPES
 from arctune.convert.fusion.sites import (
     OTHER,
@@ -24,10 +25,10 @@ from arctune.convert.fusion.sites import (
 if TYPE_CHECKING:
     from arctune.convert.fusion.probe import Probe
 
-_COMBINE: dict[str, Callable[..., Any]] = {
-    "none": lambda _old, new: new,
-    "add": np.add,
-    "mul": np.multiply,
+_COMBINE: dict[str, tuple[str, Callable[..., Any]]] = {
+    "none": ("", lambda _old, new: new),
+    "add": ("Add", np.add),
+    "mul": ("Mul", np.multiply),
 }
 _ELSEWHERE = "reads or writes entries other than each row's label"
 
@@ -191,7 +192,7 @@ def _indexed(p: Probe, data: str, indices: Sequence[Field], first: int) -> tuple
 def _picked(p: Probe, data: Field, found: Sequence[Tag], tags: Sequence[Tag]) -> Field:
     if not p.sites.has_classes(found):
         return data._replace(tags=tuple(tags))
-    return Field(data.at(TARGET), tuple(tags), data.follows | {"label"})
+    return Field(data.at(TARGET), tuple(tags), data.follows | {"label"}, data.steps)
 
 
 def _gather(p: Probe, node: NodeProto, _name: str) -> Field:
@@ -224,8 +225,10 @@ def _gather_elements(p: Probe, node: NodeProto, _name: str) -> Field:
 
 
 def _gather_nd(p: Probe, node: NodeProto, _name: str) -> Field:
-    data, parts = p.field(node.input[0]), _parts(p, node.input[1], -1)
-    batch = attribute(node, "batch_dims", 0)
+    parts, batch = _parts(p, node.input[1], -1), attribute(node, "batch_dims", 0)
+    if (len(parts), batch) == (1, 0) and _is_identity_matrix(p, node.input[0]):
+        return _marked(p, parts[0], len(parts[0].tags), p.sites.classes, "index")
+    data = p.field(node.input[0])
     found = _indexed(p, node.input[0], parts, batch)
     shared = merged([data.tags[:batch], parts[0].tags[:batch]])
     rest = data.tags[batch + len(parts) :]
@@ -239,17 +242,19 @@ def _written(
     data, updates = p.fields([node.input[0], node.input[2]])
     sizes = zip(merged([index_tags, updates.tags]), index_tags, p.shape(node.input[2]), strict=True)
     reached = {axis for tag in tags for axis in tag}
-    combine = _COMBINE.get(attribute(node, "reduction", "none"))
+    op_type, combine = _COMBINE.get(attribute(node, "reduction", "none"), ("", None))
     if not combine or not reached >= {*p.sites.rows} or PARTS in (*tags, *updates.tags):
         raise NotUnderstood(_ELSEWHERE)
     if at_label and any(size > 1 and not tag for _, tag, size in sizes):
         raise NotUnderstood(_ELSEWHERE)
+    steps = updates.formula()
+    steps = formulas.applied(op_type, [data.formula(), steps]) if op_type else steps
     if not at_label:
         samples = np.asarray(combine(data.samples, updates.samples))
-        return Field(samples, tuple(tags), follows([data, updates]))
+        return Field(samples, tuple(tags), follows([data, updates]), steps)
     target = combine(data.at(TARGET), updates.at(TARGET))
     samples = _stacked([target, data.at(OTHER)])[:, 0]
-    return Field(samples, tuple(tags), follows([data, updates]) | {"label"})
+    return Field(samples, tuple(tags), follows([data, updates]) | {"label"}, steps)
 
 
 def _scatter_elements(p: Probe, node: NodeProto, _name: str) -> Field:

@@ -4,6 +4,7 @@ from onnx import NodeProto, TensorProto
 
 from arctune.autodiff.nodes import attribute
 from arctune.autodiff.symbolic import INDEX_TYPES
+from arctune.convert.fusion.formulas import ENTRY, Step, written
 from arctune.convert.fusion.margins import Margin
 from arctune.convert.fusion.scope import Scope
 
@@ -54,11 +55,11 @@ def within_range(scope: Scope, label: str, rows: str, wraps: bool, skips: bool) 
 
 def margin_loss(scope: Scope, margin: Margin, rows: str, label: str, ignored: int) -> str:
     """The loss of each row of `rows`, which is the margin's source with its classes last."""
-    if margin.clamp:
+    formula = Step("Clip", (ENTRY, *margin.clamp)) if margin.clamp else margin.formula
+    if formula:
         index = scope.op("Unsqueeze", _valid(scope, label, ignored)[0], scope.const([-1]))
-        bounds = (scope.const(bound, scope.type(rows)) for bound in margin.clamp)
-        target = scope.op("Clip", scope.op("GatherElements", rows, index, axis=-1), *bounds)
-        rows = scope.op("ScatterElements", rows, index, target, axis=-1)
+        targets = written(scope, formula, scope.op("GatherElements", rows, index, axis=-1))
+        rows = scope.op("ScatterElements", rows, index, targets, axis=-1)
     attributes = margin.attributes
     return scope.fused("MarginCrossEntropy", rows, label, ignore_index=ignored, **attributes)[0]
 

@@ -142,7 +142,7 @@ def _earlier(scope: Scope, classes: _Classes, moves: list[NodeProto]) -> Iterato
             ]
             if not fitting:
                 return
-            axis = fitting[-1]
+            axis = axis if axis in fitting else fitting[-1]
         name = node.input[0]
         moves.append(node)
         yield _Classes(name, axis)
@@ -167,6 +167,8 @@ def report(findings: Findings, where: str, verdict: Verdict) -> None:
     detail += f" ({', '.join(values)})" if values else ""
     if margin.clamp:
         detail += ", after the original's clamp of the target"
+    if margin.formula:
+        detail += ", after the original's margin, which is not arctune's, on the targets alone"
     if margin.assumes_cosines:
         detail += f"; '{margin.source}' is taken to hold cosines, within [-1, 1]"
     findings.fuse("margin loss" if margin.moves_target else "cross-entropy", where, detail)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from arctune.convert.fusion import cosines
+from arctune.convert.fusion import cosines, formulas
 from arctune.convert.fusion.probe import BY_VALUE, MOST_NODES, Probe, layout_of, probes
-from arctune.convert.fusion.scope import FLOATS, Scope, op_of
+from arctune.convert.fusion.scope import FLOATS, HALVES, Scope, op_of
 from arctune.convert.fusion.sites import ANGLES, OTHER, TARGET, Field, NotUnderstood
 
 # The largest difference in a cosine that counts as rounding, by the type of the source.
@@ -33,6 +33,7 @@ class Margin:
     margin2: float = 0.0
     margin3: float = 0.0
     clamp: tuple[float, float] | None = None  # of the target's cosine, within [-1, 1]
+    formula: formulas.Step | None = None  # of a target that no margins describe
     assumes_cosines: bool = False
     label_uses: frozenset[str] = frozenset()
     replaces: frozenset[str] = frozenset()
@@ -43,7 +44,7 @@ class Margin:
 
     @property
     def moves_target(self) -> bool:
-        return self.is_angular or self.margin3 != 0
+        return self.is_angular or self.margin3 != 0 or self.formula is not None
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -111,7 +112,7 @@ def _read_by(scope: Scope, name: str, given: Collection[str]) -> set[str]:
 
 
 def _merit(margin: Margin) -> tuple[bool, ...]:
-    return margin.moves_target, not margin.assumes_cosines, not margin.clamp
+    return margin.moves_target, not margin.formula, not margin.assumes_cosines, not margin.clamp
 
 
 def _may_be_source(scope: Scope, name: str, logits: str, axis: int) -> bool:
@@ -127,40 +128,51 @@ def _read(probe: Probe, logits: str, tail: Collection[int]) -> Margin:
     is_whole = field.tags == sites.tags and probe.shape(logits) == sites.sizes
     if not is_whole or "source" not in field.follows or "index" in field.follows:
         raise NotUnderstood("is not one margin on one tensor of cosines")
-    values = np.broadcast_to(field.samples, sites.entries.shape)
-    rounding = _ROUNDING[scope.type(source)]
-    clear = (np.abs(sites.entries[OTHER]) > 0.5) & (np.abs(sites.entries) < 0.9).all(0)
-    scale = float(np.float32(np.median(values[OTHER, clear] / sites.entries[OTHER, clear])))
+    values, given = np.broadcast_to(field.samples, sites.entries.shape), sites.entries[OTHER]
+    clear = (np.abs(given) > 0.5) & (np.abs(sites.entries) < 0.9).all(0)
+    scale = float(np.float32(np.median(values[OTHER, clear] / given[clear])))
     if not 0 < scale < math.inf:
         raise NotUnderstood("changes the other classes' cosines")
-    targets, others = values / scale
+    values, rounding = values / scale, _ROUNDING[scope.type(source)]
 
     inside = (np.abs(sites.entries) <= 1).all(0)
-    others_agree = _agree(others, sites.entries[OTHER], sites.entries[OTHER], rounding)
-    if not others_agree[inside].all():
-        raise NotUnderstood("changes the other classes' cosines")
-    for margin in _fits(Margin(source, scale), targets, probe.clamps, rounding):
-        agree = _agree_with(margin, targets, sites.entries[TARGET], rounding)
-        if agree[inside].all():
-            break
-    else:
-        raise NotUnderstood("moves the target by something other than cos(m1 θ + m2) - m3")
+    matters = inside if cosines.are_cosines(scope, source) else np.ones_like(inside)
+    if (
+        "label" in field.follows
+    ):  # With the root or the angle of a number past 1, a row has no loss.
+        matters = inside | (matters & ~np.isnan(values).any(0))
+    differs = matters & ~_agree(values[OTHER], given, given, rounding)
+    if differs.any():
+        beyond = "" if differs[inside].any() else f" beyond [-1, 1], where '{source}' may be"
+        raise NotUnderstood(f"changes the other classes' cosines{beyond}")
 
-    # Where the original takes the root or the angle of a number past 1, it has no answer to keep.
-    undefined = np.isnan(values).any(0) & margin.is_angular
-    if not ((agree & others_agree) | undefined).all() and not cosines.are_cosines(scope, source):
-        is_given = scope.producer(cosines.origin(scope, source)) is None
-        if not (is_given and margin.is_angular and (others_agree | undefined).all()):
-            raise NotUnderstood(
-                f"differs from arctune's beyond [-1, 1], and nothing keeps '{source}' within that"
-            )
-        margin = replace(margin, assumes_cosines=True)
+    margin = _target(probe, field, Margin(source, scale), values[TARGET], matters)
     probe.check_unshared(logits, tail)
     return replace(
-        margin,
-        label_uses=frozenset(probe.label_uses),
-        replaces=probe.same_shaped(logits),
+        margin, label_uses=frozenset(probe.label_uses), replaces=probe.same_shaped(logits)
     )
+
+
+def _target(
+    probe: Probe, logits: Field, plain: Margin, targets: np.ndarray, matters: np.ndarray
+) -> Margin:
+    """The margins that give these targets; or else the formula that does."""
+    scope, given = probe.scope, probe.sites.entries[TARGET]
+    rounding = _ROUNDING[scope.type(plain.source)]
+    is_input = scope.producer(cosines.origin(scope, plain.source)) is None
+    for margin in _fits(plain, targets, probe.clamps, rounding):
+        differs = matters & ~_agree_with(margin, targets, given, rounding)
+        if not differs.any():
+            return margin
+        is_angle_sum = (
+            margin.margin1 == 1 and margin.is_angular
+        )  # It has a meaning for cosines only.
+        if is_input and is_angle_sum and not differs[np.abs(given) <= 1].any():
+            return replace(margin, assumes_cosines=True)
+    formula = formulas.applied("Div", [logits.steps, plain.scale])
+    if scope.type(plain.source) in HALVES or not isinstance(formula, formulas.Step):
+        raise NotUnderstood("moves the target by something other than cos(m1 θ + m2) - m3")
+    return replace(plain, formula=formula)
 
 
 def _agree(got: np.ndarray, a: np.ndarray, b: np.ndarray, rounding: float) -> np.ndarray:

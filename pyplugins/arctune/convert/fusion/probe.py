@@ -13,6 +13,7 @@ from arctune.autodiff import symbolic
 from arctune.autodiff.inference import Inference
 from arctune.autodiff.nodes import attribute
 from arctune.convert.fusion import arithmetic_rules, indexing_rules
+from arctune.convert.fusion.formulas import ENTRY
 from arctune.convert.fusion.scope import FLOATS, Scope, op_of
 from arctune.convert.fusion.sites import Field, NotUnderstood, Sites, Tag
 
@@ -95,12 +96,14 @@ class Probe:
         self._ranges_count_rows = ranges_count_rows
         self._known = Inference(scope.opsets, scope.tensors)
         self._fields: dict[str, Field | NotUnderstood] = {}
-        self._sized: set[str] = set()
+        self._sized: set[str] = set()  # values that follow from a dynamic size
 
         source, axis, label, _ = layout
         self._declare(source)
         self.sites = Sites(self.shape(source), axis, kind)
-        self._fields[source] = Field(self.sites.entries, self.sites.tags, frozenset({"source"}))
+        self._fields[source] = Field(
+            self.sites.entries, self.sites.tags, frozenset({"source"}), ENTRY
+        )
         if label:
             self._declare(label)
             rows = iter(self.sites.rows)
@@ -228,12 +231,9 @@ class Probe:
             for name in node.output:  # The sizes that stand in do not fit this node.
                 self._known.declare(name, self.scope.type(name) if name else 0, None)
             return
-        if op_of(node) in ("Shape", "Size") or not self._sized.isdisjoint(node.input):
-            entries = self._known.entries(name)
-            sizes = [] if entries is None else list(entries.flat)
-            is_own = op_of(node) in ("Shape", "Size", "Gather", "Slice")
-            if not is_own or any(isinstance(n, int) and self.is_dynamic(n) for n in sizes):
-                self._sized.add(name)
+        follows_shape = op_of(node) in ("Shape", "Size") or not self._sized.isdisjoint(node.input)
+        if follows_shape and self.scope.constant(name) is None:
+            self._sized.add(name)
 
     def _count(self, mask: str) -> int:
         """The number of rows, which is what NonZero finds in the only masks that are understood."""

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from arctune.convert.fusion.formulas import Formula
+
 Tag = tuple[int, ...]
 """The source axes that one axis runs along: none if the tensor is constant along it."""
 
@@ -38,6 +40,14 @@ class Field(NamedTuple):
     samples: np.ndarray
     tags: tuple[Tag, ...]
     follows: frozenset[str] = frozenset()
+    steps: Formula | None = None  # how a target's value follows from the source's, if known
+
+    def formula(self) -> Formula | None:
+        if "source" in self.follows:
+            return self.steps
+        at_label = self.at(TARGET)
+        is_number = "index" not in self.follows and (at_label == at_label.flat[0]).all()
+        return float(at_label.flat[0]) if is_number else None
 
     def at(self, entry: int) -> np.ndarray:
         """The value at the target or at the other entry, as that of a whole row."""

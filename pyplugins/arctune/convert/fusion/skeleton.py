@@ -95,7 +95,7 @@ def _check(graph: GraphProto, outer: set[str], version: int) -> None:
             raise InputError(f"The model defines '{twice.pop()}' twice.")
         for inner in subgraphs(node):
             _check(inner, defined, version)
-        if not node.domain and not any(subgraphs(node)) and onnx.defs.has(node.op_type, version):
+        if not node.domain and not any(subgraphs(node)) and _is_current(node.op_type, version):
             context = onnx.checker.C.CheckerContext()
             context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": version}
             try:
@@ -105,6 +105,10 @@ def _check(graph: GraphProto, outer: set[str], version: int) -> None:
         defined.update(filter(None, node.output))
     if missing := {value.name for value in graph.output} - defined:
         raise InputError(f"Nothing defines the output '{missing.pop()}'.")
+
+
+def _is_current(op_type: str, version: int) -> bool:
+    return onnx.defs.has(op_type, version) and not onnx.defs.get_schema(op_type, version).deprecated
 
 
 def _set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:

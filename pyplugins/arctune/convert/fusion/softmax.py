@@ -13,22 +13,48 @@ WIDE = 1000
 """Float32 rows narrower than this take as long as in ONNX Runtime: see benchmarks/fusion.py."""
 
 _BEFORE_PRODUCT = (*RESHAPES, "Cast", "Dropout", "Where", "Mul", "Transpose", "Expand")
-_PRODUCTS = ("MatMul", "Einsum", "Gemm", "com.microsoft.FusedMatMul", "DynamicQuantizeLinear")
+_PRODUCTS = {"MatMul", "Einsum", "Gemm", "com.microsoft.FusedMatMul", "DynamicQuantizeLinear"}
+_RISK = (
+    "it alone is not worth a newer opset, in which a runtime may not fuse this model's attention"
+)
 
 
-def fuse_softmax(scope: Scope, findings: Findings, policy: str) -> None:
-    for node in scope.nodes("Softmax"):
-        if node.output[0] in findings.settled:
+def unflatten(scope: Scope) -> None:
+    """Undoes what ONNX's converter puts around an old softmax when it does not know the rank."""
+    for node in scope.nodes("Softmax", "LogSoftmax"):
+        flat, back = scope.producer(node.input[0], "Flatten"), scope.only_reader(node.output[0])
+        if not flat or not back or op_of(back) != "Reshape" or attribute(node, "axis") != -1:
             continue
+        x, shape = flat.input[0], scope.producer(back.input[1], "Shape")
+        axis = attribute(flat, "axis", 1)
+        is_last = axis in (-1, len(scope.shape(x) or ()) - 1)
+        if is_last and shape and shape.input[0] == x and not shape.attribute:
+            scope.replace({back.output[0]: scope.op(node.op_type, x, axis=axis)})
+
+
+def fuse_softmax(scope: Scope, findings: Findings, policy: str, is_converted: bool) -> None:
+    """`is_converted` says that fusing anything raises the model's opset."""
+    for node in scope.nodes("ReduceSum", "ReduceLogSumExp"):
+        if node.output[0] not in findings.settled:
+            _fuse_spelled(scope, findings, node, policy)
+    nodes = [node for node in scope.nodes("Softmax") if node.output[0] not in findings.settled]
+    risk = None
+    if is_converted and policy == "faster" and not findings.fused:
+        has_attention = any(_users(scope, node.output[0]) & _PRODUCTS for node in nodes)
+        risk = _RISK if has_attention else None
+    for node in nodes:
         x, y = node.input[0], node.output[0]
-        if reason := _obstacle(scope, x, y, policy) or _no_gain(scope, node, policy):
+        if reason := _obstacle(scope, x, y, policy) or _no_gain(scope, node, policy) or risk:
             findings.leave("softmax", y, reason)
         else:
             scope.replace({y: scope.fused("Softmax", x, axis=attribute(node, "axis", -1))[0]})
             findings.fuse("softmax", y, "Softmax")
-    for node in scope.nodes("ReduceSum", "ReduceLogSumExp"):
-        if node.output[0] not in findings.settled:
-            _fuse_spelled(scope, findings, node, policy)
+
+
+def _users(scope: Scope, y: str) -> set[str]:
+    """The ops that read probabilities, also after they are reshaped, cast or masked."""
+    after = [y, *(node.output[0] for node in scope.downstream(y, _BEFORE_PRODUCT, 8))]
+    return {op_of(node) for name in after for node in scope.readers(name)}
 
 
 def exponent_of(scope: Scope, name: str) -> str | None:
@@ -84,11 +110,9 @@ def _obstacle(scope: Scope, x: str, y: str, policy: str, is_spelled: bool = Fals
         return "the type of its input is not known"
     if policy == "always" or is_spelled:
         return None
-    after = [y, *(node.output[0] for node in scope.downstream(y, _BEFORE_PRODUCT, 8))]
-    readers = {op_of(node) for name in after for node in scope.readers(name)}
-    if not readers.isdisjoint(_PRODUCTS):
+    if (users := _users(scope, y)) & _PRODUCTS:
         return "it feeds a matrix product, as in attention, which runtimes fuse as a whole"
-    if scope.producer(x, "DequantizeLinear") or "QuantizeLinear" in readers:
+    if scope.producer(x, "DequantizeLinear") or "QuantizeLinear" in users:
         return "it is quantised, and runtimes have an integer kernel for that"
     return None
 

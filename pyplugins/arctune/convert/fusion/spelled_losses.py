@@ -155,14 +155,13 @@ def _as_loss(probe: Probe, result: str) -> _Loss | None:
     if field is None or "test" in probe.label_uses or "index" in field.follows:
         return None
     total = probe.scope.only_reader(result)
-    if not sites.has_classes(field.tags):
-        total, order = None, [axis for tag in field.tags for axis in tag]
-        sizes = tuple(map(sites.size, field.tags))
-        if order != list(sites.rows) or sizes != probe.shape(result):
-            return None
-    elif field.tags != sites.tags or probe.shape(result) != sites.sizes:
-        return None
-    elif field.at(OTHER).any() or not _sums_classes(probe, total):
+    if sites.has_classes(field.tags):
+        fits = (
+            field.tags == sites.tags and not field.at(OTHER).any() and _sums_classes(probe, total)
+        )
+    else:
+        total, fits = None, sum(field.tags, ()) == sites.rows
+    if not fits or tuple(map(sites.size, field.tags)) != probe.shape(result):
         return None
     target = sites.entries[:1]
     losses = sites.log_sum - target if sites.kind == "logits" else -np.log(target)
