@@ -37,6 +37,30 @@ def test_wide_rows(op, device):
     agrees(models.one_op(op), device, shapes={"n": 2, "d": 30011})
 
 
+@pytest.mark.parametrize("op", ["MarginCrossEntropyGrad", "MarginHead", "MarginHeadAdagrad"])
+def test_samples_that_are_well_learnt(op, device):
+    """Their gradients are tiny, and p - 1 keeps none of their digits."""
+    random, label = np.random.default_rng(0), np.arange(16)
+    centres = random.standard_normal((20, 64))
+    near = centres[label] + np.geomspace(0.01, 1, 16)[:, None] * random.standard_normal((16, 64))
+    units = [x / np.linalg.norm(x, axis=1, keepdims=True) for x in (near, centres)]
+    inputs = {"e": near, "w": centres} if "Head" in op else {"x": units[0] @ units[1].T}
+    if "Adagrad" in op:
+        inputs |= {"m": np.zeros_like(centres), "rows": np.arange(20)}
+    agrees(models.one_op(op), device, inputs=inputs | {"label": label})
+
+
+def test_quantised_layers():
+    """Rounding moves some values by a whole level, and later layers spread that."""
+    layer = """q{0}, s{0}, z{0} = DynamicQuantizeLinear(h{0})
+        r{0} = DequantizeLinear(q{0}, s{0}, z{0}) m{0} = MatMul(r{0}, w) h{1} = Tanh(m{0})"""
+    body = " ".join(layer.format(number, number + 1) for number in range(4))
+    model = parse_model(
+        f"g (float[100, 128] h0, float[128, 128] w) => (float[100, 128] h4) {{{body}}}"
+    )
+    assert agrees(model, backends=["cpu"]).backends["cpu"].nodes_checked == 16
+
+
 def test_all_ops_in_one_graph(device):
     agrees(arctune.make_portable(every_op.model()), device, seed=1)
 

@@ -143,6 +143,8 @@ def test_bad_flags(run, tmp_path, flags, message):
     [
         ("y = Neg(z)", "reads 'z', which nothing gives it"),
         ("y = ai.arctune.Nothing(x)", "no op 'Nothing'"),
+        ("y = ai.arctune.Adagrad(x, x, x, x)", "Adagrad"),
+        ("i = Cast<to = 6>(x) p = ai.arctune.Softmax(i) y = Cast<to = 1>(p)", "got int32"),
         ("y = local.Unknown(x)", "local.Unknown"),
         ("y = ai.arctune.AllReduce<nranks = 2>(x)", "is sharded"),
     ],

@@ -5,6 +5,8 @@ import onnx
 import pytest
 
 import arctune
+from arctune.convert.validation import generate_inputs
+from arctune.ops import reference
 from support import every_op, training
 from support.backends import parse_model
 from validation import models
@@ -44,6 +46,17 @@ def test_zeros_on_wide_rows(kind):
     result = arctune.validate(model, shapes={"x": (1, 100_000)}, backends=["portable"])
     assert culprit(result, "portable").index == 0
     assert result.backends["portable"].outputs[0].error > 0.05
+
+
+def test_a_first_step_whose_rate_is_off():
+    """With moments of 0, only the learning rate decides how far a centre moves."""
+    model = models.one_op("MarginHeadAdagrad")
+    feeds = generate_inputs(model) | {"m": np.zeros((37, 64), np.float32)}
+    inputs = (feeds | {"rate": feeds["rate"] * 1.001}).values()
+    centres, _ = reference.margin_head_adagrad(*inputs)
+    result = arctune.validate(model, feeds | {"w2": centres}, backends=["cpu"])
+    assert result.backends["cpu"].status == "agrees"
+    assert result.backends["expected"].outputs[0].wrong > np.sum(centres != feeds["w"]) / 3
 
 
 def test_small_probabilities_are_checked_as_closely_as_large_ones(monkeypatch):
@@ -168,6 +181,7 @@ def test_a_changed_weight_is_traced_to_its_node():
     ("body", "inputs", "doubt"),
     [
         ("a = Abs(x) b = Neg(a) y = Sqrt(b)", None, "from the Sqrt node"),
+        ("z = Sub(x, x) q = Div(z, z) b = IsNaN(q) y = Cast<to = 1>(b)", None, "'q' is all NaN"),
         ("y = ai.arctune.Softmax(x)", {"x": np.full((2, 3), np.nan)}, "no finite value"),
         ("y = ai.arctune.Softmax(x)", {"x": np.zeros((0, 3))}, "every output is empty"),
     ],

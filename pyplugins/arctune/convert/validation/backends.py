@@ -1,6 +1,7 @@
 """The ways to run a whole model."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,10 +22,13 @@ from arctune.convert.validation.subject import Subject, described
 from arctune.convert.validation.tensors import Values
 from arctune.errors import ArctuneError, InputError, SetupError
 from arctune.ops import DOMAIN, make_portable
+from arctune.ops._signatures import SIGNATURES
 from arctune.runtime import _devices, _native
 from arctune.tensorrt._module import import_tensorrt, release
 
 NAMES = ("portable", "cpu", "cuda", "tensorrt")
+# How the kernels refuse a wrong type, shape or attribute, which the reference does not check.
+_REFUSAL = re.compile(rf"\b(?:{'|'.join(SIGNATURES)}): \w+: expected .*")
 
 
 class NotRun(Exception):
@@ -96,6 +100,8 @@ def _in_runtime(device: str, kernels: bool) -> Callable[[Subject, Values], Value
         except MemoryError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class.
+            if kernels and (refusal := _REFUSAL.search(str(error))):
+                raise InputError(f"{subject.name} is not a valid model: {refusal[0]}") from error
             lacks_kernel = type(error).__name__ == "NotImplemented"
             raise NotRun("unsupported" if lacks_kernel else "failed", reason_of(error)) from error
         return results

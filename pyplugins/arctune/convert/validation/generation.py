@@ -13,10 +13,9 @@ from onnx import helper
 from arctune.convert.validation.demands import Demand, Survey
 from arctune.convert.validation.draws import couple, draw
 from arctune.convert.validation.interpreter import Interpreter, NodeError
-from arctune.convert.validation.judge import has_nan
 from arctune.convert.validation.sizes import PIXELS, Layout, Shapes, Sizes
 from arctune.convert.validation.subject import Model, Subject, open_subject
-from arctune.convert.validation.tensors import Values
+from arctune.convert.validation.tensors import Values, has_nan, is_all_nan
 from arctune.errors import InputError
 
 _MOST_ROUNDS = 16  # Each finds at least the demand that the one before broke on.
@@ -116,12 +115,13 @@ class _Generator:
         return np.random.default_rng([self._seed, zlib.crc32(name.encode())])
 
     def _run(self, free: Values, survey: Survey) -> _Trial:
-        feeds, progress, coupled = free | self._given, 0, dict[str, Any]()
+        feeds, progress, met_nan, coupled = free | self._given, 0, False, dict[str, Any]()
         sources = {name: name for name in free}  # of the tensors that are an input in another form
 
         def watch(node: onnx.NodeProto, values: Mapping[str, Any]) -> None:
-            nonlocal progress
+            nonlocal progress, met_nan
             progress += 1
+            met_nan = met_nan or any(map(is_all_nan, values.values()))
             survey.watch(node, values)
             with contextlib.suppress(ValueError, IndexError, KeyError):  # as the node will say
                 if node.op_type in _KEEP_ORDER and node.input[0] in sources:
@@ -136,7 +136,8 @@ class _Generator:
             ]
         except NodeError as error:
             return _Trial(feeds, error=error, progress=progress)
-        return _Trial(feeds | coupled, any(has_nan(x) for each in results for x in each.values()))
+        met_nan = met_nan or any(has_nan(x) for each in results for x in each.values())
+        return _Trial(feeds | coupled, met_nan)
 
 
 def _dtype(value: onnx.ValueInfoProto) -> np.dtype:

@@ -108,9 +108,10 @@ class Interpreter:
         operator, rounding = self._operators[id(node)], self._rounding
         exact = rounding.disturbed(node, inputs, operator.output_size) if rounding else inputs
         results, types = operator(exact, inputs)
+        tensors = inputs | results
         for name, y in results.items():
             if is_float(y) and rounding:
-                results[name] = rounding.stored(node, inputs, name, y, types[name])
+                results[name] = rounding.stored(node, tensors, name, types[name])
             elif is_float(y):
                 results[name] = y.astype(types[name], copy=False)
         return results

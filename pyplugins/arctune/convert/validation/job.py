@@ -10,12 +10,12 @@ from arctune.convert.validation.backends import NAMES, NotRun, open_backend
 from arctune.convert.validation.generation import complete
 from arctune.convert.validation.given import Inputs, Sample, read_samples
 from arctune.convert.validation.interpreter import NodeError
-from arctune.convert.validation.judge import Judge, has_nan
+from arctune.convert.validation.judge import Judge
 from arctune.convert.validation.randomness import random_tensors, with_fixed_draws
 from arctune.convert.validation.results import Outcome, Status, Validation
 from arctune.convert.validation.sizes import Shapes
 from arctune.convert.validation.subject import Model, Subject, described, open_subject
-from arctune.convert.validation.tensors import Values, as_array, is_float
+from arctune.convert.validation.tensors import Values, as_array, has_nan, is_float
 from arctune.errors import InputError
 
 _VERDICTS = ("agree", "inconclusive", "mismatch")
@@ -172,6 +172,11 @@ def _weigh_evidence(result: Validation, judge: Judge, generated: bool) -> None:
                 result.doubts.append(f"{fact}. Give other inputs with --inputs.")
             else:
                 result.notes.append(f"Only finite values count as compared: {fact}.")
+    if judge.voids and not node:
+        result.doubts.append(
+            f"the inner tensor {judge.voids[0]!r} is all NaN, which the outputs hide. "
+            "Give other inputs with --inputs."
+        )
     original = result.backends.get("original")
     if original and original.status == "skipped":
         result.doubts.append(f"{original.reason}.")

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 
 from arctune.autodiff.nodes import needed, qualified, reads, subgraphs
@@ -18,7 +17,14 @@ from arctune.convert.validation.randomness import draws_at_random, random_tensor
 from arctune.convert.validation.results import Difference, Divergence, Outcome
 from arctune.convert.validation.rounding import Rounding
 from arctune.convert.validation.subject import Subject, described
-from arctune.convert.validation.tensors import HALVES, Values, as_array, is_float
+from arctune.convert.validation.tensors import (
+    HALVES,
+    Values,
+    as_array,
+    has_nan,
+    is_all_nan,
+    is_float,
+)
 from arctune.ops import DOMAIN
 from arctune.ops._portable._graphs import all_nodes
 
@@ -33,7 +39,12 @@ class Judge:
         self.subject, self.feeds, self.interpreter = subject, feeds, Interpreter(subject)
         self.random = random_tensors(subject.model.graph)
         self.outputs = [name for name in subject.outputs if name not in self.random]
-        self.values = self.interpreter.run(feeds, self.outputs)
+        self.voids: list[str] = []  # inner tensors that hold nothing but NaN
+
+        def watch(_: onnx.NodeProto, inputs: Mapping[str, Any]) -> None:
+            self.voids += [name for name, x in inputs.items() if is_all_nan(x)]
+
+        self.values = self.interpreter.run(feeds, self.outputs, watch=watch)
         self.expectation = functools.cache(lambda gpu: self.expect(self.values, gpu))
 
     def expect(self, values: Values, gpu: bool = False) -> Expectation:
@@ -174,11 +185,6 @@ class Judge:
     def _divergence(self, node: onnx.NodeProto, tensor: str, detail: str) -> Divergence:
         index = next(i for i, other in enumerate(self.interpreter.nodes) if other is node)
         return Divergence(node.name, qualified(node.op_type, node.domain), index, tensor, detail)
-
-
-def has_nan(value: object) -> bool:
-    array = as_array(value)
-    return is_float(array) and bool(np.isnan(array).any())
 
 
 def _any_wrong(differences: list[Difference]) -> bool:

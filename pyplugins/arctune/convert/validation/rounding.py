@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto
 
 from arctune.autodiff.nodes import attribute, qualified
+from arctune.convert.validation.margin_errors import gradient_error, product_roundoff
 from arctune.convert.validation.operators import MOVES
 from arctune.convert.validation.tensors import HALVES, Values, is_float, roundoff, widened
 from arctune.ops import DOMAIN
@@ -45,7 +45,6 @@ _SPREADING = {"DFT", "STFT", "Resize", "Upsample", "GridSample", "RoiAlign", "Af
 _POOL = (
     262_147  # Slices of this much noise cost less than new noise. A prime fits no tensor's rows.
 )
-_SMALLEST_HALF_PROBABILITY = 2.0**-35  # that the fused head keeps in float16 products
 
 
 class Rounding:
@@ -77,9 +76,12 @@ class Rounding:
             moved = {n: np.where(abs(floats[n]) <= 1, x.clip(-1, 1), x) for n, x in moved.items()}
         return inputs | moved
 
-    def stored(self, node: onnx.NodeProto, inputs: Values, name: str, y: Any, dtype: Any) -> Any:
-        """A node's output `y`, with the error of its arithmetic, rounded to `dtype` or near it."""
-        op, floats = qualified(node.op_type, node.domain), _floats(node, inputs)
+    def stored(self, node: onnx.NodeProto, tensors: Values, name: str, dtype: Any) -> np.ndarray:
+        """An output, with the error of its arithmetic, rounded to `dtype` or near it.
+
+        `tensors` holds the node's inputs and its unrounded outputs.
+        """
+        op, floats, y = qualified(node.op_type, node.domain), _floats(node, tensors), tensors[name]
         if self._skips_halves and dtype in HALVES:
             dtype = np.dtype(np.float32)
         if op in _EXACT:
@@ -96,7 +98,7 @@ class Rounding:
         moved *= 1 + error * self._noise(
             ()
         )  # common to all elements, as an approximation's bias is
-        if np.any(floor := self._absolute_error(node, floats, name, y, u)):
+        if np.any(floor := self._absolute_error(node, tensors, name, y, u)):
             moved += floor * self._noise(y.shape)
             if op in ("Sigmoid", "Softplus", "HardSigmoid", "Tanh", "Erf"):
                 moved = moved.clip(-1 if op in ("Tanh", "Erf") else 0, np.maximum(y, 1))
@@ -127,20 +129,15 @@ class Rounding:
             return {}
         tensors = dict(zip(SIGNATURES[node.op_type].inputs, node.input, strict=False))
         sizes = {tensors["dLoss"]: 4 * u * abs(attribute(node, "scale", 64.0))}
-        if products := self._product_roundoff(node):
+        if self._gpu and (products := product_roundoff(node)):
             sizes |= {tensors[formal]: products for formal in ("Embeddings", "Centres")}
             sizes[tensors["dLoss"]] += products
         return sizes
 
-    def _product_roundoff(self, node: onnx.NodeProto) -> float:
-        """The rounding of the fused head's factors, which only a GPU does."""
-        sizes = {TensorProto.FLOAT16: 2.0**-11, TensorProto.BFLOAT16: 2.0**-8}
-        return sizes.get(attribute(node, "products", TensorProto.FLOAT16), 0) if self._gpu else 0
-
     def _absolute_error(
-        self, node: onnx.NodeProto, floats: Values, name: str, y: np.ndarray, u: float
+        self, node: onnx.NodeProto, tensors: Values, name: str, y: np.ndarray, u: float
     ) -> Any:
-        op = node.op_type
+        op, floats = node.op_type, _floats(node, tensors)
         if op in _SATURATING or op == "LogSoftmax":
             return u * _growth(_terms(node, floats, y.size))
         if op in _GATED:
@@ -160,20 +157,9 @@ class Rounding:
         if formal in ("Loss", "LogSum"):
             sums = u * _growth(_terms(node, floats, y.size))
             return sums + ("Head" in op) * 2 * u * abs(attribute(node, "scale", 64.0))
-        if not op.startswith("MarginHead") or not self._product_roundoff(node):
-            return 0
-        given = zip(SIGNATURES[op].inputs, node.input, strict=False)
-        tensors = {formal: widened(floats[n]) for formal, n in given if n in floats}
-        lost = _SMALLEST_HALF_PROBABILITY * abs(attribute(node, "scale", 64.0))
-        lost *= np.abs(tensors["dLoss"]).max(initial=0) * math.sqrt(_terms(node, floats, y.size))
-        rows = tensors["Embeddings" if op == "MarginHead" else "Centres"]
-        lost = lost / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-        if formal == "CentresOut":
-            step = np.sqrt(tensors["Moment"]) + attribute(node, "epsilon", 1e-6) + lost
-            return np.abs(tensors["LearningRate"]).max() * lost / step
-        if formal == "MomentOut":
-            return lost * (2 * np.sqrt(np.abs(y)) + lost)
-        return lost if formal == "dEmbeddings" else 0
+        if op.startswith("Margin") and formal != "Softmax":
+            return gradient_error(node, tensors, formal, y, 2 * u, self._gpu)
+        return 0
 
 
 @functools.cache

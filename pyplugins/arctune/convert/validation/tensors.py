@@ -38,3 +38,13 @@ def as_array(value: Any) -> np.ndarray:
     if isinstance(value, list):
         return np.concatenate([as_array(item).ravel() for item in value]) if value else np.empty(0)
     return np.empty(0) if value is None else np.asarray(value)
+
+
+def has_nan(value: Any) -> bool:
+    array = as_array(value)
+    return is_float(array) and bool(np.isnan(array).any())
+
+
+def is_all_nan(value: Any) -> bool:
+    """Of more than one element: graphs do use a single NaN as a marker."""
+    return is_float(value) and value.size > 1 and np.isnan(value.flat[0]) and np.isnan(value).all()
