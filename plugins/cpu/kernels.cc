@@ -7,6 +7,7 @@
 #include "ops/adagrad/cpu_kernels.h"
 #include "ops/cross_entropy/cpu_kernels.h"
 #include "ops/margin_cross_entropy/cpu_kernels.h"
+#include "ops/shuffle_batch/cpu_kernels.h"
 #include "ops/softmax/cpu_kernels.h"
 
 namespace arctune::cpu {
@@ -23,6 +24,7 @@ constexpr Kernels<T> kernels_of() {
   table.exponentiate_others = exponentiate_others<T>;
   table.scale_lines = scale_lines<T>;
   table.join_targets = join_targets<A>;
+  table.softmax_grad_rows = softmax_grad_rows<T>;
   table.dot_lines = dot_lines<T>;
   table.softmax_grad = softmax_grad_tile<T>;
   table.soft_cross_entropy = soft_cross_entropy<T>;
@@ -35,8 +37,8 @@ constexpr Kernels<T> kernels_of() {
 }  // namespace
 
 // A constant, so that loading the library runs none of this file's instructions.
-constexpr KernelTable ARCTUNE_KERNEL_TABLE = {kernels_of<float>(), kernels_of<double>(),
+constexpr KernelTable ARCTUNE_KERNEL_TABLE = {kernels_of<float>(),   kernels_of<double>(),
                                               kernels_of<Float16>(), kernels_of<BFloat16>(),
-                                              kMatrixKernels};
+                                              kMatrixKernels,        feistel_pass};
 
 }  // namespace arctune::cpu

@@ -9,6 +9,7 @@
 #include "cpu/float_types.h"
 #include "cpu/matrix.h"
 #include "cpu/tile.h"
+#include "ops/shuffle_batch/feistel_network.h"
 
 namespace arctune::cpu {
 
@@ -49,6 +50,7 @@ struct Kernels {
 
   void (*join_targets)(int count, TargetJoins<A>&);
 
+  void (*softmax_grad_rows)(int64_t rows, int64_t width, const T* y, const T* d_y, T* d_x);
   void (*dot_lines)(const Tile&, const T* y, const T* d_y, A* dot);
   void (*softmax_grad)(const Tile&, const T* y, const T* d_y, const A* dot, T* d_x);
 
@@ -62,6 +64,8 @@ struct Kernels {
 
 struct KernelTable : Kernels<float>, Kernels<double>, Kernels<Float16>, Kernels<BFloat16> {
   MatrixKernels matrix;
+  // order[row] = the row's cell after one pass through the network, which may be past the last row.
+  void (*feistel_pass)(const FeistelNetwork&, int64_t begin, int64_t end, int64_t* order);
 };
 
 extern const KernelTable baseline_kernels, avx2_kernels, avx512_kernels;

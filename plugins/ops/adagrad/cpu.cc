@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kPiece = 1024;
 
 // How many entries ahead a sparse update starts to fetch rows.
-constexpr int64_t kLookahead = 4;
+constexpr int64_t kLookahead = 16;
 
 template <class T>
 T* data_or_null(const Tensor& tensor) {
@@ -89,7 +89,10 @@ class SparseUpdate {
     // A row is a cache miss, however narrow it is.
     const int64_t work = std::clamp<int64_t>(width_, 32, kPiece);
     parallel_ranges(context, count_ * pieces, work, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) update_piece(i / pieces, i % pieces * kPiece);
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t entry = pieces == 1 ? i : i / pieces;
+        update_piece(entry, (i - entry * pieces) * kPiece);
+      }
     });
   }
 
@@ -113,7 +116,8 @@ class SparseUpdate {
     kernels_.adagrad_summed(span_, offset, size, total);
   }
 
-  void prefetch_row(int64_t entry) const {
+  // GCC removes a call of a function that only prefetches.
+  [[gnu::always_inline]] void prefetch_row(int64_t entry) const {
     const int64_t offset = entries_[entry].row * width_;
     __builtin_prefetch(grad_of(entry));
     __builtin_prefetch(span_.param_out + offset);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/checks.h"
+#include "cpu/kernels.h"
 #include "cpu/parallel.h"
 #include "ops/shuffle_batch/permutation.h"
 #include "ops/shuffle_batch/shuffle_batch.h"
@@ -24,7 +25,10 @@ void fill_permutation(const Context& context, SeedStream stream, int64_t rows, i
   if (rows > kMaxSortedRows) {
     const FeistelPermutation permutation(stream, rows);
     return parallel_ranges(context, rows, kRowElements, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) order[row] = permutation(row);
+      kernels().feistel_pass(permutation, begin, end, order);
+      for (int64_t row = begin; row < end; ++row) {
+        if (order[row] >= rows) order[row] = permutation(order[row]);
+      }
     });
   }
   uint64_t keys[kMaxSortedRows];
@@ -34,10 +38,32 @@ void fill_permutation(const Context& context, SeedStream stream, int64_t rows, i
             [&](int64_t a, int64_t b) { return keys[a] != keys[b] ? keys[a] < keys[b] : a < b; });
 }
 
+// Rows of a few bytes, whose copies are single instructions once their size is a constant.
+template <int64_t kBytes>
+void gather_narrow_rows(const Context& context, const char* x, const int64_t* source, int64_t rows,
+                        char* out) {
+  static constexpr char kZeros[kBytes] = {};
+  parallel_ranges(context, rows, kRowElements, [=](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      if (row + kLookahead < end && source[row + kLookahead] != kNoSource) {
+        __builtin_prefetch(x + source[row + kLookahead] * kBytes);
+      }
+      const char* from = source[row] == kNoSource ? kZeros : x + source[row] * kBytes;
+      std::memcpy(out + row * kBytes, from, kBytes);
+    }
+  });
+}
+
 // out[row] = x[source[row]], or zeros for kNoSource.
 void gather_rows(const Context& context, const Tensor& x, const int64_t* source,
                  const Tensor& out) {
   const ShuffleRows rows(x);
+  const auto narrow = rows.bytes == 2    ? gather_narrow_rows<2>
+                      : rows.bytes == 4  ? gather_narrow_rows<4>
+                      : rows.bytes == 8  ? gather_narrow_rows<8>
+                      : rows.bytes == 16 ? gather_narrow_rows<16>
+                                         : nullptr;
+  if (narrow) return narrow(context, x.as<char>(), source, rows.count, out.as<char>());
   const int64_t pieces = ceil_div(rows.bytes, kPieceBytes);
   const int64_t work = kRowElements + std::min(rows.bytes, kPieceBytes) / int64_t{sizeof(float)};
   parallel_ranges(context, rows.count * pieces, work, [&](int64_t begin, int64_t end) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/host_device.h"
+#include "ops/shuffle_batch/feistel_network.h"
 
 namespace arctune {
 
@@ -36,34 +37,31 @@ class SeedStream {
   uint64_t state_;
 };
 
-// Permutes a grid of 2^bits x `high_count` cells that just covers the rows, and walks on from the
-// few cells that lie past the last row.
-class FeistelPermutation {
+// Permutes a grid that just covers the rows, and walks on from the few cells past the last row.
+class FeistelPermutation : public FeistelNetwork {
  public:
   ARCTUNE_HOST_DEVICE FeistelPermutation(SeedStream stream, int64_t rows) : rows_(rows) {
-    while ((rows - 1) >> (2 * bits_)) ++bits_;
-    high_count_ = uint32_t(((rows - 1) >> bits_) + 1);
-    for (int round = 0; round < kRounds; ++round) keys_[round] = stream.round_key(round);
+    while ((rows - 1) >> (2 * bits)) ++bits;
+    high_count = uint32_t(((rows - 1) >> bits) + 1);
+    for (int round = 0; round < kRounds; ++round) keys[round] = stream.round_key(round);
   }
 
   ARCTUNE_HOST_DEVICE int64_t operator()(int64_t row) const {
-    const uint32_t low_mask = (1u << bits_) - 1;
+    const uint32_t low_mask = (1u << bits) - 1;
     uint32_t low = uint32_t(row) & low_mask;
-    uint32_t high = uint32_t(row >> bits_);
+    uint32_t high = uint32_t(row >> bits);
     do {
       for (int round = 0; round < kRounds; round += 2) {
-        low = (low + mix(high ^ keys_[round])) & low_mask;
-        high += uint32_t((uint64_t(mix(low ^ keys_[round + 1])) * high_count_) >> 32);
-        if (high >= high_count_) high -= high_count_;
+        low = (low + mix(high ^ keys[round])) & low_mask;
+        high += uint32_t((uint64_t(mix(low ^ keys[round + 1])) * high_count) >> 32);
+        if (high >= high_count) high -= high_count;
       }
-      row = int64_t(high) << bits_ | low;
+      row = int64_t(high) << bits | low;
     } while (row >= rows_);
     return row;
   }
 
  private:
-  static constexpr int kRounds = 12;
-
   static ARCTUNE_HOST_DEVICE uint32_t mix(uint32_t h) {
     h = (h ^ (h >> 16)) * 0x85EBCA6Bu;
     h = (h ^ (h >> 13)) * 0xC2B2AE35u;
@@ -71,9 +69,6 @@ class FeistelPermutation {
   }
 
   int64_t rows_;
-  int bits_ = 0;
-  uint32_t high_count_ = 0;
-  uint32_t keys_[kRounds] = {};
 };
 
 }  // namespace arctune

@@ -1,4 +1,5 @@
 #include "cpu/dispatch.h"
+#include "cpu/parallel.h"
 #include "cpu/softmax_reduction.h"
 #include "ops/softmax/softmax.h"
 
@@ -52,6 +53,20 @@ void run_softmax(const Kernels<T>& kernels, const Call& call, const Context& con
       .run(context, tiling_of(call));
 }
 
+template <class T>
+void run_softmax_grad(const Kernels<T>& kernels, const Call& call, const Context& context) {
+  const AxisSplit split = split_at_axis(call);
+  const Tiling tiling = tiling_of(call);
+  if (split.inner > 1 || tiling.blocks() > 1) {
+    return SoftmaxGradReduction(kernels, call).run(context, tiling);
+  }
+  parallel_ranges(context, split.outer, split.width, [&](int64_t begin, int64_t end) {
+    const int64_t start = begin * split.width;
+    kernels.softmax_grad_rows(end - begin, split.width, call.in[0].as<T>() + start,
+                              call.in[1].as<T>() + start, call.out[0].as<T>() + start);
+  });
+}
+
 }  // namespace
 
 void softmax(const Call& call, const Context& context) {
@@ -61,9 +76,8 @@ void softmax(const Call& call, const Context& context) {
 
 void softmax_grad(const Call& call, const Context& context) {
   if (call.in[0].size() == 0) return;
-  with_kernels(call.in[0].type, [&](const auto& kernels) {
-    SoftmaxGradReduction(kernels, call).run(context, tiling_of(call));
-  });
+  with_kernels(call.in[0].type,
+               [&](const auto& kernels) { run_softmax_grad(kernels, call, context); });
 }
 
 }  // namespace arctune::cpu

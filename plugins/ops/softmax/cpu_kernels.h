@@ -52,5 +52,25 @@ void softmax_grad_tile(const Tile& given, const T* y, const T* d_y, const A* dot
   }
 }
 
+// Whole rows, each written as soon as it is summed. Each pass fetches what the next one needs, so
+// that reads and writes overlap as in a copy.
+template <class T, class A = Accumulator<T>>
+void softmax_grad_rows(int64_t rows, int64_t width, const T* y, const T* d_y, T* d_x) {
+  constexpr int64_t kLeastAhead = 256;
+  const int64_t ahead = width < kLeastAhead ? kLeastAhead : width;
+  for (int64_t start = 0; start < rows * width; start += width) {
+    const Vector<A> dot =
+        broadcast(sum_vectors<A>(width, [&](int64_t i, auto extent) ARCTUNE_INLINE_LAMBDA {
+          prefetch(d_x, start + i);
+          return load(y + start + i, extent) * load(d_y + start + i, extent);
+        }));
+    each_vector<A>(start, start + width, [&](int64_t at, auto extent) ARCTUNE_INLINE_LAMBDA {
+      prefetch(y, at + ahead);
+      prefetch(d_y, at + ahead);
+      store(d_x + at, load(y + at, extent) * (load(d_y + at, extent) - dot), extent);
+    });
+  }
+}
+
 }  // namespace
 }  // namespace arctune::cpu
