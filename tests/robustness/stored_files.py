@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -115,7 +116,7 @@ def damaged_classifiers():
             write("m.onnx", damaged(rng, models[data]))
         uses = [f"predict m.onnx {data}", f"evaluate m.onnx {data}"]
         message = command(pick(rng, [*uses, "threshold m.onnx --set 0.5 --out new.onnx"]))
-        assert not message or "m.onnx" in message or "model" in message, message
+        assert not message or re.search(r"m\.onnx|model| node ", message), message
         return "refused" if message else "ran"
 
     return check

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,7 +76,7 @@ def read_header(path: Path) -> Header:
         threshold = float(metadata["threshold"]) if "threshold" in metadata else None
         if not isinstance(classes, list) or len(classes) != count:
             raise ValueError(f"expected a list of {count} classes")
-        if threshold is not None and not math.isfinite(threshold):
+        if threshold is not None and not abs(threshold) <= float(np.finfo(np.float32).max):
             raise ValueError(f"the threshold is {threshold}")
     except ValueError as error:
         raise InputError(f"The metadata of {path} is damaged: {error}.") from error
