@@ -51,7 +51,8 @@ def test_zeros_on_wide_rows(kind):
 def test_a_first_step_whose_rate_is_off():
     """With moments of 0, only the learning rate decides how far a centre moves."""
     model = models.one_op("MarginHeadAdagrad")
-    feeds = generate_inputs(model) | {"m": np.zeros((37, 64), np.float32)}
+    feeds = generate_inputs(model)
+    feeds["m"][:] = 0
     inputs = (feeds | {"rate": feeds["rate"] * 1.001}).values()
     centres, _ = reference.margin_head_adagrad(*inputs)
     result = arctune.validate(model, feeds | {"w2": centres}, backends=["cpu"])
