@@ -102,6 +102,17 @@ def test_subgraphs():
     assert len(ours(result.model)) == 2
 
 
+def test_loss_after_a_loop():
+    model = parse("""g(float[n, 8] x, int64[n] y, int64 steps) => (float loss) <bool go = {1}> {
+        z = Loop(steps, go, x) <body = b(int64 i, bool c, float[n, 8] old)
+            => (bool again, float[n, 8] new) { again = Identity(c) e = Exp(old)
+            a = Constant<value_ints = [1]>() t = ReduceSum(e, a) new = Div(e, t) }>
+        w = Add(z, x) s = Shape(x) logits = Reshape(w, s)
+        loss = SoftmaxCrossEntropyLoss(logits, y) }""")
+    result = optimized(model, FEEDS | {"steps": np.array(2)})
+    assert [node.op_type for node in ours(result.model)] == ["Softmax", "MarginCrossEntropy"]
+
+
 def test_value_that_a_subgraph_reads_stays():
     model = parse("""g(float[n, 8] x, int64[n] y, bool c) => (float loss, float[n, 8] seen)
         <float s = {4}> { z = Mul(x, s) loss = SoftmaxCrossEntropyLoss(z, y)

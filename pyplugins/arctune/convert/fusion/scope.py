@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -309,11 +310,11 @@ class Scope:
             self.tensors[node.output[0]] = tensor
             self._known.declare(node.output[0], tensor.data_type, tensor.dims)
             return
-        try:
-            self._known.add(node)
-        except (ValueError, IndexError, KeyError, AttributeError, TypeError):
-            # Inference follows only what a search needs; the runtime judges the rest.
-            self._known.info.update((name, Info()) for name in node.output if name)
+        self._known.info.update((name, Info()) for name in node.output if name)
+        # Inference follows only what a search needs; the runtime judges the rest.
+        with suppress(ValueError, IndexError, KeyError, AttributeError, TypeError):
+            if not any(subgraphs(node)):  # onnx 1.19 can crash on such a node alone
+                self._known.add(node)
         for name in filter(None, node.output):
             element_type, shape = self.info(name)
             if shape is None and name in self._stated:

@@ -1,6 +1,7 @@
 """A model without its weights, in the one form that the searches expect, and the way back."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 import onnx
 import onnx.inliner
@@ -132,9 +133,13 @@ def searchable(light: ModelProto) -> ModelProto:
             result = onnx.inliner.inline_local_functions(result, convert_version=True)
         version = opsets.version_of(result)
         _check_convertible(result, version)
-        return opsets.raised(result)
+        result = opsets.raised(result)
     except (InputError, RuntimeError, onnx.checker.ValidationError) as error:
         raise Unconvertible(str(error)) from error
+    if any(any(subgraphs(node)) for node in result.graph.node):  # to learn what they give
+        with suppress(onnx.shape_inference.InferenceError):
+            return onnx.shape_inference.infer_shapes(result)
+    return result
 
 
 def _check_convertible(model: ModelProto, version: int) -> None:
