@@ -91,7 +91,7 @@ void Context::launch_erased(const void* kernel, const Grid& grid, void** argumen
     attributes[count].id = cudaLaunchAttributeCooperative;
     attributes[count++].val.cooperative = 1;
   }
-  if (grid.early && device.launches_early) {
+  if (grid.early && device.launches_early && limits.early_launch) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -24,6 +24,8 @@ namespace arctune::cuda {
   F(streamed_percent, 75, 0, 101)                                                              \
   /* 1 behaves like a GPU without clusters. */                                                 \
   F(max_cluster, 16, 1, 16)                                                                    \
+  /* 0 behaves like a GPU that starts no kernel before the last has ended. */                  \
+  F(early_launch, 1, 0, 1)                                                                     \
   /* How far a split row's second read trails its first. */                                    \
   F(split_lag_bytes, 6 << 20, 0, 1 << 30)                                                      \
   /* Fewer blocks in flight keep what lies between the two reads within L2. */                 \

@@ -30,7 +30,12 @@ REGIMES = {
     },
     "cuda": {
         "warp": {"narrow_row_bytes": 0, "column_blocks": 1, "rank_sort_rows": 0},
-        "block": {"warp_row_bytes": 16, "max_cluster": 1, "staged_thread_bytes": 16},
+        "block": {
+            "warp_row_bytes": 16,
+            "max_cluster": 1,
+            "staged_thread_bytes": 16,
+            "early_launch": 0,
+        },
         "cluster": {"warp_row_bytes": 16, "block_row_bytes": 1024},
         "split": {"warp_row_bytes": 16, "max_cluster": 1, "max_block_row_bytes": 1024},
         "streamed": {"warp_row_bytes": 16, "streamed_percent": 0},
