@@ -1,11 +1,16 @@
-"""Times models before and after `arctune optimize`, in ONNX Runtime, having compared their results.
+"""Times models in ONNX Runtime before and after `arctune optimize`, and compares their results.
 
-python benchmarks/fusion.py [--device cuda] [--only losses|softmax|adagrad]
+python benchmarks/fusion.py [--device cuda] [--only losses|softmax|adagrad|heads]
+
+A GPU's figures are wall time. The CPU's are processor time on one thread.
 """
 
 import argparse
 import os
+import statistics
 import sys
+import time
+import timeit
 from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -15,14 +20,14 @@ import onnx
 import onnx.parser
 import torch
 import torch.nn.functional as F
-from harness.clock import wall_time
+from harness.clock import Work, wall_time
 from harness.sessions import bound_run
 
 import arctune
 from support import margin_losses as forms
 
 SIZES = {"cpu": (128, 20_000), "cuda": (512, 93_431)}  # batch, classes
-WIDTH = 512
+WIDTH = 128
 
 
 class OnCosines(forms.MarginLoss):
@@ -31,6 +36,12 @@ class OnCosines(forms.MarginLoss):
     def forward(self, cosines, labels):
         logits = self.place(cosines, labels, self.move) * forms.SCALE
         return F.cross_entropy(logits, labels, reduction="none")
+
+
+def processor_time(run: Work) -> float:
+    """The median microseconds of nine calls, after two that are not counted."""
+    seconds = timeit.repeat(run, timer=time.process_time, number=1, repeat=11)
+    return statistics.median(seconds[2:]) * 1e6
 
 
 def compare(name: str, model: onnx.ModelProto, inputs: dict, outputs: dict, **options) -> None:
@@ -42,7 +53,7 @@ def compare(name: str, model: onnx.ModelProto, inputs: dict, outputs: dict, **op
     times, results = [], []
     for each in (model, result.model):
         run = bound_run(each, inputs, outputs)
-        times.append(wall_time(device, run))
+        times.append(wall_time(device, run) if device == "cuda" else processor_time(run))
         results.append(torch.cat([output.double().flatten() for output in outputs.values()]))
         for output in outputs.values():
             output.zero_()
@@ -55,32 +66,36 @@ def compare(name: str, model: onnx.ModelProto, inputs: dict, outputs: dict, **op
     print(row, flush=True)
 
 
+TEXTBOOK = {
+    "ArcFace, angle sum and one-hot": (forms.one_hot, forms.angle_sum_clamped),
+    "ArcFace, acos and where": (forms.where, forms.acos_clamped),
+    "ArcFace, acos and scatter": (forms.scatter, forms.acos),
+    "ArcFace, acos clamped by 1e-7": (forms.scattered_mask, forms.acos_epsilon),
+    "No margin": (lambda cosines, *_: cosines, None),
+}
+
+
+def compare_loss(name: str, module: torch.nn.Module, first: torch.Tensor) -> None:
+    device = first.device
+    batch, classes = SIZES[device.type]
+    model = forms.export(module, dynamo=False, width=first.shape[1], classes=classes)
+    inputs = {"embeddings": first, "labels": torch.randint(classes, (batch,), device=device)}
+    loss = torch.zeros([batch] if isinstance(module, OnCosines) else [], device=device)
+    compare(name, model, inputs, {model.graph.output[0].name: loss})
+
+
 def losses(device: str) -> None:
+    print("| **Losses of {} x {:,} cosines** | | | | |".format(*SIZES[device]))
+    for name, form in TEXTBOOK.items():
+        compare_loss(name, OnCosines(*form), torch.rand(SIZES[device], device=device) - 0.5)
+
+
+def heads(device: str) -> None:
     batch, classes = SIZES[device]
-    labels = torch.randint(classes, (batch,), device=device)
-    cosines = torch.rand(batch, classes, device=device) - 0.5
     embeddings = torch.randn(batch, WIDTH, device=device)
-
-    def measure(name: str, module: torch.nn.Module, first: torch.Tensor) -> None:
-        model = forms.export(module, dynamo=False, width=first.shape[1], classes=classes)
-        shape = [batch] if isinstance(module, OnCosines) else []
-        loss = {model.graph.output[0].name: torch.zeros(shape, device=device)}
-        compare(name, model, {"embeddings": first, "labels": labels}, loss)
-
-    print(f"| **Losses, {batch} x {classes:,}** | | | | |")
-    textbook = {
-        "ArcFace, angle sum and one-hot": (forms.one_hot, forms.angle_sum_clamped),
-        "ArcFace, acos and where": (forms.where, forms.acos_clamped),
-        "ArcFace, acos and scatter": (forms.scatter, forms.acos),
-        "ArcFace, acos clamped by 1e-7": (forms.scattered_mask, forms.acos_epsilon),
-    }
-    for name, form in textbook.items():
-        measure(name, OnCosines(*form), cosines)
-    measure("No margin", OnCosines(lambda c, *_: c, None), cosines)
-
-    print(f"| **With the product of embeddings of {WIDTH}** | | | | |")
-    name, form = next(iter(textbook.items()))
-    measure(name, forms.MarginLoss(*form, classes, WIDTH), embeddings)
+    print(f"| **The same with the product, from embeddings of {WIDTH}** | | | | |")
+    name, form = next(iter(TEXTBOOK.items()))
+    compare_loss(name, forms.MarginLoss(*form, classes, WIDTH), embeddings)
     try:
         from pytorch_metric_learning import losses as metric
     except ImportError:
@@ -88,7 +103,7 @@ def losses(device: str) -> None:
         return
     for name in ("CosFaceLoss", "NormalizedSoftmaxLoss"):
         loss = getattr(metric, name)(num_classes=classes, embedding_size=WIDTH)
-        measure(f"pytorch-metric-learning's {name}", loss, embeddings)
+        compare_loss(f"pytorch-metric-learning's {name}", loss, embeddings)
 
 
 def parse(text: str) -> onnx.ModelProto:
@@ -120,12 +135,13 @@ def adagrad(device: str) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (losses, softmax, adagrad)}
+    parts = {part.__name__: part for part in (losses, softmax, adagrad, heads)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SIZES, default="cpu")
     parser.add_argument("--only", choices=parts)
     args = parser.parse_args()
     torch.manual_seed(0)
+    torch.set_num_threads(1)
     print("| Model | Before, µs | After, µs | Speed-up | Relative difference |")
     print("|---|---|---|---|---|")
     for name, part in parts.items():
