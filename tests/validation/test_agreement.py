@@ -50,6 +50,26 @@ def test_samples_that_are_well_learnt(op, device):
     agrees(models.one_op(op), device, inputs=inputs | {"label": label})
 
 
+def test_subnormal_halves_that_the_runtime_leaves_unrounded(device):
+    text = """g (float16[n, 3] x) => (float16[n, 1] y)
+        <int64[1] axes = {1}, int64[2] repeats = {1, 64}, float tiny = {1e-5}> {
+        factor = Cast<to = 10>(tiny)
+        copies = Tile(x, repeats)
+        small = Mul(copies, factor)
+        y = ReduceSum(small, axes)
+    }"""
+    agrees(parse_model(text), backends=[device], shapes={"n": 100})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("products", [1, 10, 16])
+def test_the_heads_products(products):
+    for op in ("MarginHead", "MarginHeadAdagrad"):
+        model = models.one_op(op)
+        model.graph.node[0].attribute.append(onnx.helper.make_attribute("products", products))
+        agrees(model, "cuda", shapes={"n": 70, "d": 25}, seed=18517)
+
+
 def test_quantised_layers():
     """Rounding moves some values by a whole level, and later layers spread that."""
     layer = """q{0}, s{0}, z{0} = DynamicQuantizeLinear(h{0})

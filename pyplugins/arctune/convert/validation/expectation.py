@@ -62,8 +62,9 @@ class Expectation:
         return found
 
     def _draw(self, total: int) -> None:
-        for self._draws in range(self._draws + 1, max(total, self._draws) + 1):  # noqa: B020
-            rounding = Rounding(self._draws, self._gpu, skips_halves=self._draws % 4 == 2)
+        while self._draws < total:
+            self._draws += 1
+            rounding = Rounding(self._draws, self._gpu)
             with contextlib.suppress(NodeError), np.errstate(all="ignore"):  # A tie moved a shape.
                 for name, value in self._compute(rounding).items():
                     drawn, expected = as_array(value), self.values[name]

@@ -145,7 +145,8 @@ def _converted(value: Any, declared: onnx.ValueInfoProto, source: str) -> Any:
         return array.astype(str).astype(object)
     if dtype.kind == "O" or not np.can_cast(array.dtype, np.float64):
         wanted = "text" if dtype.kind == "O" else f"numbers of type {dtype}"
-        raise InputError(f"{what}: expected {wanted}, got {array.dtype}.")
+        got = {"U": "text", "S": "text", "O": "nulls or other objects"}.get(array.dtype.kind)
+        raise InputError(f"{what}: expected {wanted}, got {got or array.dtype}.")
     with np.errstate(all="ignore"):
         result = array.astype(dtype, order="C")
         lost = np.isfinite(array) != np.isfinite(result) if dtype in FLOATS else result != array

@@ -66,6 +66,7 @@ class Judge:
             if in_doubt or any(inner.domain == DOMAIN for inner in all_nodes([node]))
         ]
         if not nodes:
+            outcome.status = "differs" if wrong else "agrees"
             return outcome
         try:
             traced = backend.run(self.feeds, self._tensors_of(nodes))

@@ -125,7 +125,8 @@ class Validation:
                 lines.append(f"MISMATCH: {name} fails where others run: {outcome.reason}")
             elif outcome.status == "differs":
                 wrong = [f"output {d.name!r}: {d.detail}" for d in outcome.outputs if d.wrong]
-                lines.append(f"MISMATCH: {name}: {wrong[0] if wrong else 'the outputs hide it'}")
+                hidden = "an inner node is wrong, though the outputs do not show it"
+                lines.append(f"MISMATCH: {name}: {wrong[0] if wrong else hidden}")
                 if outcome.first_divergence:
                     lines.append(f"  First to diverge: {outcome.first_divergence}")
         return lines

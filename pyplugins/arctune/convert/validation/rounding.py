@@ -42,16 +42,19 @@ _SATURATING = {
 _GATED = {"Gelu", "Mish", "Swish", "HardSwish", "QuickGelu", "FastGelu", "BiasGelu"}
 # Their error follows the tensor's usual size and not each element's, from an angle or a coordinate.
 _SPREADING = {"DFT", "STFT", "Resize", "Upsample", "GridSample", "RoiAlign", "AffineGrid"}
+_HALF_STEP = 2.0**-25  # the largest error in rounding to a subnormal float16
 _POOL = (
     262_147  # Slices of this much noise cost less than new noise. A prime fits no tensor's rows.
 )
 
 
 class Rounding:
-    """One draw. `gpu` adds a GPU's shortcuts; `skips_halves` keeps half precision in float32."""
+    """The draw of that number. `gpu` adds a GPU's shortcuts."""
 
-    def __init__(self, seed: int, gpu: bool = False, skips_halves: bool = False) -> None:
-        self._random, self._gpu, self._skips_halves = np.random.default_rng(seed), gpu, skips_halves
+    def __init__(self, number: int, gpu: bool = False) -> None:
+        self._random, self._gpu = np.random.default_rng(number), gpu
+        self._by_value = number % 2 == 1
+        self._skips_halves = number % 4 == 2  # A runtime may keep half precision in float32.
 
     def disturbed(self, node: onnx.NodeProto, inputs: Values, outputs: int) -> Values:
         """A node's inputs, moved as much as the rounding inside the node amounts to.
@@ -66,7 +69,7 @@ class Rounding:
         if op in _PRODUCTS:  # Moving one factor moves every term.
             sizes = {(name := min(list(floats)[:2], key=lambda n: floats[n].size)): sizes[name]}
         elif node.domain == DOMAIN:
-            sizes |= self._arctune_sizes(node, u)
+            sizes |= self._arctune_sizes(node, u, _shape(floats)[-1])
         elif op not in ("Sum", "Mean") and "Normalization" not in op and "." not in op:
             sizes = {(name := next(iter(floats))): sizes[name]}  # The others are parameters.
         moved = {name: self._scaled(widened(floats[name]), size) for name, size in sizes.items()}
@@ -89,12 +92,12 @@ class Rounding:
         y = widened(y)
         if _rounds_once(op, floats):
             nearest = np.rint(y) if dtype == np.float64 else y.astype(dtype)
-            return np.where(y == nearest, nearest, self._scaled(y, roundoff(dtype)).astype(dtype))
+            return np.where(y == nearest, nearest, self._near(y, dtype).astype(dtype))
         u = max(_arithmetic_roundoff(floats), min(roundoff(dtype), 2.0**-24))
         error = u * _growth(_terms(node, floats, y.size))
         if op in _SOFTMAXES and op != "LogSoftmax":  # exp() magnifies its argument's error.
             error = error + u * np.abs(np.log(np.maximum(y, 1e-300)))
-        moved = self._scaled(y, error + roundoff(dtype))
+        moved = self._near(y, dtype, error)
         moved *= 1 + error * self._noise(
             ()
         )  # common to all elements, as an approximation's bias is
@@ -110,8 +113,25 @@ class Rounding:
     def unrounded(self, x: np.ndarray) -> np.ndarray:
         """A value that `x` may be the rounding of."""
         wide = widened(x)
-        moved = np.where(wide == np.rint(wide), wide, self._scaled(wide, roundoff(x.dtype) / 2))
-        return moved.astype(np.float32)
+        size = np.maximum(roundoff(x.dtype) * np.abs(wide), _HALF_STEP * (x.dtype == np.float16))
+        is_exact = (wide == np.rint(wide)) & (wide != 0)
+        moved = np.abs(np.abs(wide) + size / 2 * self._half_noise(x))
+        return np.where(is_exact, wide, np.copysign(moved, wide)).astype(np.float32)
+
+    def _near(self, y: np.ndarray, dtype: np.dtype, error: Any = 0) -> np.ndarray:
+        """`y` with a relative error, and moved far enough to round to a neighbour in `dtype`."""
+        size = roundoff(dtype)
+        if dtype == np.float16:  # Its subnormal numbers, which are common, lie further apart.
+            size = np.clip(_HALF_STEP / np.abs(y), size, 0.5)
+        if dtype in HALVES:
+            return np.asarray(y * (1 + (error + size) * self._half_noise(y)))
+        return self._scaled(y, error + size)
+
+    def _half_noise(self, x: np.ndarray) -> np.ndarray:
+        """Copies of one value round alike, and their errors add up. Every other draw does so."""
+        if not self._by_value:
+            return self._noise(x.shape)
+        return self._noise((_POOL,))[np.asarray(x, np.float32).view(np.uint32) % _POOL]
 
     def _noise(self, shape: tuple[int, ...]) -> np.ndarray:
         start, size = int(self._random.integers(_POOL)), math.prod(shape)
@@ -124,14 +144,17 @@ class Rounding:
         factors *= x
         return factors
 
-    def _arctune_sizes(self, node: onnx.NodeProto, u: float) -> Values:
+    def _arctune_sizes(self, node: onnx.NodeProto, u: float, width: int) -> Values:
         if not node.op_type.startswith("MarginHead"):
             return {}
         tensors = dict(zip(SIGNATURES[node.op_type].inputs, node.input, strict=False))
-        sizes = {tensors["dLoss"]: 4 * u * abs(attribute(node, "scale", 64.0))}
+        scale = abs(attribute(node, "scale", 64.0))
+        sizes = {tensors["dLoss"]: 4 * u * scale}
         if self._gpu and (products := product_roundoff(node)):
             sizes |= {tensors[formal]: products for formal in ("Embeddings", "Centres")}
             sizes[tensors["dLoss"]] += products
+            if "LogSum" in tensors:  # A given sum does not cancel the error of its largest term.
+                sizes[tensors["dLoss"]] += products * scale / math.sqrt(width or 1)
         return sizes
 
     def _absolute_error(
