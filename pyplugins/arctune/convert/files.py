@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,12 +13,15 @@ from typing import Any
 
 from arctune.errors import ArctuneError, InputError
 
+_STREAM = re.compile(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+")
+
 
 def check_writable(path: Path) -> None:
     """Refuses a destination now that would fail after the work is done."""
     if path.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder.")
-    if path.exists() and not path.is_file():  # renaming a draft onto it would remove it
+    # Renaming a draft onto a stream would remove it, or the file that it is redirected to.
+    if (path.exists() and not path.is_file()) or _STREAM.fullmatch(str(path)):
         raise InputError(f"Cannot write {path}: it is a pipe or a device.")
     if not path.parent.is_dir():
         raise InputError(f"Cannot write {path}: the folder {path.parent} does not exist.")

@@ -33,6 +33,8 @@ def index_place(source: str) -> Callable[[int], str]:
 
 def as_array(values: Any, what: str) -> np.ndarray:
     """Convert a list, table or tensor, and name the row if it is ragged."""
+    if hasattr(values, "toarray"):
+        raise InputError(f"{what} is a sparse matrix; give {what}.toarray()")
     try:
         array = np.asarray(values)
         if array.dtype == object and array.ndim:
@@ -125,9 +127,7 @@ def _class_names(names: Sequence[Any], source: str) -> list[str]:
 def _check_characters(values: np.ndarray, source: str) -> None:
     """NumPy takes any four bytes for a character, and Python then fails on the string."""
     if values.dtype.kind == "U":
-        codes = np.frombuffer(
-            values.tobytes(), np.dtype(np.uint32).newbyteorder(values.dtype.str[0])
-        )
+        codes = np.frombuffer(values.tobytes(), f"{values.dtype.str[0]}u4")
         if codes.max(initial=0) > sys.maxunicode:
             raise InputError(f"{source}: the labels are damaged; some are not Unicode text")
 

@@ -71,7 +71,10 @@ def driver(facts: Facts) -> None:
 
 
 def onnxruntime(facts: Facts) -> None:
-    ort = runtime.import_onnxruntime()
+    try:
+        ort = importlib.import_module("onnxruntime")  # also a broken one, to say where it is
+    except ModuleNotFoundError:
+        ort = runtime.import_onnxruntime()
     facts["file"] = getattr(ort, "__file__", None)
     if not hasattr(ort, "InferenceSession"):
         raise ArctuneError("the package is there, and its files are not")

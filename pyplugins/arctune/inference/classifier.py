@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,10 @@ class Classifier:
             self._preprocessor = load_preprocessor(self._header.signature)
             check_inputs(self._header.signature, self._preprocessor)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the file for itself."""
+        return partial(Classifier, progress=self._progress), (self.path.absolute(), self._device)
+
     @property
     def classes(self) -> Sequence[str]:
         return self._header.classes
@@ -90,8 +95,10 @@ class Classifier:
 
     def stream(self, data: Any, top: int = 1) -> Iterator[Prediction]:
         """Yield what `predict` returns, without holding it all."""
-        if top < 1:
-            raise InputError(f"top must be at least 1, not {top}.")
+        if not isinstance(top, Integral) or top < 1:
+            raise InputError(f"top must be at least 1, and a whole number, not {top!r}.")
+        if isinstance(data, list | np.ndarray) and np.iterable(data) and len(data) == 0:
+            return
         threshold = -np.inf if self.threshold is None else self.threshold
         for block in self._blocks(self.open(data, labelled=False), min(top, len(self.classes))):
             for numbers, scores, embedding in zip(*block, strict=True):

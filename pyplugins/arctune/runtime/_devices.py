@@ -9,19 +9,22 @@ from arctune.errors import InputError, SetupError
 from arctune.runtime import _native
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+_ASK_THE_DOCTOR = "`arctune doctor` says how to mend it."
 
 
 def import_onnxruntime() -> ModuleType:
     """Returns the `onnxruntime` module, or says how to install it."""
     try:
         import onnxruntime
-    except ModuleNotFoundError as error:
-        if error.name != "onnxruntime":
-            raise
+    except ImportError as error:
+        if not isinstance(error, ModuleNotFoundError) or error.name != "onnxruntime":
+            raise SetupError(f"ONNX Runtime does not load: {error}. {_ASK_THE_DOCTOR}") from error
         raise SetupError(
             "ONNX Runtime is not installed. Run `pip install onnxruntime`, or for an NVIDIA GPU "
             '`pip install "onnxruntime-gpu[cuda,cudnn]"`. Install one of them, not both.'
         ) from error
+    if not hasattr(onnxruntime, "InferenceSession"):  # its twin package was uninstalled over it
+        raise SetupError(f"ONNX Runtime has lost its files. {_ASK_THE_DOCTOR}")
     return onnxruntime
 
 

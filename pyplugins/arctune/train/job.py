@@ -1,5 +1,6 @@
 """`finetune`: from a user's files to a trained model and a report."""
 
+import math
 import sys
 import time
 import zlib
@@ -82,6 +83,10 @@ def finetune(
         **settings: `epochs`, `tune`, `margin` and the other flags of `arctune finetune`.
     """
     started, asked = time.monotonic(), Settings(**settings)
+    if not isinstance(out, str | PathLike):
+        raise InputError("out must be a file's path. Inputs and labels go in one pair: (x, y).")
+    if checkpoint_seconds is not None and math.isnan(checkpoint_seconds):
+        raise InputError("checkpoint_seconds must be a number, not nan.")
     out_path = Path(out).expanduser()
     embedding_path = Path(embedding_out).expanduser() if embedding_out else None
     saved_path = Path(checkpoint or f"{out_path}.checkpoint").expanduser()
