@@ -22,7 +22,7 @@ from arctune.runtime import _session
 from arctune.train.head import Head
 from arctune.train.step import CONTROLS, LABELS, ROW_WEIGHTS, StepOptions, StepRunner, build_step
 from robustness import all_ops
-from support.backends import SessionBackend
+from support.backends import SessionBackend, parse_model
 
 _STRETCHES = 10
 _LIBC = ctypes.CDLL(None)
@@ -141,6 +141,13 @@ def session_life(device):
     """A session with threads of its own opens, runs every op and closes."""
     model, given = all_ops.model(), all_ops.feeds(0)
     return lambda: SessionBackend(device).open(model, threads=2).run(None, given)
+
+
+def stock_session_life(device):
+    """The same without arctune: what ONNX Runtime and NVIDIA's libraries keep by themselves."""
+    model = parse_model("g (float[n, n] x) => (float[n, n] z) {y = MatMul(x, x) z = Softmax(y)}")
+    backend, given = SessionBackend(device), {"x": np.ones((6, 6), np.float32)}
+    return lambda: backend.open(model, threads=2, kernels=False).run(None, given)
 
 
 def nothing(device):

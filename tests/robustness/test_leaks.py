@@ -21,9 +21,17 @@ LIMITS = {
 }
 
 
-def leaked(work, device, times, plant=None):
+def growth(work, device, times, plant=None):
     grown = isolated(leaks.growth, work, device, times, plant)
     print(f"{times:,} x {work.__name__} on {device}: {grown}")
+    return grown
+
+
+def leaked(work, device, times, plant=None):
+    grown = growth(work, device, times, plant)
+    if (work, device) == (leaks.session_life, "cuda"):
+        stock = growth(leaks.stock_session_life, device, times)
+        grown = {name: amount - max(stock[name], 0) for name, amount in grown.items()}
     return {name: amount for name, amount in grown.items() if amount > LIMITS[name]}
 
 

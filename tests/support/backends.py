@@ -143,9 +143,8 @@ class SessionBackend:
         if self.portable:
             model = arctune.make_portable(model)
         settings = {"threads": 1 if self.portable or self.device == "cuda" else 3, **settings}
-        return runtime.create_session(
-            model, self.device, kernels=not self.portable, options=options, **settings
-        )
+        settings.setdefault("kernels", not self.portable)
+        return runtime.create_session(model, self.device, options=options, **settings)
 
     def run(self, case):
         model = case.model()
