@@ -85,12 +85,7 @@ class Fitting:
         network, settings, data = self.network, self.settings, self.network.examples.inputs.data
         assert data.labels is not None and settings.batch_size is not None
         shard, rates = self.team.shard(len(data.classes)), network.rates(settings)
-        first, classes = shard.classes.start, len(shard.classes)
-        own = rows[(data.labels[rows] >= first) & (data.labels[rows] < first + classes)]
-        means = class_means(network.starting_embeddings(own), data.labels[own] - first, classes)[:]
-        centres = starting_centres(means, settings.sub_centres, settings.seed + first)
-        if self.start:
-            self.start.fill(centres, shard.classes)
+        classes, centres = len(shard.classes), self._starting_centres(rows, shard.classes)
         options = StepOptions(
             batch_size=settings.batch_size,
             accumulate=settings.accumulate > 1,
@@ -105,13 +100,27 @@ class Fitting:
         capture = shard.ranks == 1 and not network.backbone_weights
         runner = StepRunner(step, self.device, capture)
         scorer = Scorer(network.model, list(rates), centres.shape, classes, self.device, self.team)
-        del means, centres, step
+        del centres, step
         batches = Batches(network.examples, rows, settings.batch_size, settings, shard)
         loop = Loop(runner, scorer, batches, held_out, list(rates), progress, self.checkpoints)
         if saved:
             loop.restore(saved, epochs)
         loop.run(epochs, self.show_progress)
         return loop
+
+    def _starting_centres(self, rows: np.ndarray, classes: range) -> np.ndarray:
+        """Those of the classifier that the run starts from, then the other classes' means."""
+        network, settings = self.network, self.settings
+        labels = network.examples.inputs.data.labels
+        assert labels is not None
+        given = self.start.centres[classes.start : classes.stop] if self.start else None
+        new = classes if given is None else classes[len(given) :]
+        own = rows[(labels[rows] >= new.start) & (labels[rows] < new.stop)]
+        means = class_means(network.starting_embeddings(own), labels[own] - new.start, len(new))[:]
+        centres = starting_centres(means, settings.sub_centres, settings.seed + new.start)
+        if given is None:
+            return centres
+        return np.concatenate([given.reshape(-1, network.width), centres])
 
     def _write(
         self,

@@ -81,11 +81,6 @@ class Start:
                 f"embedding has {width}."
             )
 
-    def fill(self, centres: np.ndarray, classes: range) -> None:
-        """Overwrites those of the centres of `classes` that the model has."""
-        own = self.centres[classes.start : classes.stop].reshape(-1, centres.shape[1])
-        centres[: len(own)] = own
-
     def accuracy_notes(self, embeddings: DiskArray, labels: np.ndarray) -> list[str]:
         """Shows at once if the names, the backbone or the preprocessing do not fit the centres."""
         count, each, width = self.centres.shape
