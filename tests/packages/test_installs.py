@@ -21,7 +21,8 @@ def test_the_wheel_runs_the_demo_with_no_cuda_package(wheel_user):
 
 def test_a_git_url_and_the_sdist_run_the_demo(sdist, tmp_path):
     user = Environment(tmp_path, sys.executable)
-    for source in (f"arctune[cpu,demo] @ git+{REPOSITORY.as_uri()}", f"{sdist}[cpu,demo]"):
+    url = REPOSITORY.as_uri().replace("file://", "git+file://localhost")  # older pips want a host
+    for source in (f"arctune[cpu,demo] @ {url}", f"{sdist}[cpu,demo]"):
         user.install(source)
         user.check_demo()
         user.run("pip", "uninstall", "--yes", "arctune")
