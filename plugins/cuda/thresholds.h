@@ -12,7 +12,7 @@ namespace arctune::cuda {
   /* Of each input. */                                                                         \
   F(tile_bytes, 8 << 10, 1024, 32 << 10)                                                       \
   F(tiled_thread_elements, 32, 1, 1024)                                                        \
-  /* Up to here a thread holds 2 packs of a row; above, 4 or 8. */                             \
+  /* Up to here a thread holds few packs of a row; above, 4 or 8. */                           \
   F(narrow_row_bytes, 128, 0, 1024)                                                            \
   /* From here on, sizes count all of an op's wide inputs. Up to here a row fits one warp. */  \
   F(warp_row_bytes, 4096, 16, 4096)                                                            \

@@ -33,16 +33,30 @@ __global__ void __launch_bounds__(kWarpRowsBlock,
 }
 
 template <class Op>
+constexpr int kMostPacks = 8 / Op::kInputs;
+
+template <class Op>
+int packs_per_thread(const Op& op, int64_t packs) {
+  // Every lane of a row repeats the target's arithmetic, so ops that have one take fewer lanes.
+  if (packs * kPackBytes <= limits.narrow_row_bytes) {
+    if (packs <= (Op::kHasTarget ? 1 : 2)) return 1;
+    return Op::kHasTarget && !op.out && packs > 4 ? 4 : 2;
+  }
+  if (packs > 4 * kWarp || !op.out) return kMostPacks<Op>;
+  // Short runs of a row cost more to write than to read. But 16-bit rows are bound by arithmetic,
+  // which is wasted on the packs that a row leaves empty.
+  const bool sparse = 4 * packs <= 3 * power_of_two_at_least(packs, 4 * kWarp);
+  return sizeof(typename Op::T) == 2 && packs > kWarp && sparse ? kMostPacks<Op> : 4;
+}
+
+template <class Op>
 void launch_warp_rows(const Op& op, const Matrix& matrix, int64_t packs, Context& context) {
-  constexpr int kMostPacks = 8 / Op::kInputs;
-  // Short runs of a row cost more to write than to read.
-  int thread_packs = packs > 4 * kWarp || !op.out ? kMostPacks : 4;
-  if (packs * kPackBytes <= limits.narrow_row_bytes) thread_packs = packs > 1 ? 2 : 1;
+  const int thread_packs = packs_per_thread(op, packs);
   const int lanes = power_of_two_at_least(ceil_div(packs, thread_packs), kWarp);
   const auto kernel = thread_packs == 1   ? warp_rows_kernel<Op, 1>
                       : thread_packs == 2 ? warp_rows_kernel<Op, 2>
                       : thread_packs == 4 ? warp_rows_kernel<Op, 4>
-                                          : warp_rows_kernel<Op, kMostPacks>;
+                                          : warp_rows_kernel<Op, kMostPacks<Op>>;
   context.launch_early(kernel, {ceil_div(matrix.rows * lanes, kWarpRowsBlock), kWarpRowsBlock}, op,
                        matrix, __builtin_ctz(lanes));
 }
