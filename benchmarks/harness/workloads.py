@@ -156,12 +156,17 @@ def shuffle(shape: Shape, dtype: torch.dtype) -> Workload:
     x = _logits(shape, dtype)
     out, order = torch.empty_like(x), torch.empty(shape[0], dtype=torch.int64)
     randperm = torch.compiler.disable(torch.randperm)  # the compiler fails on it
+
+    def in_torch(x: Tensor) -> Tensor:
+        drawn = randperm(len(x), device=x.device)
+        return x.index_select(0, drawn)
+
     return Workload(
         "ShuffleBatch",
         [x],
         [out, order, torch.empty(1, dtype=torch.int64)],
         _bytes(x, out, order),
-        lambda x: x.index_select(0, randperm(len(x), device=x.device)),
+        in_torch,
         expected=lambda: x[order],
     )
 
