@@ -152,21 +152,23 @@ def logits_grad(shape: Shape, dtype: torch.dtype) -> Workload:
     return Workload("MarginCrossEntropyGrad", [*inputs], outputs, moved, in_torch, NO_MARGIN)
 
 
+_randperm = torch.compiler.disable(torch.randperm)  # the compiler fails on it
+
+
+def _shuffled(x: Tensor) -> Tensor:
+    order = _randperm(len(x), device=x.device)
+    return x.index_select(0, order)
+
+
 def shuffle(shape: Shape, dtype: torch.dtype) -> Workload:
     x = _logits(shape, dtype)
     out, order = torch.empty_like(x), torch.empty(shape[0], dtype=torch.int64)
-    randperm = torch.compiler.disable(torch.randperm)  # the compiler fails on it
-
-    def in_torch(x: Tensor) -> Tensor:
-        drawn = randperm(len(x), device=x.device)
-        return x.index_select(0, drawn)
-
     return Workload(
         "ShuffleBatch",
         [x],
         [out, order, torch.empty(1, dtype=torch.int64)],
         _bytes(x, out, order),
-        in_torch,
+        _shuffled,
         expected=lambda: x[order],
     )
 
