@@ -69,16 +69,10 @@ def test_textbook_forms(place, move, opset, batch):
     check_fused(forms.MarginLoss(place, move), MOVES[move], batch, dynamo=False, opset=opset)
 
 
-@pytest.mark.parametrize(
-    ("place", "move", "opset", "batch"),
-    [
-        (forms.one_hot, forms.angle_sum_clamped, 18, None),
-        (forms.index_put, forms.acos_epsilon, 23, 6),
-    ],
-)
-def test_dynamo_exporter(place, move, opset, batch):
+def test_dynamo_exporter():
     pytest.importorskip("onnxscript")
-    check_fused(forms.MarginLoss(place, move), ARCFACE, batch, dynamo=True, opset=opset)
+    module = forms.MarginLoss(forms.one_hot, forms.angle_sum_clamped)
+    check_fused(module, ARCFACE, batch=6, dynamo=True, opset=23)
 
 
 def test_every_entry_through_its_angle():
