@@ -20,7 +20,7 @@ def runtime_packages() -> dict[str, str]:
         owners = {
             package.name: package.version
             for package in metadata.distributions(path=[folder])
-            if (package.metadata.get("Name") or "").lower().startswith(("onnxruntime", "ort"))
+            if (package.name or "").lower().startswith(("onnxruntime", "ort"))
             and "\nonnxruntime/__init__.py" in f"\n{package.read_text('RECORD')}"
         }
         if owners or Path(folder, "onnxruntime", "__init__.py").exists():

@@ -105,8 +105,8 @@ def _provider_problem(
 
 def _has_nvidia_packages() -> bool:
     """Whether pip would take the libraries for installed, and so leave them missing."""
-    names = [("cudnn-cu13", "cublas", "cuda-runtime", "curand")]
-    names += [tuple(f"{n}-cu12" for n in ("cudnn", "cublas", "cuda-runtime", "curand"))]
+    parts = ["cublas", "cuda-runtime", "curand"]
+    names = [["cudnn-cu13", *parts], [f"{part}-cu12" for part in ("cudnn", *parts)]]
     return any(all(installed_version(f"nvidia-{name}") for name in each) for each in names)
 
 
