@@ -27,7 +27,11 @@ def shell(script):
     lines = [line for line in lines if line and not _INSTALLS.match(line)]
     if all(map(_PLAIN_CALL.fullmatch, lines)):  # saves starting Python for each
         for line in lines:
-            assert main(shlex.split(line, comments=True)[1:]) == 0, line
+            try:
+                status = main(shlex.split(line, comments=True)[1:])
+            except SystemExit as stop:  # as after --version
+                status = stop.code
+            assert status == 0, line
         return
     function = 'arctune() { python -m arctune "$@"; }'
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

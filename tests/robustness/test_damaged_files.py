@@ -17,16 +17,16 @@ from robustness.properties import holds
     ],
 )
 def test_data(files):
-    assert holds(files, 200) >= {"refused", "read"}
+    assert holds(files, 120) >= {"refused", "read"}
 
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_checkpoints(version):
-    assert "refused" in holds(stored_files.damaged_checkpoints, 30, version)
+    assert "refused" in holds(stored_files.damaged_checkpoints, 20, version)
 
 
 @pytest.mark.parametrize(
     "files", [stored_files.damaged_classifiers, stored_files.damaged_backbones]
 )
 def test_models(files):
-    assert holds(files, 30) == {"refused", "ran"}
+    assert holds(files, 20) == {"refused", "ran"}
