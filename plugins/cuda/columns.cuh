@@ -78,6 +78,7 @@ class ColumnGroup {
 
  private:
   static constexpr int kUnroll = kColumnUnroll<kGroup>;
+  static constexpr bool kStreams = sizeof(T) > 2;  // half a line is shared with the next block
   // Whole words: if a load were split into elements as it arrives, the next would wait for it.
   using Bits =
       std::conditional_t<kGroup == 1, std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>, Pack>;
@@ -102,7 +103,9 @@ class ColumnGroup {
       }
     };
     if constexpr (kGroup == 1) {
-      fill([](const T* from) -> Bits { return bit_cast<BitsOf<T>>(*from); });
+      fill([](const T* from) -> Bits {
+        return bit_cast<BitsOf<T>>(kLastUse && kStreams ? __ldcs(from) : *from);
+      });
     } else if (aligned_) {
       fill([](const T* from) {
         const Pack* pack = reinterpret_cast<const Pack*>(from);
@@ -115,7 +118,7 @@ class ColumnGroup {
 
   __device__ void store(T* to, Elements elements) const {
     if constexpr (kGroup == 1) {
-      *to = elements.at[0];
+      kStreams ? __stcs(to, elements.at[0]) : void(*to = elements.at[0]);
     } else if (aligned_) {
       store_pack</*kLastUse=*/true>(to, bit_cast<Pack>(elements));
     } else {

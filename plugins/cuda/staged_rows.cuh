@@ -55,7 +55,8 @@ __global__ void __launch_bounds__(kMaxStagedThreads)
     for (int i = 0; i < Op::kInputs; ++i) packs.of[i] = staged[i * block_packs + pack];
     return packs;
   };
-  constexpr int kGroup = kGroupPacks<Op>;
+  // A logarithm of two packs at once takes the registers of a third resident block.
+  constexpr int kGroup = Op::kInputs > 1 && Op::kMayOnlyReduce ? 1 : kGroupPacks<Op>;
   auto statistic = Op::Statistic::empty();
 #pragma unroll 1
   for (int first = threadIdx.x; first < size; first += kGroup * threads) {

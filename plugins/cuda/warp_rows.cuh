@@ -43,10 +43,11 @@ int packs_per_thread(const Op& op, int64_t packs) {
     return Op::kHasTarget && !op.out && packs > 4 ? 4 : 2;
   }
   if (packs > 4 * kWarp || !op.out) return kMostPacks<Op>;
-  // Short runs of a row cost more to write than to read. But 16-bit rows are bound by arithmetic,
-  // which is wasted on the packs that a row leaves empty.
+  // Short runs of a row cost more to write than to read. But with 16-bit values or a target,
+  // arithmetic is the limit, and it is wasted on the packs that a row leaves empty.
   const bool sparse = 4 * packs <= 3 * power_of_two_at_least(packs, 4 * kWarp);
-  return sizeof(typename Op::T) == 2 && packs > kWarp && sparse ? kMostPacks<Op> : 4;
+  const bool busy = sizeof(typename Op::T) == 2 || Op::kHasTarget;
+  return busy && packs > kWarp && sparse ? kMostPacks<Op> : 4;
 }
 
 template <class Op>
