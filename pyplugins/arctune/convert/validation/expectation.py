@@ -93,7 +93,7 @@ class Expectation:
             return base.but(wrong=int(np.sum(~good)), detail=_worst(~good, wanted, got))
 
         expected, actual = wanted.astype(np.float64), got.astype(np.float64)
-        fitting = [s for s in sources if np.shape(s.spreads.get(name)) == wanted.shape]
+        fitting = [s for s in sources if name in s.spreads and s.spreads[name].shape == got.shape]
         limit = sum(
             (source.safety * source.spreads[name] for source in fitting), np.zeros(wanted.shape)
         )

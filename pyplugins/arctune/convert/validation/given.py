@@ -57,7 +57,7 @@ def read_samples(inputs: Inputs | None, subject: Subject) -> list[Sample]:
 def _read_folder(folder: Path, subject: Subject) -> Values:
     """Files named after tensors, or numbered as in input_0.pb and output_0.pb."""
     sides = {"input": [value.name for value in subject.inputs], "output": subject.outputs}
-    known, arrays = {*sides["input"], *sides["output"]}, {}
+    known, arrays = {*sides["input"], *sides["output"]}, dict[str, Any]()
     for path in sorted([*folder.glob("*.pb"), *folder.glob("*.npy")]):
         if path.name.startswith("."):
             continue

@@ -102,7 +102,7 @@ class Judge:
         found = self.expect(mine).compare(others, also=[other.expect(others)])
         makers = {name: node for node in nodes for name in node.output}
         first = next((each for each in found if each.wrong), None)
-        return first and self._divergence(makers[first.name], first.name, first.detail)
+        return self._divergence(makers[first.name], first.name, first.detail) if first else None
 
     def first_nan(self) -> onnx.NodeProto | None:
         """The first node to give NaN, of those that lead to an output that holds one."""

@@ -66,7 +66,8 @@ def _replacement(
     def constant(name: str, value: Any) -> onnx.NodeProto:
         return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
 
-    op, x = node.op_type, values[node.input[0]] if node.input else np.float32(0)
+    x: Any
+    op, x = node.op_type, values[node.input[0]] if node.input else np.zeros((), np.float32)
     shape, dtype = tuple(attribute(node, "shape", x.shape)), x.dtype
     if op == "Dropout":
         ratio = float(values[node.input[1]].item()) if node.input[1] else 0.5
