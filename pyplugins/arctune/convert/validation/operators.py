@@ -207,7 +207,8 @@ def _convolution(
     total = np.zeros((len(x), groups, len(w) // groups, shape.prod()))
     for tap in itertools.product(*map(range, w.shape[2:])):
         window = map(slice, steps * tap, steps * tap + (shape - 1) * strides + 1, strides)
-        factors = np.ascontiguousarray(w[:, :, *tap]).reshape(groups, -1, w.shape[1])
+        place: Any = (..., *tap)
+        factors = np.ascontiguousarray(w[place]).reshape(groups, -1, w.shape[1])
         patch = x[:, :, *window].reshape(len(x), groups, w.shape[1], shape.prod())
         total += factors * patch if w.shape[1] == 1 else factors @ patch
     total = total.reshape(len(x), len(w), *shape)
