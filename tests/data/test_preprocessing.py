@@ -88,7 +88,7 @@ def test_what_is_missing_or_mismatched_is_named(folder, monkeypatch):
     with pytest.raises(InputError, match="belongs to another model"):
         make_preprocessor(small, TEXTS, backbone=folder)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(SetupError, match=r'pip install "arctune\[text\]"'):
+    with pytest.raises(SetupError, match=r"pip install 'tokenizers>=.*' 'huggingface_hub>="):
         make_preprocessor(model("input_ids"), TEXTS, backbone=folder)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from arctune._extras import install_advice
 from arctune.errors import SetupError
 
 
@@ -12,6 +13,4 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise SetupError(
-            f'{purpose} needs the module {module}. Run: pip install "arctune[{extra}]"'
-        ) from error
+        raise SetupError(f"{purpose} needs the module {module}. {install_advice(extra)}") from error

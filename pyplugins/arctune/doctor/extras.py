@@ -5,22 +5,11 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from arctune import _extras
 from arctune.doctor import commands
 from arctune.doctor.findings import Facts, Finding, installed_version, release_of
 
-# extra -> what it is for, and for each module the requirements that bring it
-EXTRAS = {
-    "text": (
-        "text models",
-        {"tokenizers": ["tokenizers>=0.21,<1"], "huggingface_hub": ["huggingface_hub>=0.30"]},
-    ),
-    "image": (
-        "image models",
-        {"PIL.Image": ["pillow>=10.3"], "huggingface_hub": ["huggingface_hub>=0.30"]},
-    ),
-    "mpi": ("sharded training", {"mpi4py": ["mpi4py>=4.1", "mpich>=4.3"]}),
-    "torch": ("arctune.torch", {"torch": ["torch>=2.11"], "onnxscript": ["onnxscript>=0.5"]}),
-}
+EXTRAS = {name: extra for name, extra in _extras.EXTRAS.items() if name != "demo"}
 TENSORRT = {"pycuda": "pycuda>=2025.1", "tensorrt": "tensorrt>=10.3"}
 _PADDLE = ("paddlepaddle", "paddle2onnx", "setuptools", "packaging")
 
@@ -36,7 +25,7 @@ def _name(requirement: str) -> str:
 
 def check_extra(name: str, has_library: bool, probe: Callable[..., Facts]) -> Finding:
     purpose, modules = EXTRAS[name]
-    requirements = [each for group in modules.values() for each in group]
+    requirements = _extras.requirements(name)
     versions = {each: v for each in requirements if (v := installed_version(_name(each)))}
     listed = ", ".join(f"{_name(each)} {version}" for each, version in versions.items())
     install = commands.pip("install", *requirements)

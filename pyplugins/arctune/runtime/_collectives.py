@@ -9,6 +9,7 @@ from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_size_t, c_void_
 from pathlib import Path
 from typing import Any
 
+from arctune._extras import install_advice
 from arctune.errors import SetupError
 
 _NCCL_FILE = "libnccl.so.2"
@@ -27,7 +28,7 @@ def import_mpi() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise SetupError(
-            f'Cannot load MPI: {str(error).splitlines()[0]}. Run `pip install "arctune[mpi]"`.'
+            f"Cannot load MPI: {str(error).splitlines()[0]}. {install_advice('mpi')}"
         ) from error
     return MPI
 

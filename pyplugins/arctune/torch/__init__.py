@@ -1,13 +1,12 @@
 """The ops as PyTorch functions: on arctune's kernels, with autograd, and exported as its nodes."""
 
+from arctune._extras import install_advice
 from arctune.errors import SetupError
 
 try:
     import torch  # noqa: F401
 except ImportError as error:
-    raise SetupError(
-        f'arctune.torch needs PyTorch ({error}). Run `pip install "arctune[torch]"`.'
-    ) from error
+    raise SetupError(f"arctune.torch needs PyTorch ({error}). {install_advice('torch')}") from error
 
 from arctune.torch._functions import (
     adagrad_,
