@@ -122,6 +122,31 @@ def test_predict_writes_csv_json_and_embeddings(model, capsys):
     )
 
 
+def _table(delimiter):
+    return lambda text: list(csv.DictReader(io.StringIO(text), delimiter=delimiter))
+
+
+def _json_lines(text):
+    return list(map(json.loads, text.splitlines()))
+
+
+@pytest.mark.parametrize(
+    ("flags", "parse", "first"),
+    [
+        ("p.json", json.loads, "=1+1"),
+        ("p.ndjson", _json_lines, "=1+1"),
+        ("p.json --json", _json_lines, "=1+1"),
+        ("p.TSV", _table("\t"), "'=1+1"),
+        ("p.txt", _table(","), "'=1+1"),
+    ],
+)
+def test_predict_writes_the_format_that_the_name_promises(model, flags, parse, first):
+    assert main(["predict", "m.onnx", "known.npz", "--out", *flags.split()]) == 0
+    table = parse(model.path.with_name(flags.split()[0]).read_text())
+    assert [row["class"] for row in table] == [first, "b", "c"] * 40
+    assert list(table[0]) == ["input", "class", "score", "accepted"]
+
+
 def test_a_text_model_needs_only_its_own_file(tmp_path, capsys):
     pytest.importorskip("tokenizers", reason="needs the text extra")
     (folder := tmp_path / "backbone").mkdir()

@@ -7,7 +7,8 @@ import csv
 import json
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from itertools import chain, repeat
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text", action="append", help="classify this text; may be given many times")
     add("--top", type=int, default=1, metavar="K", help="classes to list for each input (1)")
-    add("--out", type=Path, metavar="FILE", help="write CSV here, or JSON Lines if it is .jsonl")
+    add("--out", type=Path, metavar="FILE", help="write here: .tsv, .json, .jsonl, or else CSV")
     add("--embeddings", type=Path, metavar="FILE.npy", help="also write the unit embeddings")
 
 
@@ -50,8 +51,8 @@ def run(args: argparse.Namespace) -> None:
             vectors = files.enter_context(
                 files.enter_context(replacing(args.embeddings)).open("wb")
             )
-        as_json = args.json or (args.out and args.out.suffix.lower() in (".jsonl", ".ndjson"))
-        write = _json_writer(output) if as_json else _csv_writer(output)
+        suffix = args.out.suffix.lower() if args.out else ""
+        write = files.enter_context(_writer(output, suffix, args.json))
         predictions = zip(_input_names(data), model.stream(data, args.top), strict=True)
         for row, (name, prediction) in enumerate(predictions):
             write(name, prediction)
@@ -81,13 +82,32 @@ def _fields(name: str, prediction: Prediction) -> dict[str, Any]:
     return fields
 
 
-def _json_writer(output: IO[str]) -> Writer:
+def _writer(output: IO[str], suffix: str, as_json: bool) -> AbstractContextManager[Writer]:
+    """`--json` means JSON Lines under any name, as the scripts that pass it expect."""
+    if as_json or suffix in (".jsonl", ".ndjson"):
+        return nullcontext(_json_lines_writer(output))
+    if suffix == ".json":
+        return _json_list_writer(output)
+    return nullcontext(_table_writer(output, "\t" if suffix in (".tsv", ".tab") else ","))
+
+
+@contextmanager
+def _json_list_writer(output: IO[str]) -> Iterator[Writer]:
+    separators = chain(["\n"], repeat(",\n"))
+    output.write("[")
+    yield lambda name, best: output.write(next(separators) + json.dumps(_fields(name, best)))
+    output.write("\n]\n")
+
+
+def _json_lines_writer(output: IO[str]) -> Writer:
     return lambda name, prediction: print(json.dumps(_fields(name, prediction)), file=output)
 
 
-def _csv_writer(output: IO[str]) -> Writer:
+def _table_writer(output: IO[str], delimiter: str) -> Writer:
     # Quoting every text keeps it in one cell where a spreadsheet splits at semicolons.
-    table = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    table = csv.writer(
+        output, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"
+    )
     shown = printable if output.isatty() else str
     started = False
 
@@ -95,7 +115,7 @@ def _csv_writer(output: IO[str]) -> Writer:
         nonlocal started
         fields = _fields(name, prediction)
         if not started:
-            print(",".join(fields), file=output)
+            print(delimiter.join(fields), file=output)
             started = True
         table.writerow(
             spreadsheet_text(shown(cell)) if isinstance(cell, str) else cell
