@@ -287,6 +287,7 @@ def test_refusals(tensors, arguments, message, tmp_path):
         ("names.json", b'[10, "2", "Zo\\u00eb"]'),
         ("names.json", '{"Zoë": 2, "10": 0, "2": 1}'.encode()),
         ("names.json", '{"2": "Zoë", "0": "10", "1": "2"}'.encode("utf-8-sig")),
+        ("names.csv", '10,\r\n"2",\r\n"Zoë",\r\n'.encode("cp1252")),
         ("photos", None),
     ],
 )
@@ -299,6 +300,21 @@ def test_class_names(name, content, tmp_path):
     np.save("w.npy", CENTRES[:3])
     import_head("w.npy", "head.onnx", classes=name)
     assert Classifier("head.onnx").classes == ["10", "2", "Zoë"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("names.csv", "0,a\n1,b\n2,c\n", "line 1 has several columns"),
+        ("names.tsv", "a\nb\t1\nc\n", "line 2 has several columns"),
+        ("names.txt", "\n", "is empty"),
+    ],
+)
+def test_files_that_are_no_list_of_names(name, content, message, tmp_path):
+    (tmp_path / name).write_text(content)
+    np.save("w.npy", CENTRES[:3])
+    with pytest.raises(InputError, match=message):
+        import_head("w.npy", "head.onnx", classes=name)
 
 
 def test_command_with_an_image_backbone(tmp_path, capsys):

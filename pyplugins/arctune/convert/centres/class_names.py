@@ -1,5 +1,7 @@
 """The names of a head's classes, in the order of its centres."""
 
+import csv
+import io
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -36,13 +38,33 @@ def _read(path: Path) -> Any:
     if not path.exists():
         raise InputError(f"There is no file or folder {path} to name the classes.")
     text = "".join(line for _, line in numbered_lines(path, find_encoding(path, None))).strip()
+    if not text:
+        raise InputError(f"{path} is empty, so it names no classes.")
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return _only_column(text, path)
     if path.suffix.lower() != ".json":
-        return text.split("\n") if text else []
+        return text.split("\n")
     try:
         entries = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}") from error
     return entries if isinstance(entries, list | dict) else [None]
+
+
+def _only_column(text: str, path: Path) -> list[str]:
+    rows = csv.reader(io.StringIO(text), delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
+    names = []
+    try:
+        for row in rows:
+            if any(row[1:]):
+                raise InputError(
+                    f"{path}, line {rows.line_num} has several columns. Keep only the names, with "
+                    "no header. In a .txt file, each whole line is one name."
+                )
+            names.append(row[0] if row else "")
+    except csv.Error as error:
+        raise InputError(f"{path}, line {rows.line_num}: {error}") from error
+    return names
 
 
 def _by_number(mapping: Mapping[Any, Any], source: str) -> list[Any]:
