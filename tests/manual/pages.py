@@ -5,8 +5,9 @@ Every fenced `python` or `sh` block is an example. A comment on the line before 
     <!-- needs: torch, gpu -->      runs where these modules import; also `gpu` and `tensorrt`
     <!-- not run: the reason -->    never runs, but must compile and use real flags
 
-Lines that call pip or make are left out of a block that runs. `stand_ins/PAGE.py` supplies what a
-page's examples assume: its `prepare()` writes files to the current folder and may return variables.
+Lines that call pip, make or venv are left out of a block that runs. `stand_ins/PAGE.py` supplies
+what a page's examples assume: its `prepare()` writes files to the current folder and may return
+variables.
 """
 
 import re

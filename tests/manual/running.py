@@ -10,7 +10,7 @@ from pathlib import Path
 
 from arctune.cli import main
 
-_INSTALLS = re.compile(r"(\w+=\S+ +)*(pip|make)\b")
+_INSTALLS = re.compile(r"(\w+=\S+ +)*(pip|make|python3 -m venv)\b")
 _PLAIN_CALL = re.compile(r"arctune [^$`|&;<>*~]*")
 
 
