@@ -53,6 +53,10 @@ def compare(name: str, model: onnx.ModelProto, inputs: dict, outputs: dict, **op
     times, results = [], []
     for each in (model, result.model):
         run = bound_run(each, inputs, outputs)
+        for _ in range(3):  # the runtime's second run lays out its memory anew
+            run()
+            if device == "cuda":
+                torch.cuda.synchronize()
         times.append(wall_time(device, run) if device == "cuda" else processor_time(run))
         results.append(torch.cat([output.double().flatten() for output in outputs.values()]))
         for output in outputs.values():
