@@ -6,7 +6,7 @@ set_target_properties(arctune_rtx_link PROPERTIES
 target_link_options(arctune_rtx_link PRIVATE
   LINKER:-soname,libtensorrt_rtx.so LINKER:--auxiliary,libtensorrt_rtx.so.1 -nostartfiles)
 if(SKBUILD)
-  install(TARGETS arctune_rtx_link LIBRARY)
+  install(TARGETS arctune_rtx_link LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
 
 if(NOT ARCTUNE_TENSORRT)
