@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from arctune.autodiff import symbolic
-from arctune.autodiff.nodes import attribute, qualified, reads
+from arctune.autodiff.nodes import attribute, qualified, reads, subgraphs
 from arctune.autodiff.symbolic import Entry, Shape
 from arctune.errors import InputError
 from arctune.ops import DOMAIN
@@ -56,6 +56,21 @@ def _without_empty_windows(node: onnx.NodeProto, source: Shape, sizes: list[Entr
         if isinstance(size, int) and isinstance(count, int):
             sizes[axis + 2] = min(count, (size + pads[axis] - 1) // strides[axis] + 1)
     return sizes
+
+
+def _control_flow_types(
+    node: onnx.NodeProto,
+    types: Mapping[str, onnx.TypeProto],
+    opsets: Sequence[onnx.OperatorSetIdProto],
+) -> dict[str, onnx.TypeProto]:
+    """By way of a model of this one node, on which onnx 1.19's `infer_node_outputs` can crash."""
+    inputs = [helper.make_value_info(name, proto) for name, proto in types.items()]
+    model = helper.make_model(helper.make_graph([node], "node", inputs, []), opset_imports=opsets)
+    try:
+        graph = onnx.shape_inference.infer_shapes(model).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return {}  # A branch that is never taken need not fit.
+    return {value.name: value.type for value in graph.value_info}
 
 
 class Inference:
@@ -135,13 +150,13 @@ class Inference:
                 data[name] = tensor
         schema = onnx.defs.get_schema(node.op_type, version, node.domain)
         opsets = [helper.make_opsetid(*item) for item in self._opsets.items()]
+        if any(subgraphs(node)):
+            return _control_flow_types(node, types, opsets)
         try:
             return onnx.shape_inference.infer_node_outputs(
                 schema, node, types, data, opset_imports=opsets
             )
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-            if any(attr.HasField("g") for attr in node.attribute):
-                return {}  # A branch that is never taken need not fit.
             shapes = [self.info[name].shape for name in node.input if name]
             raise InputError(
                 f"{node.op_type} node '{node.name or node.output[0]}' does not fit its inputs, "

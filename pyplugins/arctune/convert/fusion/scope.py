@@ -159,7 +159,7 @@ class Scope:
     def scalar(self, name: str) -> float | None:
         """The value of a constant of one element, also behind casts and plain arithmetic."""
         node = self.producer(name)
-        if not is_single(self.shape(name)):
+        if not is_single(self.shape(name)) or self.type(name) == TensorProto.STRING:
             return None
         if (array := self.constant(name)) is not None:
             return float(array.item())
@@ -313,8 +313,7 @@ class Scope:
         self._known.info.update((name, Info()) for name in node.output if name)
         # Inference follows only what a search needs; the runtime judges the rest.
         with suppress(ValueError, IndexError, KeyError, AttributeError, TypeError):
-            if not any(subgraphs(node)):  # onnx 1.19 can crash on such a node alone
-                self._known.add(node)
+            self._known.add(node)
         for name in filter(None, node.output):
             element_type, shape = self.info(name)
             if shape is None and name in self._stated:
