@@ -76,12 +76,17 @@ def test_log_and_gather(logs, pick):
     assert not op_types(result.model) & {"LogSoftmax", "Softmax", "Log", "Exp", "OneHot"}
 
 
-def test_log_sum_minus_target_has_no_zero_for_a_label_outside():
-    body = f"""{HOT} t = ReduceLogSumExp<keepdims = 0>(x, last) p = Mul(x, hot)
+@pytest.mark.parametrize("hot", [HOT, f"{MASK} hot = Cast<to = 1>(mask)"])
+def test_log_sum_minus_masked_target_has_a_loss_for_padding(hot):
+    body = f"""{hot} t = ReduceLogSumExp<keepdims = 0>(x, last) p = Mul(x, hot)
         q = ReduceSum<keepdims = 0>(p, last) loss = Sub(t, q)"""
-    result = optimized(model_of(body), feeds(9), feeds(9, [-1, 2]))
-    with pytest.raises(Exception, match="out of range"):
-        run_kernels(result.model, feeds(9, [7]))
+    assert "no label" in reasons(optimized(model_of(body), feeds(labels=[1, -100, 255])))
+
+
+def test_log_sum_minus_gathered_target():
+    body = f"""{COLUMN} t = ReduceLogSumExp<keepdims = 0>(x, last)
+        p = GatherElements<axis = 1>(x, column) q = Squeeze(p, last) loss = Sub(t, q)"""
+    assert optimized(model_of(body), feeds(3), feeds(labels=[-1, -7, 3])).fused
 
 
 @pytest.mark.parametrize("reduction", ["ReduceSum", "ReduceMean"])
@@ -290,6 +295,34 @@ def test_other_margins_are_applied_to_the_targets_alone(moved):
     assert not any(
         "x" in node.input[:1] for node in result.model.graph.node if node.op_type == "Mul"
     )
+
+
+BUMPS = {
+    "tent": "d = Abs(off) e = Div(d, width) f = Sub(one, e) bump = Relu(f)",
+    "bell": "d = Div(off, width) e = Mul(d, d) f = Neg(e) bump = Exp(f)",
+}
+
+
+@pytest.mark.parametrize("bump", BUMPS.values(), ids=BUMPS)
+@pytest.mark.parametrize("weight", ["hot", "one"])
+@pytest.mark.parametrize("centre", [0.3003, -41.5])
+def test_a_difference_on_a_narrow_interval(bump, weight, centre):
+    body = f"""{HOT} off = Sub(x, centre) {bump} extra = Mul(bump, {weight})
+        margin = Mul(hot, m) moved = Sub(x, margin) z = Add(moved, extra) {LOSS}"""
+    given = feeds()
+    given["x"][:, 0] = centre
+    model = model_of(body, constants=f"float centre = {{{centre}}}, float width = {{1e-5}}")
+    assert optimized(model, given).fused
+
+
+@pytest.mark.parametrize("clamp", ["Min(y, top)", "Clip(y, first, top)"])
+def test_a_fixed_ceiling_on_the_labels_of_dynamic_classes(clamp):
+    model = parse(f"""g(float[n, c] x, int64[n] y) => (float[n] loss)
+        <int64 first = {{0}}, int64 top = {{20000}}, int64[1] last = {{1}}, float m = {{0.5}}> {{
+        cut = {clamp} column = Unsqueeze(cut, last) t = GatherElements<axis = 1>(x, column)
+        u = Sub(t, m) z = ScatterElements<axis = 1>(x, column, u) {LOSS} }}""")
+    given = {"x": np.zeros((2, 20002), np.float32), "y": np.array([20001, 1])}
+    assert "clamps a label" in reasons(optimized(model, given))
 
 
 def test_margin_on_other_labels():

@@ -99,6 +99,7 @@ def _smooth(p: Probe, node: NodeProto, name: str) -> Field:
 
 def _bent(p: Probe, node: NodeProto, _name: str) -> Field:
     fields = p.fields(filter(None, node.input))
+    ceilings = fields if node.op_type == "Min" else []
     if node.op_type != "Clip":
         result = _applied(node, _BENT[node.op_type], fields)
     else:
@@ -110,12 +111,16 @@ def _bent(p: Probe, node: NodeProto, _name: str) -> Field:
         result = _applied(
             node, lambda x, a, b: np.minimum(np.maximum(x, a), b), [fields[0], low, high]
         )
-        lowest, highest = low.number(), high.number()
+        lowest, highest, ceilings = low.number(), high.number(), [high]
         if lowest is not None and highest is not None:
             p.clamps.append((lowest, highest))
     if "index" in result.follows:
         label = next((field for field in fields if _is_label(p, field)), None)
-        if label is None or not (result.samples == label.samples).all():
+        # A fixed ceiling may cut a dynamic number of classes, although not its stand-in.
+        may_cut = p.is_dynamic(p.sites.classes) and any(
+            (ceiling.number() or math.inf) < 2**31 - 1 for ceiling in ceilings
+        )
+        if label is None or may_cut or not (result.samples == label.samples).all():
             raise NotUnderstood("clamps a label or a position")
         p.label_uses.add("test")
         return result._replace(samples=label.samples)

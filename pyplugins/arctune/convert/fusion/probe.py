@@ -100,7 +100,10 @@ class Probe:
 
         source, axis, label, _ = layout
         self._declare(source)
-        self.sites = Sites(self.shape(source), axis, kind)
+        self.nodes = scope.upstream(names, UNDERSTOOD, (source, label or source), MOST_NODES)
+        numbers = {scope.scalar(name) for node in self.nodes for name in filter(None, node.input)}
+        constants = sorted(number for number in numbers if number and abs(number) < 1e30)
+        self.sites = Sites(self.shape(source), axis, kind, constants)
         self._fields[source] = Field(
             self.sites.entries, self.sites.tags, frozenset({"source"}), ENTRY
         )
@@ -109,7 +112,6 @@ class Probe:
             rows = iter(self.sites.rows)
             tags = tuple((next(rows),) if size > 1 else () for size in self.shape(label))
             self._fields[label] = Field(self.sites.label, tags, frozenset({"label", "index"}))
-        self.nodes = scope.upstream(names, UNDERSTOOD, self._fields, MOST_NODES)
         self._producers = {name: node for node in self.nodes for name in node.output}
         for node in self.nodes:
             self._infer(node)

@@ -84,11 +84,14 @@ def close(a: np.ndarray, b: np.ndarray) -> bool:
 class Sites:
     """The samples, for a source of these sizes whose classes lie along `axis`.
 
-    With `margin`, entries cover [-1, 1] closely and the rest of the line loosely. Otherwise they
+    With `margin`, entries cover [-1, 1] closely, the rest of the line loosely, and the graph's
+    `constants`, as cosines and as angles: a narrow feature lies at one of those. Otherwise they
     are logits, with a row's log-sum and peak as two more unknowns, or positive `probabilities`.
     """
 
-    def __init__(self, sizes: Sequence[int], axis: int, kind: str) -> None:
+    def __init__(
+        self, sizes: Sequence[int], axis: int, kind: str, constants: Sequence[float]
+    ) -> None:
         rng = np.random.default_rng(0)
         self.sizes, self.axis, self.kind, self.classes = tuple(sizes), axis, kind, sizes[axis]
         count = 64
@@ -97,10 +100,11 @@ class Sites:
         gaps = np.geomspace(1e-3, 200, count)
         if kind == "margin":
             inside = np.r_[np.cos(ANGLES), _NEAR_ONE, -_NEAR_ONE]
-            outside = np.r_[_BEYOND_ONE, -_BEYOND_ONE]
-            beside = rng.choice(inside, len(outside))
-            targets = np.r_[inside, outside, beside]
-            self.entries = np.stack([targets, np.r_[rng.permutation(inside), beside, outside]])
+            extra = np.r_[_BEYOND_ONE, constants, np.cos(constants).astype(np.float32)]
+            extra = np.r_[extra, -extra]
+            beside = rng.choice(inside, len(extra))
+            targets = np.r_[inside, extra, beside]
+            self.entries = np.stack([targets, np.r_[rng.permutation(inside), beside, extra]])
             count = len(targets)
         elif kind == "probabilities":
             self.entries = np.exp(5 - np.stack([gaps, rng.permutation(gaps)]))

@@ -18,6 +18,7 @@ from arctune.convert.fusion.sites import OTHER, TARGET, NotUnderstood, close
 from arctune.convert.fusion.softmax import exponent_of
 
 _SUMS = ("ReduceSum", "ReduceMean")
+_MASKS = {"one_hot", "equal"}  # uses of a label that take any value, as of padding
 _INTEGERS = (
     *(TensorProto.INT64, TensorProto.INT32, TensorProto.INT16, TensorProto.INT8),
     *(TensorProto.UINT32, TensorProto.UINT16, TensorProto.UINT8),
@@ -85,6 +86,9 @@ def _try(
     try:
         probe.check_unshared(loss.result)
         _check_rows(scope, probe)
+        is_masked = probe.label_uses <= _MASKS and loss.total is None
+        if is_masked and op_of(anchor) in ("ReduceLogSumExp", "ReduceSum"):
+            raise NotUnderstood("gives a row with no label its log-sum-exp, and arctune's does not")
     except NotUnderstood as reason:
         if op_of(anchor) != "Softmax":  # whose probabilities can still be fused
             findings.settled.add(anchor.output[0])
@@ -93,7 +97,7 @@ def _try(
 
     uses, replaced = probe.label_uses, probe.same_shaped(loss.result)
     # A negative index counts from the end, and a mask without a 1 leaves no term in the sum.
-    wraps, skips = uses <= {"index", "one_hot"}, uses <= {"one_hot", "equal"} and bool(loss.total)
+    wraps, skips = uses <= {"index", "one_hot"}, uses <= _MASKS and bool(loss.total)
     if kind == "logits":
         tail = {id(node) for node in probe.nodes}
         verdict = find_margin(scope, source, axis, label, None, tail)
