@@ -121,7 +121,7 @@ def make_cuda_wheel(sdist: Path, out: Path, gpus: str) -> Path:
     return make_wheel(
         source,
         out,
-        {"CMAKE_CUDA_FLAGS": "--compress-mode=size"},
+        {"CMAKE_CUDA_FLAGS": f"--compress-mode=size {os.environ.get('CUDAFLAGS', '')}".strip()},
         CMAKE_CUDA_ARCHITECTURES=gpus,
         CUDACXX=str(toolkit / "bin/nvcc"),
         CUDAHOSTCXX=str(COMPILER),
