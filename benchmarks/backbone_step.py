@@ -20,8 +20,8 @@ from harness import clock
 from torch.nn import functional
 
 from arctune.autodiff import Builder, coverage, normalize
-from arctune.autodiff.nodes import needed
-from arctune.convert.export import CENTRES
+from arctune.graph.nodes import needed
+from arctune.model.export import CENTRES
 from arctune.train import step as steps
 from arctune.train.head import Head
 from arctune.train.update import MOMENT

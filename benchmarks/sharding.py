@@ -20,11 +20,11 @@ import numpy as np
 
 import arctune
 from arctune.autodiff import Builder
-from arctune.convert.export import CENTRES
-from arctune.runtime._collectives import MpiCollectives
+from arctune.model.export import CENTRES
+from arctune.runtime.collectives import MpiCollectives
 from arctune.train import step
+from arctune.train.distributed.team import Team
 from arctune.train.head import Head
-from arctune.train.sharding.team import Team
 
 STEPS = 3
 sent: Counter[str] = Counter()

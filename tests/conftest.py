@@ -5,7 +5,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import pytest
 
-from arctune.runtime._devices import cuda_obstacle
+from arctune.runtime.devices import cuda_obstacle
 from support import SHARED
 
 

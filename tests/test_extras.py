@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from arctune import SetupError
-from arctune._extras import EXTRAS, install_advice
-from arctune.runtime._collectives import import_mpi
+from arctune.runtime.collectives import import_mpi
+from arctune.utils.extras import EXTRAS, install_advice
 
 ROOT = Path(__file__).parents[1]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from arctune import autodiff
-from arctune.convert.export import CENTRES
+from arctune.model.export import CENTRES
 from arctune.ops import DOMAIN
 from arctune.train.fused_head import sample_classes
 from arctune.train.head import Head

@@ -5,7 +5,7 @@ import platform
 
 import torch
 
-from arctune.runtime import _native
+from arctune.runtime import native
 from harness import clock
 
 
@@ -26,6 +26,6 @@ def prepare(args: argparse.Namespace) -> tuple[float, str]:
         name = torch.cuda.get_device_name()
     for setting in args.set:
         threshold, value = setting.split("=")
-        _native.run("set_threshold", threshold.encode(), int(value))
+        native.run("set_threshold", threshold.encode(), int(value))
     rate = clock.copy_rate(args.device)
     return rate, f"{name}: copy rate {rate / 1000:.0f} GB/s, PyTorch {torch.__version__}"

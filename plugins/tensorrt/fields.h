@@ -1,5 +1,5 @@
 // What a plugin knows about its node, and how that is read from and written to plugin fields.
-// pyplugins/arctune/tensorrt/_fields.py implements the same format.
+// pyplugins/arctune/tensorrt/fields.py implements the same format.
 #pragma once
 
 #include <NvInferRuntime.h>

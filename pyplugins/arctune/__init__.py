@@ -9,13 +9,13 @@ from arctune.ops import make_portable
 from arctune.runtime import call, library_path, register
 
 if TYPE_CHECKING:
-    from arctune.convert.centres import import_head
-    from arctune.convert.fusion import optimize
-    from arctune.convert.paddle import import_paddle
-    from arctune.convert.validation import validate
+    from arctune.fusion import optimize
+    from arctune.importers.heads import import_head
+    from arctune.importers.paddle import import_paddle
     from arctune.inference import Classifier
+    from arctune.train.distributed.mpi_team import sharded
     from arctune.train.job import finetune
-    from arctune.train.sharding.mpi_team import sharded
+    from arctune.validation import validate
 
 __all__ = [
     "ArctuneError",
@@ -39,11 +39,11 @@ __all__ = [
 _LAZY = {
     "Classifier": "arctune.inference",
     "finetune": "arctune.train.job",
-    "import_head": "arctune.convert.centres",
-    "import_paddle": "arctune.convert.paddle",
-    "optimize": "arctune.convert.fusion",
-    "sharded": "arctune.train.sharding.mpi_team",
-    "validate": "arctune.convert.validation",
+    "import_head": "arctune.importers.heads",
+    "import_paddle": "arctune.importers.paddle",
+    "optimize": "arctune.fusion",
+    "sharded": "arctune.train.distributed.mpi_team",
+    "validate": "arctune.validation",
 }
 
 

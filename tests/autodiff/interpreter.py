@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from arctune.autodiff.nodes import attributes
+from arctune.graph.nodes import attributes
 
 
 def _conv(x, weight, bias=None, *, strides, pads, dilations, group, **_):

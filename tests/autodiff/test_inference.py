@@ -4,7 +4,7 @@ import onnx.parser
 import onnx.shape_inference
 from onnx import TensorProto
 
-from arctune.autodiff.inference import Inference, sizes_of
+from arctune.graph.shape_inference import Inference, sizes_of
 
 
 def test_branches_that_hold_a_loss():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
-from arctune.autodiff.inlining import EXPANDED
 from arctune.autodiff.registry import RULES
+from arctune.graph.inlining import EXPANDED
 from autodiff import harness
 from autodiff.cases import CASES
 

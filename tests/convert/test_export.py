@@ -5,8 +5,8 @@ import json
 import numpy as np
 import onnx
 
-from arctune.convert import export
-from arctune.convert.backbone import identity_model
+from arctune.model import export
+from arctune.model.backbone import identity_model
 from support.training import run_stock
 
 

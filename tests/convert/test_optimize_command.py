@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import arctune
 from arctune.cli import main
-from arctune.convert.fusion import storage
+from arctune.graph import storage
 from support.fusion import assert_close, margins, optimized, ours, parse, reasons, run
 
 RNG = np.random.default_rng(0)

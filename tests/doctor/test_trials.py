@@ -12,7 +12,7 @@ import arctune
 from arctune.cli import main
 from arctune.doctor import core, extras, isolation, probes
 from arctune.doctor.isolation import probe
-from arctune.runtime import _native
+from arctune.runtime import native
 
 
 def doctor(capsys, monkeypatch):
@@ -85,9 +85,9 @@ def test_a_library_that_is_missing_or_for_another_processor(tmp_path, monkeypatc
 
 
 def test_a_library_from_another_release(monkeypatch):
-    described = _native.describe()
+    described = native.describe()
     del described["ops"][-1]
-    monkeypatch.setattr(_native, "describe", lambda: described)
+    monkeypatch.setattr(native, "describe", lambda: described)
     with pytest.raises(arctune.ArctuneError, match="another release"):
         probes.library({})
 

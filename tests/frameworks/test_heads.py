@@ -16,7 +16,7 @@ import safetensors.numpy
 import arctune
 from arctune import Classifier, InputError, import_head
 from arctune.cli import main
-from arctune.convert.centres import conventions
+from arctune.importers.heads import conventions
 from arctune.train.settings import MARGINS
 from support import training
 

@@ -14,7 +14,7 @@ import pytest
 import arctune
 from arctune import InputError, SetupError, runtime
 from arctune.cli import main
-from arctune.convert.paddle.launcher import find_python
+from arctune.importers.paddle.launcher import find_python
 from support import SHARED
 from support.compare import assert_close
 

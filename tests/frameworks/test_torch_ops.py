@@ -12,7 +12,7 @@ from support.compare import assert_close
 torch = pytest.importorskip("torch")
 
 import arctune.torch as at  # noqa: E402
-from arctune.torch._table import OPERATORS  # noqa: E402
+from arctune.torch.table import OPERATORS  # noqa: E402
 
 F = torch.nn.functional
 MARGINS = {"margin1": 1.125, "margin2": 0.25, "margin3": 0.125, "scale": 8.0}

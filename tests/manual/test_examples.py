@@ -9,8 +9,8 @@ import subprocess
 import pytest
 
 from arctune import SetupError
-from arctune.runtime._devices import cuda_obstacle
-from arctune.tensorrt._module import import_tensorrt
+from arctune.runtime.devices import cuda_obstacle
+from arctune.tensorrt.module import import_tensorrt
 from manual.pages import FENCE, PAGES, arctune_commands, examples_in, text_of
 from manual.running import run_script
 from support.commands import command_parsers

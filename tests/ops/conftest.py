@@ -1,9 +1,9 @@
 import pytest
 
-from arctune.runtime import _native
+from arctune.runtime import native
 from support.backends import DirectBackend, SessionBackend, instruction_set
 
-_DIRECT = [*(f"direct-{isa}" for isa in _native.describe()["isas"]), "direct-cuda"]
+_DIRECT = [*(f"direct-{isa}" for isa in native.describe()["isas"]), "direct-cuda"]
 _SESSIONS = {
     "ort-cpu": SessionBackend("cpu"),
     "ort-cuda": SessionBackend("cuda"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import arctune
-from arctune.runtime import _native
+from arctune.runtime import native
 from support import heads
 from support.backends import DirectBackend, SessionBackend, instruction_set, thresholds
 from support.cases import MARGINS, generator
@@ -22,7 +22,7 @@ CUDA_PATHS = {
     "cublas": {"cuda.head_warpgroup_width": 0},
     "cublas_blocks": {"cuda.head_warpgroup_width": 0, "cuda.head_chunk_bytes": 65536},
 }
-_CPU_WAYS = [*(f"direct-{isa}" for isa in _native.describe()["isas"]), "ort-cpu", "portable"]
+_CPU_WAYS = [*(f"direct-{isa}" for isa in native.describe()["isas"]), "ort-cpu", "portable"]
 _CUDA_WAYS = [f"ort-cuda-{products}" for products in PRODUCTS] + [
     f"direct-cuda-{products}-{path}"
     for products in PRODUCTS

@@ -8,7 +8,7 @@ import pytest
 
 import arctune
 from arctune import autodiff, runtime
-from arctune.convert.export import CENTRES
+from arctune.model.export import CENTRES
 from arctune.train.executor import NEXT, OrtExecutor
 from arctune.train.head import Head
 from support import heads

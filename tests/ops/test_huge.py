@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import arctune
-from arctune.runtime import DeviceArray, _native
+from arctune.runtime import DeviceArray, native
 from support import cases
 from support.compare import assert_outputs, assert_same_bits
 
@@ -22,11 +22,11 @@ def address(array, row=0):
 def stretch(three):
     """A GPU array of ROWS rows whose CHECKED rows are these three; the rest repeat the first."""
     array, row_bytes = DeviceArray((ROWS, *three.shape[1:]), three.dtype), three[:1].nbytes
-    _native.run("cuda_copy", 0, address(array), three.ctypes.data, row_bytes)
+    native.run("cuda_copy", 0, address(array), three.ctypes.data, row_bytes)
     for filled in 2 ** np.arange(15):
         size = int(filled) * row_bytes
-        _native.run("cuda_copy", 0, address(array, int(filled)), address(array), size)
-    _native.run("cuda_copy", 0, address(array, ROWS - 2), three[1:].ctypes.data, 2 * row_bytes)
+        native.run("cuda_copy", 0, address(array, int(filled)), address(array), size)
+    native.run("cuda_copy", 0, address(array, ROWS - 2), three[1:].ctypes.data, 2 * row_bytes)
     return array
 
 
@@ -34,7 +34,7 @@ def read(array, rows=CHECKED):
     host = np.empty((len(rows), *array.shape[1:]), array.dtype)
     for place, row in enumerate(rows):
         target = host[place : place + 1]
-        _native.run("cuda_copy", 0, target.ctypes.data, address(array, row), target.nbytes)
+        native.run("cuda_copy", 0, target.ctypes.data, address(array, row), target.nbytes)
     return host
 
 

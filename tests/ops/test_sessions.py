@@ -11,7 +11,7 @@ import arctune
 from arctune import runtime
 from arctune.ops import reference
 from arctune.ops._signatures import SIGNATURES
-from arctune.runtime import _native
+from arctune.runtime import native
 from support import cases, every_op
 from support.backends import parse_model
 from support.cases import KERNELS, generator
@@ -30,7 +30,7 @@ def skip_where_runtime_cannot_infer(case):
 
 
 def test_python_and_the_library_describe_the_same_ops():
-    described = {op["name"]: op for op in _native.describe()["ops"]}
+    described = {op["name"]: op for op in native.describe()["ops"]}
     for name, signature in SIGNATURES.items():
         op = described.pop(name)
         assert signature.inputs == tuple(tensor["name"] for tensor in op["inputs"])

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from arctune.runtime import _native
+from arctune.runtime import native
 from support import cases
 from support.backends import FLOATS, thresholds
 from support.cases import KERNELS, generator
@@ -45,7 +45,7 @@ REGIMES = {
 
 
 def limits(backend, suffix):
-    listed = _native.describe()["thresholds"].items()
+    listed = native.describe()["thresholds"].items()
     return {v for k, v in listed if k.startswith(backend.device) and k.endswith(suffix)}
 
 
@@ -65,9 +65,9 @@ def check_every_regime(backend, case, **settings):
 
 
 def test_widest_instruction_set_is_covered():
-    if platform.machine() == "x86_64" and "avx512" not in _native.describe()["isas"]:
+    if platform.machine() == "x86_64" and "avx512" not in native.describe()["isas"]:
         pytest.skip("this processor has no AVX-512, so no test ran those kernels")
-    assert _native.describe()["isa"] == _native.describe()["isas"][-1]
+    assert native.describe()["isa"] == native.describe()["isas"][-1]
 
 
 @pytest.mark.parametrize("kernel", ROW_KERNELS)

@@ -17,8 +17,8 @@ import numpy as np
 import arctune
 from arctune import runtime
 from arctune.autodiff import Builder
-from arctune.convert.export import CENTRES
-from arctune.runtime import _session
+from arctune.model.export import CENTRES
+from arctune.runtime import session
 from arctune.train.head import Head
 from arctune.train.step import CONTROLS, LABELS, ROW_WEIGHTS, StepOptions, StepRunner, build_step
 from robustness import all_ops
@@ -90,7 +90,7 @@ def training_step(device):
     network = b.to_model([b.op("MatMul", b.input("x", "f", ["n", 6]), weight)])
     centres, options = rng.standard_normal((5, 4), np.float32), StepOptions(4)
     step = build_step(network, Head(5, 8.0), centres, {"w": 0.01, CENTRES: 0.01}, options)
-    _session.usual_threads = 1  # a second would only spin
+    session.usual_threads = 1  # a second would only spin
     runner = StepRunner(step, device)
     window = {
         "x": rng.standard_normal((runner.slots, 4, 6), np.float32),

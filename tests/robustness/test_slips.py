@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import arctune
-from arctune.convert.files import check_writable
+from arctune.utils.files import check_writable
 from support.training import blobs
 
 X, Y = blobs(40)

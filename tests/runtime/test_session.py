@@ -10,7 +10,7 @@ import pytest
 
 import arctune
 from arctune import runtime
-from arctune.runtime import _devices, _session
+from arctune.runtime import devices
 from support import every_op
 from support.backends import parse_model
 
@@ -87,7 +87,7 @@ def test_bad_arguments(attempt, message):
     ],
 )
 def test_unusable_gpu_is_explained(monkeypatch, gpus, device, message):
-    monkeypatch.setattr(_devices, "_count_gpus", lambda: gpus)
+    monkeypatch.setattr(devices, "count_gpus", lambda: gpus)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
     assert runtime.available_devices() == ["cpu"]
     with pytest.raises(arctune.SetupError, match=message):
@@ -98,7 +98,7 @@ def test_unusable_gpu_is_explained(monkeypatch, gpus, device, message):
 def test_provider_that_fails_to_load_is_not_replaced_by_the_cpu(monkeypatch):
     if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         pytest.skip("needs an ONNX Runtime that lacks the CUDA provider")
-    monkeypatch.setattr(_session, "cuda_obstacle", lambda *_: None)
+    monkeypatch.setattr("arctune.runtime.session.cuda_obstacle", lambda *_: None)
     with pytest.raises(arctune.SetupError, match="could not load its CUDA provider"):
         runtime.create_session(standard_model(), "cuda")
 

@@ -9,7 +9,7 @@ import time
 from mpi4py import MPI
 
 from arctune import InputError, cli
-from arctune.runtime._collectives import MpiCollectives
+from arctune.runtime.collectives import MpiCollectives
 from arctune.train.checkpoint import Checkpoint
 from arctune.train.examples import Examples
 from arctune.train.fitting import Fitting

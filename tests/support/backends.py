@@ -16,7 +16,7 @@ from onnx import helper
 import arctune
 from arctune import ops, runtime
 from arctune.ops._signatures import SIGNATURES
-from arctune.runtime import DeviceArray, _native
+from arctune.runtime import DeviceArray, native
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = [np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16), BFLOAT16]
@@ -213,7 +213,7 @@ class Arena:
 @functools.cache
 def shared_inputs(op):
     """For each output, the position of the input whose buffer it may be, or -1."""
-    described = next(entry for entry in _native.describe()["ops"] if entry["name"] == op)
+    described = next(entry for entry in native.describe()["ops"] if entry["name"] == op)
     return [output["may_share"] for output in described["outputs"]]
 
 
@@ -267,21 +267,21 @@ class DirectBackend:
 
 @contextlib.contextmanager
 def instruction_set(name):
-    before = _native.describe()["isa"]
-    _native.run("select_isa", name.encode())
+    before = native.describe()["isa"]
+    native.run("select_isa", name.encode())
     try:
         yield
     finally:
-        _native.run("select_isa", before.encode())
+        native.run("select_isa", before.encode())
 
 
 @contextlib.contextmanager
 def thresholds(**values):
-    before = _native.describe()["thresholds"]
+    before = native.describe()["thresholds"]
     try:
         for name, value in values.items():
-            _native.run("set_threshold", name.encode(), value)
+            native.run("set_threshold", name.encode(), value)
         yield
     finally:
         for name in values:
-            _native.run("set_threshold", name.encode(), before[name])
+            native.run("set_threshold", name.encode(), before[name])

@@ -7,12 +7,11 @@ from onnx import helper
 
 import arctune
 from arctune.autodiff import Builder
-from arctune.convert.backbone import open_backbone, read_model
 from arctune.data import make_preprocessor, open_dataset
-from arctune.train.blocks import choose_weights
+from arctune.data.inputs import Inputs
+from arctune.model.backbone import open_backbone, read_model
+from arctune.model.blocks import choose_weights
 from arctune.train.frozen import cut_backbone
-from arctune.train.inputs import Inputs
-from arctune.train.settings import Settings
 from support import training
 from support.training import changed, cnn, run_stock, saved, sentences, stripes, weights
 
@@ -81,7 +80,7 @@ def test_a_cnn_learns(tmp_path, out, device, precision):
 
 def test_the_frozen_layers_are_not_in_the_step(encoder):
     backbone = open_backbone(read_model(encoder))
-    chosen = choose_weights(backbone.pooled, Settings(tune="last"))
+    chosen = choose_weights(backbone.pooled, "last", ())
     frozen, live = cut_backbone(backbone, chosen, text_inputs(encoder), 16)
     assert len(frozen.graph.output) == 1
     assert {v.name for v in live.graph.input} == {"attention_mask", frozen.graph.output[0].name}

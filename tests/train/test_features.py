@@ -10,7 +10,7 @@ import pytest
 
 import arctune
 from arctune.autodiff import Builder
-from arctune.convert.export import CENTRES
+from arctune.model.export import CENTRES
 from arctune.train import fitting
 from arctune.train.batches import epoch_orders, rate_factor
 from support.training import blobs, run_stock, saved, stock_accuracy, weights

@@ -5,8 +5,8 @@ import pytest
 
 from arctune import runtime
 from arctune.autodiff import Builder
-from arctune.convert.backbone import identity_model
-from arctune.convert.export import CENTRES
+from arctune.model.backbone import identity_model
+from arctune.model.export import CENTRES
 from arctune.train import step
 from arctune.train.executor import NEXT, OrtExecutor
 from arctune.train.fused_head import sample_classes

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from arctune.autodiff import Builder
-from arctune.convert.export import CENTRES
+from arctune.model.export import CENTRES
 from arctune.train.executor import OrtExecutor
 from arctune.train.head import Head
 from arctune.train.ordering import unordered_readers

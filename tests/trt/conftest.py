@@ -1,8 +1,8 @@
 import pytest
 
 from arctune import ArctuneError, SetupError, library_path, tensorrt
-from arctune.tensorrt._module import import_tensorrt, release
-from arctune.tensorrt._registry import unregister
+from arctune.tensorrt.module import import_tensorrt, release
+from arctune.tensorrt.registry import unregister
 from support.backends import parse_model
 from trt.life_cycle import Driver, compile_driver, registered_creators
 

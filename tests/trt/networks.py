@@ -2,7 +2,7 @@
 
 from arctune import tensorrt
 from arctune.ops import DOMAIN
-from arctune.tensorrt._module import import_tensorrt
+from arctune.tensorrt.module import import_tensorrt
 
 
 def plugins_of(network):

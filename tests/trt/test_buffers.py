@@ -5,10 +5,10 @@ import pytest
 from onnx import helper
 
 from arctune import ArctuneError, InputError, runtime
-from arctune.runtime import DeviceArray, _native
-from arctune.tensorrt._fields import Settings, op_table
-from arctune.tensorrt._gpu import Buffer, Gpu
-from arctune.tensorrt._layer import Layer, Tensor
+from arctune.runtime import DeviceArray, native
+from arctune.tensorrt.fields import Settings, op_table
+from arctune.tensorrt.gpu import Buffer, Gpu
+from arctune.tensorrt.layer import Layer, Tensor
 from support.backends import BFLOAT16
 from support.compare import assert_outputs, assert_same_bits
 from trt.nodes import make_case
@@ -39,7 +39,7 @@ def launcher(gpu, case, inputs, outputs):
         for side in (inputs, outputs)
     )
     workspace = filled(gpu, np.zeros(layer.reserve_workspace(sources), np.uint8))
-    _native.run("prepare_cuda")
+    native.run("prepare_cuda")
     return lambda: layer.enqueue(sources, targets, workspace.address, gpu.stream.handle)
 
 

@@ -6,10 +6,10 @@ import pytest
 
 import arctune
 from arctune import InputError, tensorrt
-from arctune.convert.export import save_classifier
+from arctune.model.export import save_classifier
 from arctune.ops import DOMAIN
-from arctune.tensorrt._executor import build_step_engine
-from arctune.tensorrt._module import logger
+from arctune.tensorrt.executor import build_step_engine
+from arctune.tensorrt.module import logger
 from arctune.train.head import Head
 from support.backends import Case, parse_model
 from train.test_step import ARCFACE, CLASSES, make_step

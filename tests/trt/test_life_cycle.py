@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from arctune.ops._signatures import SIGNATURES
-from arctune.runtime import _native
+from arctune.runtime import native
 from ops.test_golden import golden_cases
 from support.backends import Case
 from support.compare import assert_outputs
@@ -146,7 +146,7 @@ def test_shapes_that_stop_fitting_are_refused(drive, pair, capfd, caplog):
 @pytest.mark.parametrize("pair", PAIRS[:2])
 def test_the_reserved_workspace_is_stored(drive, pair):
     (result,) = drive(pair, [Layer("sparse", [make_case("sparse", (5000, 8))])])
-    has_kernels = bool(_native.describe()["cuda_architectures"])
+    has_kernels = bool(native.describe()["cuda_architectures"])
     assert result.stored["plugin_workspace"][0] >= 0
     assert (result.stored["plugin_workspace"][0] > 0) == has_kernels
 
@@ -154,7 +154,7 @@ def test_the_reserved_workspace_is_stored(drive, pair):
 @pytest.mark.parametrize("pair", PAIRS[:3])
 def test_too_small_a_workspace_is_refused(drive, pair, capfd, caplog):
     """As in an engine that a library without CUDA built."""
-    if not _native.describe()["cuda_architectures"]:
+    if not native.describe()["cuda_architectures"]:
         pytest.skip("without CUDA kernels no op needs workspace")
     layer = Layer("sparse", [make_case("sparse", (5000, 8))])
     layer.stored = {"plugin_workspace": np.int64([0])}

@@ -4,12 +4,12 @@ import pytest
 
 import arctune
 from arctune import InputError, SetupError, tensorrt
-from arctune.runtime._devices import _count_gpus
+from arctune.runtime.devices import count_gpus
 
 
 @pytest.fixture
 def no_gpu(trt):
-    if _count_gpus()[0]:
+    if count_gpus()[0]:
         pytest.skip("this machine has a GPU")
 
 

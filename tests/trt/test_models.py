@@ -7,7 +7,7 @@ import pytest
 import arctune
 from arctune import InputError, tensorrt
 from arctune.cli import main
-from arctune.tensorrt._profiles import resolve_profile
+from arctune.tensorrt.profiles import resolve_profile
 from support.backends import parse_model
 from trt.nodes import make_case
 

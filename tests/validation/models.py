@@ -6,10 +6,10 @@ from onnx import numpy_helper
 
 import arctune
 from arctune.autodiff import Builder
-from arctune.convert.export import CENTRES
-from arctune.convert.validation import backends
+from arctune.model.export import CENTRES
 from arctune.train.head import Head
 from arctune.train.step import StepOptions, build_step
+from arctune.validation import backends
 from support import training
 from support.backends import parse_model
 

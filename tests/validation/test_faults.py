@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import arctune
-from arctune.convert.validation import generate_inputs
 from arctune.ops import reference
+from arctune.validation import generate_inputs
 from support import every_op, training
 from support.backends import parse_model
 from validation import models

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import arctune
-from arctune.convert.validation import generate_inputs
 from arctune.ops import reference
+from arctune.validation import generate_inputs
 from support.backends import parse_model
 from validation import models
 

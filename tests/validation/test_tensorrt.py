@@ -6,7 +6,7 @@ import pytest
 import arctune
 from arctune import tensorrt
 from arctune.ops import reference
-from arctune.runtime import _native
+from arctune.runtime import native
 from support import every_op
 from support.backends import parse_model
 from trt.conftest import builder, engines, trt  # noqa: F401
@@ -40,8 +40,8 @@ def stand_in(builder, trt, monkeypatch):  # noqa: F811
     build = tensorrt.build_engine
     monkeypatch.setattr(tensorrt, "build_engine", build_engine)
     monkeypatch.setattr(tensorrt, "Runner", Runner)
-    ask = _native.ask
-    monkeypatch.setattr(_native, "ask", lambda *a: None if a[0] == "check_cuda" else ask(*a))
+    ask = native.ask
+    monkeypatch.setattr(native, "ask", lambda *a: None if a[0] == "check_cuda" else ask(*a))
     return Runner
 
 

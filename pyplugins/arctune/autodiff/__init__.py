@@ -2,12 +2,12 @@
 
 from arctune.autodiff import rules as _rules  # noqa: F401  (fills the rule table)
 from arctune.autodiff.analysis import Coverage, coverage
-from arctune.autodiff.batch import free_batch
-from arctune.autodiff.builder import Builder
 from arctune.autodiff.folding import fold_batch_normalization
-from arctune.autodiff.normalize import normalize
 from arctune.autodiff.registry import Call, NoRuleError, register_rule
 from arctune.autodiff.sweep import SparseGradient, gradients
+from arctune.graph.batch import free_batch
+from arctune.graph.builder import Builder
+from arctune.graph.normalize import normalize
 
 __all__ = [
     "Builder",

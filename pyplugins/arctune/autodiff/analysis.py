@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import onnx
 
-from arctune.autodiff.builder import Builder
 from arctune.autodiff.registry import NoRuleError
 from arctune.autodiff.rules.common import FLOAT_TYPES
 from arctune.autodiff.sweep import active_nodes, apply_rule, carriers
+from arctune.graph.builder import Builder
 
 # Even a one-element operand of these is a weight.
 _LAYERS = ("PRelu", "Conv", "ConvTranspose", "Gemm", "BatchNormalization", "InstanceNormalization")

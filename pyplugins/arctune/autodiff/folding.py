@@ -4,9 +4,9 @@ from collections import Counter
 
 import onnx
 
-from arctune.autodiff.builder import Builder
-from arctune.autodiff.nodes import attribute, attributes, qualified, reads
 from arctune.autodiff.rules.normalization import inverse_deviation
+from arctune.graph.builder import Builder
+from arctune.graph.nodes import attribute, attributes, qualified, reads
 
 
 def fold_batch_normalization(model: onnx.ModelProto) -> onnx.ModelProto:

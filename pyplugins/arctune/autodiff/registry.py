@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import onnx
 
-from arctune.autodiff.builder import Builder
-from arctune.autodiff.nodes import attribute, qualified
 from arctune.errors import InputError
+from arctune.graph.builder import Builder
+from arctune.graph.nodes import attribute, qualified
 
 
 class NoRuleError(InputError):

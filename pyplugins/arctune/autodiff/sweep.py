@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from arctune.autodiff.builder import Builder, UnknownShapeError
-from arctune.autodiff.nodes import attribute, qualified, reads
 from arctune.autodiff.registry import RULES, Call, NoRuleError
 from arctune.autodiff.rules.common import FLOAT_TYPES, non_negative, zeros
 from arctune.errors import InputError
+from arctune.graph.builder import Builder, UnknownShapeError
+from arctune.graph.nodes import attribute, qualified, reads
 
 
 class SparseGradient(NamedTuple):

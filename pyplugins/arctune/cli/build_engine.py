@@ -8,11 +8,11 @@ from typing import Any
 
 from onnx.external_data_helper import uses_external_data
 
-from arctune.convert.files import check_writable, replacing
 from arctune.errors import InputError
-from arctune.runtime import _native
+from arctune.runtime import native
 from arctune.tensorrt import build_engine, prepare_model, save_engine
-from arctune.tensorrt._engine import has_plugins
+from arctune.tensorrt.engine import has_plugins
+from arctune.utils.files import check_writable, replacing
 
 _SHAPE = r"[0-9]+(?:x[0-9]+)*"
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         engine = build_engine(args.model, _parse_shapes(args.shape), in_place=args.in_place)
         save_engine(engine, args.out)
-        if has_plugins(engine) and not _native.describe()["cuda_architectures"]:
+        if has_plugins(engine) and not native.describe()["cuda_architectures"]:
             print(
                 "arctune: This arctune has no CUDA kernels, so the engine reserves no workspace "
                 "for them and may be refused. Build with a CUDA install of arctune to run it.",

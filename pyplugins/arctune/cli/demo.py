@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 import arctune
-from arctune.data.extras import import_extra
 from arctune.runtime import import_onnxruntime
+from arctune.utils.extras import import_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 
 from arctune.cli import model_flags
-from arctune.convert.files import check_destinations
 from arctune.report import printable
+from arctune.utils.files import check_destinations
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from arctune.cli import data_flags, model_flags
-from arctune.convert.files import check_destinations, replacing
+from arctune.utils.files import check_destinations, replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from arctune.cli import data_flags
-from arctune.convert.files import check_destinations, replacing
 from arctune.data import open_dataset
 from arctune.errors import ArctuneError
+from arctune.train.distributed.mpi_team import TIMEOUT, launched_ranks, sharded
+from arctune.train.distributed.team import ALONE, Team
 from arctune.train.job import finetune
 from arctune.train.settings import Settings
-from arctune.train.sharding.mpi_team import TIMEOUT, launched_ranks, sharded
-from arctune.train.sharding.team import ALONE, Team
+from arctune.utils.files import check_destinations, replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 
 from arctune.cli import data_flags
-from arctune.convert.centres import import_head
-from arctune.convert.centres.conventions import LOSSES
-from arctune.convert.centres.finding import COLUMNS, ROWS
+from arctune.importers.heads import import_head
+from arctune.importers.heads.conventions import LOSSES
+from arctune.importers.heads.finding import COLUMNS, ROWS
 from arctune.report import printable
 
 _PASSED = ("backbone", "classes", "trained_with", "margin", "scale", "temperature", "sub_centres")

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from arctune.convert.paddle import import_paddle
+from arctune.importers.paddle import import_paddle
 from arctune.ops import DOMAIN
 from arctune.report import printable
 

@@ -4,8 +4,8 @@ import argparse
 import json
 from typing import Any
 
-from arctune.convert.damage import blaming
 from arctune.data import find_backbone
+from arctune.model.damage import blaming
 from arctune.report import printable
 from arctune.train.inspection import inspect_backbone
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
-from arctune.convert.fusion import SOFTMAX_POLICIES, optimize
-from arctune.convert.fusion.findings import Finding
+from arctune.fusion import SOFTMAX_POLICIES, optimize
+from arctune.fusion.findings import Finding
 from arctune.report import printable
 
 

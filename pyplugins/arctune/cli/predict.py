@@ -15,11 +15,11 @@ from typing import IO, Any
 import numpy as np
 
 from arctune.cli import model_flags
-from arctune.convert.files import check_destinations, replacing
 from arctune.data import Dataset
 from arctune.errors import InputError
 from arctune.inference import Prediction
 from arctune.report.escaping import printable, spreadsheet_text
+from arctune.utils.files import check_destinations, replacing
 
 Writer = Callable[[str, Prediction], object]
 

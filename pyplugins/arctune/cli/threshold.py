@@ -8,9 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from arctune.cli import model_flags
-from arctune.convert.files import check_destinations
 from arctune.errors import InputError
 from arctune.report import Report, printable
+from arctune.utils.files import check_destinations
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

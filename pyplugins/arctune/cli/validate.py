@@ -5,8 +5,8 @@ import json
 import re
 from pathlib import Path
 
-from arctune.convert.validation import validate
 from arctune.errors import InputError
+from arctune.validation import validate
 
 # 1 is bad input and 2 a bad command line, as in every command.
 _STATUSES = {"agree": 0, "mismatch": 3, "inconclusive": 4}

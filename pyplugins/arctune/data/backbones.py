@@ -8,9 +8,9 @@ from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from arctune.data.extras import import_extra
 from arctune.data.labels import listed
 from arctune.errors import InputError
+from arctune.utils.extras import import_extra
 
 Location = str | PathLike[str]
 

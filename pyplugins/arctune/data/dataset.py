@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from arctune.data.columns import column_order
 from arctune.data.labels import clean_name
+from arctune.data.readers.columns import column_order
 from arctune.data.storage import row_indices
 from arctune.errors import InputError
 

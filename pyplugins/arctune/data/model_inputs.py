@@ -43,3 +43,12 @@ def only_input(model: onnx.ModelProto, kind: str) -> ModelInput:
         names = ", ".join(repr(value.name) for value in inputs)
         raise InputError(f"the data holds {kind}, which fill one input, but the model has {names}")
     return inputs[0]
+
+
+def mask_input(model: onnx.ModelProto) -> str | None:
+    return next((value.name for value in model.graph.input if "mask" in value.name.lower()), None)
+
+
+def quantises_by_batch(model: onnx.ModelProto) -> bool:
+    """Dynamic quantisation takes its range from the whole batch, so rows affect each other."""
+    return any(node.op_type.startswith("DynamicQuantize") for node in model.graph.node)

@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from arctune.data import arrays, columns
 from arctune.data.dataset import Dataset, Kind
-from arctune.data.delimited import has_known_header, read_delimited
-from arctune.data.images import IMAGE_SUFFIXES, read_images
-from arctune.data.json_lines import read_json
 from arctune.data.labels import shown
-from arctune.data.lines import FALLBACK_ENCODING, find_encoding, numbered_lines
-from arctune.data.npy import open_npy
 from arctune.data.options import ReadOptions
-from arctune.data.table import Table, take_sample
-from arctune.data.tabular import checked_text, table_dataset
+from arctune.data.readers import arrays, columns
+from arctune.data.readers.delimited import has_known_header, read_delimited
+from arctune.data.readers.images import IMAGE_SUFFIXES, read_images
+from arctune.data.readers.json_lines import read_json
+from arctune.data.readers.lines import FALLBACK_ENCODING, find_encoding, numbered_lines
+from arctune.data.readers.npy import open_npy
+from arctune.data.readers.table import Table, take_sample
+from arctune.data.readers.tabular import checked_text, table_dataset
 from arctune.errors import InputError
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"

@@ -9,13 +9,13 @@ import onnx
 
 from arctune.data.backbones import Location
 from arctune.data.dataset import Dataset, Kind
-from arctune.data.feature_inputs import FeaturePreprocessor
-from arctune.data.image_inputs import ImagePreprocessor
+from arctune.data.modalities.features import FeaturePreprocessor
+from arctune.data.modalities.images import ImagePreprocessor
+from arctune.data.modalities.text import TOKENIZER_KEY, TextPreprocessor, input_role
 from arctune.data.model_inputs import model_inputs
 from arctune.data.options import PreprocessOptions
 from arctune.data.preprocessor import FORMAT_VERSION, METADATA_KEY, Preprocessor
 from arctune.data.records import check_record
-from arctune.data.text_inputs import TOKENIZER_KEY, TextPreprocessor, input_role
 from arctune.errors import InputError
 
 _PREPROCESSORS = {

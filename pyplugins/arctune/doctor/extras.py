@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from arctune import _extras
 from arctune.doctor import commands
 from arctune.doctor.findings import Facts, Finding, installed_version, release_of
+from arctune.utils import extras
 
-EXTRAS = {name: extra for name, extra in _extras.EXTRAS.items() if name != "demo"}
+EXTRAS = {name: extra for name, extra in extras.EXTRAS.items() if name != "demo"}
 TENSORRT = {"pycuda": "pycuda>=2025.1", "tensorrt": "tensorrt>=10.3"}
 _PADDLE = ("paddlepaddle", "paddle2onnx", "setuptools", "packaging")
 
@@ -25,7 +25,7 @@ def _name(requirement: str) -> str:
 
 def check_extra(name: str, has_library: bool, probe: Callable[..., Facts]) -> Finding:
     purpose, modules = EXTRAS[name]
-    requirements = _extras.requirements(name)
+    requirements = extras.requirements(name)
     versions = {each: v for each in requirements if (v := installed_version(_name(each)))}
     listed = ", ".join(f"{_name(each)} {version}" for each, version in versions.items())
     install = commands.pip("install", *requirements)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from arctune.doctor import commands
 from arctune.doctor.findings import Facts, Finding, installed_version, release_of
-from arctune.runtime._devices import CUDA_PROVIDER
+from arctune.runtime.devices import CUDA_PROVIDER
 
 OLDEST_GPU = 75
 _NO_DEVICE, _STUB, _MISMATCHES = 100, 34, (803, 804)  # the driver's error codes

@@ -18,7 +18,7 @@ from arctune import runtime
 from arctune.errors import ArctuneError
 from arctune.ops import reference
 from arctune.ops._signatures import SIGNATURES
-from arctune.runtime import _native
+from arctune.runtime import native
 
 Facts = dict[str, Any]
 
@@ -84,7 +84,7 @@ def onnxruntime(facts: Facts) -> None:
 
 
 def library(facts: Facts) -> None:
-    described = _native.describe()
+    described = native.describe()
     facts["isa"], facts["architectures"] = described["isa"], described["cuda_architectures"]
     table = {
         op["name"]: [[each["name"] for each in op[side]] for side in ("inputs", "outputs")]
@@ -116,7 +116,7 @@ def cuda_provider(facts: Facts, device: str) -> None:
 
 
 def cuda_kernels(_: Facts, index: str) -> None:
-    _native.run("check_cuda", int(index))
+    native.run("check_cuda", int(index))
 
     def run(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         inputs = (runtime.DeviceArray.from_numpy(x, f"cuda:{index}") for x in feeds.values())
@@ -127,7 +127,7 @@ def cuda_kernels(_: Facts, index: str) -> None:
 
 
 def tensorrt(facts: Facts) -> None:
-    from arctune.tensorrt._module import import_tensorrt, release
+    from arctune.tensorrt.module import import_tensorrt, release
 
     facts["release"] = release(import_tensorrt())
     facts["adapter"] = arctune.tensorrt.register()

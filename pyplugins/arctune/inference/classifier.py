@@ -13,21 +13,21 @@ from typing import Any
 import numpy as np
 
 from arctune import report, runtime
-from arctune.convert.damage import blaming
-from arctune.convert.files import check_writable
-from arctune.convert.model_file import read_header, read_parts
-from arctune.convert.running import run_rows
 from arctune.data import Dataset, DiskArray, ReadOptions, load_preprocessor
-from arctune.data.feature_inputs import FeaturePreprocessor
+from arctune.data.inputs import Inputs
 from arctune.data.labels import clean_name, listed
+from arctune.data.modalities.features import FeaturePreprocessor
 from arctune.data.opening import open_for_features
 from arctune.data.preprocessing import check_inputs
 from arctune.errors import InputError
+from arctune.model.damage import blaming
+from arctune.model.model_file import read_header, read_parts
 from arctune.report.accuracy import unseen_class_notes
 from arctune.report.threshold import threshold_against
-from arctune.train.inputs import Inputs
-from arctune.train.progress import progress_bar
+from arctune.runtime.rows import run_rows
 from arctune.train.scoring import MOST_SCORES
+from arctune.utils.files import check_writable
+from arctune.utils.progress import progress_bar
 
 Location = str | PathLike[str]
 

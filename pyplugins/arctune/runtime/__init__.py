@@ -1,12 +1,12 @@
 """Finding the native libraries, and running the ops in ONNX Runtime or directly."""
 
-from arctune.runtime._call import call
-from arctune.runtime._device_array import DeviceArray
-from arctune.runtime._devices import available_devices, import_onnxruntime
-from arctune.runtime._faults import clear_fault, raise_fault
-from arctune.runtime._group import ProcessGroup
-from arctune.runtime._library import library_path
-from arctune.runtime._session import create_session, register
+from arctune.runtime.device_array import DeviceArray
+from arctune.runtime.devices import available_devices, import_onnxruntime
+from arctune.runtime.direct import call
+from arctune.runtime.faults import clear_fault, raise_fault
+from arctune.runtime.group import ProcessGroup
+from arctune.runtime.library import library_path
+from arctune.runtime.session import create_session, register
 
 __all__ = [
     "DeviceArray",

@@ -3,12 +3,12 @@
 Importing this package needs neither TensorRT nor pycuda.
 """
 
-from arctune.tensorrt._build import build_engine
-from arctune.tensorrt._engine import load_engine, save_engine
-from arctune.tensorrt._model import prepare_model
-from arctune.tensorrt._provider import provider_options
-from arctune.tensorrt._registry import register
-from arctune.tensorrt._runner import Runner
+from arctune.tensorrt.build import build_engine
+from arctune.tensorrt.engine import load_engine, save_engine
+from arctune.tensorrt.model import prepare_model
+from arctune.tensorrt.provider import provider_options
+from arctune.tensorrt.registry import register
+from arctune.tensorrt.runner import Runner
 
 __all__ = [
     "Runner",

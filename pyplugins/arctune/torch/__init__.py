@@ -1,14 +1,14 @@
 """The ops as PyTorch functions: on arctune's kernels, with autograd, and exported as its nodes."""
 
-from arctune._extras import install_advice
 from arctune.errors import SetupError
+from arctune.utils.extras import install_advice
 
 try:
     import torch  # noqa: F401
 except ImportError as error:
     raise SetupError(f"arctune.torch needs PyTorch ({error}). {install_advice('torch')}") from error
 
-from arctune.torch._functions import (
+from arctune.torch.functions import (
     adagrad_,
     cross_entropy,
     margin_cross_entropy,

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from arctune import report, runtime
-from arctune.convert.backbone import Backbone
-from arctune.convert.running import run_rows
 from arctune.data import DiskArray
+from arctune.data.inputs import Inputs
 from arctune.data.storage import chunk_slices
+from arctune.model.backbone import Backbone
+from arctune.runtime.rows import run_rows
 from arctune.train.examples import Examples
 from arctune.train.frozen import cut_backbone
-from arctune.train.inputs import Inputs
 from arctune.train.network import Network
-from arctune.train.progress import progress_bar
 from arctune.train.scoring import MOST_SCORES
 from arctune.train.settings import Settings
+from arctune.utils.progress import progress_bar
 
 _MOST_VALIDATION_WORK = 10**11  # multiply-adds, for baselines that nobody asked for
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from arctune import runtime
-from arctune.autodiff import Builder
+from arctune.graph.builder import Builder
 from arctune.ops import DOMAIN
+from arctune.train.distributed.team import Shard
 from arctune.train.examples import Examples
 from arctune.train.settings import Settings
-from arctune.train.sharding.team import Shard
 from arctune.train.step import CONTROLS, LABELS, ROW_WEIGHTS, SEED
 
 _SORTED_BATCHES = 16  # texts of similar length share a batch, within this many batches

@@ -12,8 +12,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from arctune.convert.files import replacing
 from arctune.errors import ArctuneError, InputError
+from arctune.utils.files import replacing
 
 FORMAT_VERSION = 2  # adds `parts`; a file without them is written as format 1
 

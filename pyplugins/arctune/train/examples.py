@@ -4,13 +4,13 @@ import numpy as np
 import onnx
 
 from arctune import runtime
-from arctune.convert.running import run_rows
 from arctune.data import DiskArray
+from arctune.data.inputs import Inputs
 from arctune.errors import InputError
+from arctune.runtime.rows import run_rows
+from arctune.train.distributed.team import ALONE, Team
 from arctune.train.frozen import TOKENS, Cut
-from arctune.train.inputs import Inputs
-from arctune.train.progress import progress_bar
-from arctune.train.sharding.team import ALONE, Team
+from arctune.utils.progress import progress_bar
 
 _BLOCK = 2048  # rows that are embedded, by length, before they are stored
 

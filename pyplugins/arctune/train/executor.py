@@ -14,7 +14,7 @@ import onnx
 
 from arctune import runtime
 from arctune.errors import SetupError
-from arctune.tensorrt import _executor as tensorrt
+from arctune.tensorrt import executor as tensorrt
 
 NEXT = ".next"
 

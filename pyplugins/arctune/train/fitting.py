@@ -6,21 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from arctune.convert.export import CENTRES, drop_in_model, save_classifier
-from arctune.convert.files import replacing
-from arctune.convert.model_file import inherited_metadata, loss_metadata
-from arctune.convert.parity import check_drop_in, check_parity, is_quantised, parity_tolerance
 from arctune.errors import ArctuneError
+from arctune.model.export import CENTRES, drop_in_model, save_classifier
+from arctune.model.model_file import inherited_metadata, loss_metadata
+from arctune.model.parity import check_drop_in, check_parity, is_quantised, parity_tolerance
 from arctune.report import class_means
 from arctune.train.batches import Batches
+from arctune.train.distributed.team import Team
 from arctune.train.head import Head, starting_centres
 from arctune.train.loop import Checkpoints, Loop, Progress
 from arctune.train.network import Network, projected
 from arctune.train.scoring import MOST_SCORES, Scorer
 from arctune.train.settings import Settings
-from arctune.train.sharding.team import Team
 from arctune.train.start import Start
 from arctune.train.step import StepOptions, StepRunner, build_step
+from arctune.utils.files import replacing
 
 _PARITY_ROWS = 32
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from arctune.autodiff import Builder
-from arctune.autodiff.nodes import needed, reads
-from arctune.convert.backbone import Backbone
-from arctune.convert.graphs import part
-from arctune.train.blocks import activations
-from arctune.train.inputs import Inputs
+from arctune.data.inputs import Inputs
+from arctune.graph.builder import Builder
+from arctune.graph.edits import part
+from arctune.graph.nodes import needed, reads
+from arctune.model.backbone import Backbone
+from arctune.model.blocks import activations
 
 BATCH, TOKENS = "batch", "tokens"
 _COSTLY_OPS = {"Conv", "Gemm", "MatMul", "ConvInteger", "MatMulInteger", "QLinearConv"}

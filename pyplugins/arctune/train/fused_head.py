@@ -5,8 +5,8 @@ import math
 import numpy as np
 import onnx
 
-from arctune.autodiff import Builder
-from arctune.convert.export import CENTRES
+from arctune.graph.builder import Builder
+from arctune.model.export import CENTRES
 from arctune.ops import DOMAIN
 from arctune.train.head import Head
 from arctune.train.update import MOMENT, State

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from arctune.autodiff import Builder
-from arctune.convert.export import CENTRES, class_scores
-from arctune.convert.graphs import unit_rows
+from arctune.graph.builder import Builder
+from arctune.graph.edits import unit_rows
+from arctune.model.export import CENTRES, class_scores
 from arctune.ops import DOMAIN
+from arctune.train.distributed.team import Shard
 from arctune.train.settings import MARGINS, Settings
-from arctune.train.sharding.team import Shard
 
 
 @dataclass(frozen=True)

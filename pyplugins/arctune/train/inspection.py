@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from arctune.autodiff import Builder, coverage
-from arctune.autodiff.nodes import reads
-from arctune.convert.backbone import classifier_input, open_backbone, read_model
-from arctune.convert.projection import usual_width
 from arctune.data import backbone_kind
 from arctune.errors import InputError
-from arctune.train.blocks import activations, find_blocks, sizes
+from arctune.graph.nodes import reads
+from arctune.model.backbone import classifier_input, open_backbone, read_model
+from arctune.model.blocks import activations, find_blocks, sizes
+from arctune.model.projection import usual_width
 from arctune.train.frozen import downstream
 
 _STATE_BYTES = 12  # a weight, its gradient and its moment

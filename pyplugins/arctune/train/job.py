@@ -15,7 +15,11 @@ import numpy as np
 
 from arctune import data as reading
 from arctune import runtime
-from arctune.convert.backbone import (
+from arctune.data import Dataset, PreprocessOptions, ReadOptions
+from arctune.data.checksums import data_checksum
+from arctune.data.inputs import Inputs
+from arctune.errors import InputError
+from arctune.model.backbone import (
     LARGEST_BYTES,
     Backbone,
     identity_model,
@@ -23,24 +27,20 @@ from arctune.convert.backbone import (
     probe,
     read_model,
 )
-from arctune.convert.damage import blaming
-from arctune.convert.files import check_destinations, remove_drafts, replacing
-from arctune.data import Dataset, PreprocessOptions, ReadOptions
-from arctune.data.checksums import data_checksum
-from arctune.errors import InputError
+from arctune.model.blocks import choose_weights
+from arctune.model.damage import blaming
 from arctune.report import Epoch, Report
 from arctune.report.accuracy import unseen_class_notes
 from arctune.train.assessment import Evaluation, assess, validation_notes
-from arctune.train.blocks import choose_weights
 from arctune.train.checkpoint import check_replaceable, checksum
+from arctune.train.distributed.team import ALONE, Team
 from arctune.train.executor import explaining_exhaustion, session_device
 from arctune.train.fitting import Fitting
-from arctune.train.inputs import Inputs
 from arctune.train.loop import Checkpoints, Progress
 from arctune.train.network import Network, assemble
 from arctune.train.settings import Settings
-from arctune.train.sharding.team import ALONE, Team
 from arctune.train.start import Start
+from arctune.utils.files import check_destinations, remove_drafts, replacing
 
 Location = str | PathLike[str]
 
@@ -103,7 +103,7 @@ def finetune(
     with blaming(file, start_path):
         start = Start.read(start_path) if start_path else None
         opened, inputs, width = _open(train, backbone, file, start, asked, read, preprocess)
-        weights = choose_weights(opened.pooled, asked)
+        weights = choose_weights(opened.pooled, asked.tune, asked.tune_weights)
     data = inputs.data
     if start:
         start.require_width(width)

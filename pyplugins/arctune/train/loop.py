@@ -21,11 +21,11 @@ from arctune.errors import InputError
 from arctune.report import calibrate_threshold
 from arctune.train.batches import Batches
 from arctune.train.checkpoint import Checkpoint, damaged
-from arctune.train.progress import progress_bar
+from arctune.train.distributed import parts
+from arctune.train.distributed.team import ALONE, Team
 from arctune.train.scoring import Scorer
-from arctune.train.sharding import parts
-from arctune.train.sharding.team import ALONE, Team
 from arctune.train.step import ROW_WEIGHTS, StepRunner
+from arctune.utils.progress import progress_bar
 
 _BEST = "best/"
 _LOSSES = "losses"

@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from arctune.autodiff import Builder
-from arctune.convert.backbone import Backbone
-from arctune.convert.export import CENTRES
-from arctune.convert.graphs import with_weights
-from arctune.convert.projection import Projection, identity_projection, new_projection, usual_width
 from arctune.data import DiskArray
+from arctune.data.inputs import Inputs
+from arctune.graph.builder import Builder
+from arctune.graph.edits import with_weights
+from arctune.graph.precision import with_single_weights
+from arctune.model.backbone import Backbone
+from arctune.model.export import CENTRES
+from arctune.model.projection import Projection, identity_projection, new_projection, usual_width
 from arctune.runtime import create_session
+from arctune.train.distributed.team import Team
 from arctune.train.examples import Examples
 from arctune.train.frozen import cut_backbone
-from arctune.train.inputs import Inputs
-from arctune.train.precision import with_single_weights
 from arctune.train.settings import Settings
-from arctune.train.sharding.team import Team
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from collections.abc import Collection
 import numpy as np
 import onnx
 
-from arctune.autodiff import Builder
-from arctune.convert.backbone import fixed_batch
-from arctune.convert.export import CENTRES, class_scores, row_norms
-from arctune.convert.graphs import unit_rows
+from arctune.graph.builder import Builder
+from arctune.graph.edits import unit_rows
+from arctune.model.backbone import fixed_batch
+from arctune.model.export import CENTRES, class_scores, row_norms
+from arctune.train.distributed.team import ALONE, Team
 from arctune.train.examples import Examples
 from arctune.train.executor import Executor, OrtExecutor, session_device
-from arctune.train.sharding.team import ALONE, Team
 
 MOST_SCORES = 2**25  # in one forward pass
 _NORMS = "arctune.norms"

@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from arctune import autodiff
-from arctune.convert.model_file import read_header, read_parts, recorded_loss
 from arctune.data import Dataset, DiskArray
 from arctune.data.labels import listed
 from arctune.errors import InputError
+from arctune.graph.normalize import normalize
+from arctune.model.model_file import read_header, read_parts, recorded_loss
 from arctune.train.settings import Settings
 
 _CHECKED_ROWS = 256
@@ -32,7 +32,7 @@ class Start:
     def read(cls, path: Path) -> "Start":
         header = read_header(path)
         parts = read_parts(path, header)
-        embedder = autodiff.normalize(parts.embedder)
+        embedder = normalize(parts.embedder)
         helper.set_model_props(embedder, parts.metadata)
         try:
             loss = Settings(**recorded_loss(parts.metadata))

@@ -11,17 +11,17 @@ import numpy as np
 import onnx
 
 from arctune import autodiff
-from arctune.autodiff import Builder
-from arctune.autodiff.inference import sizes_of
-from arctune.convert.export import CENTRES
 from arctune.errors import InputError
+from arctune.graph.builder import Builder
+from arctune.graph.precision import with_half_products
+from arctune.graph.shape_inference import sizes_of
+from arctune.model.export import CENTRES
 from arctune.train import update
+from arctune.train.distributed.exchange import Exchange, ShardedExchange
 from arctune.train.executor import open_executor
 from arctune.train.fused_head import FusedHead
 from arctune.train.head import Head
 from arctune.train.ordering import unordered_readers
-from arctune.train.precision import with_half_products
-from arctune.train.sharding.exchange import Exchange, ShardedExchange
 
 LABELS = "arctune.labels"
 ROW_WEIGHTS = "arctune.row_weights"  # each row's share of the update

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from onnx import helper
 
-from arctune.runtime import _native
-from arctune.runtime._group import _Group
+from arctune.runtime import native
+from arctune.runtime.group import _Group
 
 NULL, BYTES, GATHER, SUM = range(4)
 NCCL_BYTES, NCCL_FLOAT32, NCCL_SUM = 0, 7, 0
@@ -49,7 +49,7 @@ class RemoteLibrary:
     """Each public method stands for the function of that name in arctune.h."""
 
     def __init__(self, command, log: Path):
-        self._ops, self._log = _native.describe()["ops"], log
+        self._ops, self._log = native.describe()["ops"], log
         self._groups, self._lock = {}, threading.Lock()
         file = os.memfd_create("arctune-tensors")
         os.ftruncate(file, ROOM)
@@ -63,7 +63,7 @@ class RemoteLibrary:
 
     def install(self):
         """Sessions stay on this process's own library, so settings go to both."""
-        functions = _native._functions()
+        functions = native._functions()
 
         def forwarded(name, local):
             def function(*arguments):

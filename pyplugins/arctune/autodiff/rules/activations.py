@@ -1,8 +1,8 @@
 """Rules for activation functions."""
 
-from arctune.autodiff.builder import Builder, Operand
 from arctune.autodiff.registry import Call, register_rule
 from arctune.autodiff.rules.common import masked, scaled, summed, unbroadcast
+from arctune.graph.builder import Builder, Operand
 
 
 @register_rule("Relu")

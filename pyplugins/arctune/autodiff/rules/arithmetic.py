@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from arctune.autodiff.builder import Builder, Operand
 from arctune.autodiff.registry import Call, register_rule
 from arctune.autodiff.rules.common import masked, scaled, unbroadcast
+from arctune.graph.builder import Builder, Operand
 
 # Ops whose results do not change with a small change of their inputs.
 PIECEWISE_CONSTANT = (

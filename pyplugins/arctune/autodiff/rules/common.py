@@ -6,10 +6,10 @@ import numpy as np
 import numpy.typing as npt
 from onnx import TensorProto, numpy_helper
 
-from arctune.autodiff import symbolic
-from arctune.autodiff.builder import Builder, Operand
 from arctune.autodiff.registry import Call, NoRuleError
-from arctune.autodiff.symbolic import Dim, Shape
+from arctune.graph import symbolic
+from arctune.graph.builder import Builder, Operand
+from arctune.graph.symbolic import Dim, Shape
 
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 

@@ -1,10 +1,10 @@
 """Rules for Conv and ConvTranspose."""
 
-from arctune.autodiff.builder import Builder
 from arctune.autodiff.registry import Call, NoRuleError, register_rule
 from arctune.autodiff.rules.common import channel_sum, static
 from arctune.autodiff.rules.filters import filter_gradient
 from arctune.autodiff.rules.windows import spread, window_of
+from arctune.graph.builder import Builder
 
 
 @register_rule("Conv")

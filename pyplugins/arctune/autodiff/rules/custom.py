@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from arctune.autodiff.builder import Builder
-from arctune.autodiff.nodes import attributes
 from arctune.autodiff.registry import Call, NoRuleError, register_rule
+from arctune.graph.builder import Builder
+from arctune.graph.nodes import attributes
 from arctune.ops import DOMAIN
 
 

@@ -9,11 +9,11 @@ from functools import cache
 
 import numpy as np
 
-from arctune.autodiff import symbolic
-from arctune.autodiff.builder import Builder
 from arctune.autodiff.rules.common import size_product, static, summed, transposed, zeros
 from arctune.autodiff.rules.linear import swapped
 from arctune.autodiff.rules.windows import Window
+from arctune.graph import symbolic
+from arctune.graph.builder import Builder
 
 _MOST_TAPS = 49
 # On a GPU, products per sample beat one product over all of them for images at least this large.

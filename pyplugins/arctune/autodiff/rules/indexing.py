@@ -4,8 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from arctune.autodiff.builder import Builder
-from arctune.autodiff.nodes import attributes
 from arctune.autodiff.registry import Call, NoRuleError, register_rule
 from arctune.autodiff.rules.common import (
     constant,
@@ -18,7 +16,9 @@ from arctune.autodiff.rules.common import (
     transposed,
     zeros,
 )
-from arctune.autodiff.symbolic import Shape
+from arctune.graph.builder import Builder
+from arctune.graph.nodes import attributes
+from arctune.graph.symbolic import Shape
 
 
 def _count_to(b: Builder, count: str, dtype: type) -> str:

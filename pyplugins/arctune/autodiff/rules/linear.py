@@ -1,8 +1,8 @@
 """Rules for matrix products."""
 
-from arctune.autodiff.builder import Builder
 from arctune.autodiff.registry import Call, NoRuleError, register_rule
 from arctune.autodiff.rules.common import scaled, size_product, transposed, unbroadcast
+from arctune.graph.builder import Builder
 
 
 def swapped(b: Builder, x: str) -> str:

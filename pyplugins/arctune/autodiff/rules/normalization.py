@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from arctune.autodiff.builder import Builder
 from arctune.autodiff.registry import Call, NoRuleError, register_rule
 from arctune.autodiff.rules.common import channel_sum, per_channel, summed, unbroadcast, widened
 from arctune.autodiff.rules.reductions import quotient_or_zero
+from arctune.graph.builder import Builder
 
 
 def inverse_deviation(b: Builder, variance: str, epsilon: float) -> str:

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from arctune.autodiff.builder import Builder
-from arctune.autodiff.nodes import attributes
 from arctune.autodiff.registry import Call, register_rule
 from arctune.autodiff.rules.common import scatter_add, size_product, static, zeros
 from arctune.autodiff.rules.windows import Window, spread, window_of
+from arctune.graph.builder import Builder
+from arctune.graph.nodes import attributes
 
 
 @register_rule("MaxPool")

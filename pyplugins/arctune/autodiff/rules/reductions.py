@@ -1,8 +1,8 @@
 """Rules for reductions."""
 
-from arctune.autodiff.builder import Builder
 from arctune.autodiff.registry import Call, register_rule
 from arctune.autodiff.rules.common import constant, divided_by_count, expanded, summed
+from arctune.graph.builder import Builder
 
 
 def _axes(b: Builder, call: Call) -> list[int]:

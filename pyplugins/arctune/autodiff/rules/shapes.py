@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from arctune.autodiff.builder import Builder
-from arctune.autodiff.nodes import attributes
 from arctune.autodiff.registry import Call, NoRuleError, register_rule
 from arctune.autodiff.rules.common import (
     constant,
@@ -13,6 +11,8 @@ from arctune.autodiff.rules.common import (
     unbroadcast,
     zeros,
 )
+from arctune.graph.builder import Builder
+from arctune.graph.nodes import attributes
 
 
 @register_rule("Identity")

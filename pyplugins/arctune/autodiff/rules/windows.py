@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from arctune.autodiff.builder import Builder
 from arctune.autodiff.registry import Call
 from arctune.autodiff.rules.common import static
-from arctune.autodiff.symbolic import Shape
+from arctune.graph.builder import Builder
+from arctune.graph.symbolic import Shape
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,0 @@
-"""Backbones in, trained models out."""

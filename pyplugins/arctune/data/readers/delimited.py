@@ -1,0 +1,209 @@
+"""CSV and TSV: finding the delimiter and the header, and splitting rows into cells."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+from arctune.data.labels import listed, shown
+from arctune.data.limits import MAX_TEXT_CHARACTERS
+from arctune.data.options import ReadOptions
+from arctune.data.readers import columns
+from arctune.data.readers.numbers import is_number, mostly_numbers
+from arctune.data.readers.table import Row, Table, take_sample
+from arctune.errors import InputError
+
+Record = tuple[int, list[str]]
+
+# In order of preference where two fit equally: commas also occur in text and in numbers.
+_DELIMITERS = "\t;|,"
+_ONE_COLUMN = "\x1f"
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+_TITLE_ROWS = 20
+_INPUT_NAMES = (*columns.TEXT_NAMES, *columns.IMAGE_NAMES, *columns.VECTOR_NAMES)
+
+
+def _records(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Record]:
+    """Split lines into stripped cells, leaving out blank rows.
+
+    A quote that opens no well-formed cell is plain text, so it cannot swallow the rows below.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_CHARACTERS + 1))
+    mark = re.escape(delimiter)
+    cell = rf'(?: *+"(?:[^"]++|"")*+"[^\S\n{mark}]*+|(?! *")[^{mark}\n]*+)'
+    well_formed = re.compile(rf"{cell}(?:{mark}{cell})*+\n?")
+    source = iter(lines)
+    put_back: deque[tuple[int, str]] = deque()
+
+    def pull() -> tuple[int, str] | None:
+        return put_back.popleft() if put_back else next(source, None)
+
+    def feed(taken: list[tuple[int, str]]) -> Iterator[str]:
+        yield taken[0][1]
+        for more in iter(pull, None):
+            taken.append(more)
+            yield more[1]
+
+    for number, line in iter(pull, None):
+        cells = line.split(delimiter)
+        if '"' in line:
+            taken = [(number, line)]
+            try:
+                quoted = next(csv.reader(feed(taken), delimiter=delimiter, skipinitialspace=True))
+            except csv.Error:
+                quoted = None
+            if quoted is not None and well_formed.fullmatch("".join(text for _, text in taken)):
+                cells = quoted
+            else:
+                put_back.extendleft(reversed(taken[1:]))
+        cells = [text.strip() for text in cells]
+        if any(cells):
+            yield number, cells
+
+
+def _roles(cells: Sequence[str], options: ReadOptions) -> list[int]:
+    """The cells that name an input column and a label column: none, one or both."""
+    keys = [columns.column_key(cell) for cell in cells]
+    found = []
+    for wanted, tiers in (
+        (options.input_column, _INPUT_NAMES),
+        (options.label_column, columns.LABEL_NAMES),
+    ):
+        by_name = wanted is not None and not wanted.isdecimal()
+        names = {columns.column_key(wanted or "")} if by_name else frozenset().union(*tiers)
+        found += [i for i, key in enumerate(keys) if key in names][:1]
+    return found
+
+
+def has_known_header(sample: Sequence[tuple[int, str]], options: ReadOptions) -> bool:
+    """Whether a line near the top names both an input column and a label column."""
+    return any(
+        len(_roles(cells, options)) == 2
+        for delimiter in _DELIMITERS
+        for _, cells in _records(sample[:_TITLE_ROWS], delimiter)
+    )
+
+
+def _usual(counts: Iterable[int]) -> int:
+    """The most frequent count; the larger of two that tie."""
+    return max(Counter(counts).items(), key=lambda item: (item[1], item[0]))[0]
+
+
+def _find_delimiter(sample: Sequence[tuple[int, str]], options: ReadOptions) -> str:
+    def fit(delimiter: str) -> tuple[int, float]:
+        rows = [cells for _, cells in _records(sample, delimiter)]
+        named = (len(_roles(cells, options)) for cells in rows[:_TITLE_ROWS] if len(cells) > 1)
+        widths = [len(cells) for cells in rows if len(cells) > 1]
+        share = widths.count(_usual(widths)) / len(rows) if widths else 0.0
+        roles = max(named, default=0)
+        return (roles, share) if share >= 0.5 or roles == 2 else (0, 0.0)
+
+    fits = {delimiter: fit(delimiter) for delimiter in _DELIMITERS}
+    best = max(fits, key=fits.__getitem__)
+    first = next((cells[0] for _, cells in _records(sample, _ONE_COLUMN)), "")
+    if not fits[best][1] or (not fits[best][0] and columns.is_named(first, _INPUT_NAMES)):
+        return _ONE_COLUMN
+    return best
+
+
+def _is_spaced(sample: Sequence[tuple[int, str]]) -> bool:
+    """Whether these are rows of numbers between spaces, as `numpy.savetxt` writes them."""
+    rows = [cells for _, line in sample[-10:] if (cells := line.split()) and cells[0] != "#"]
+    one_width = len({len(cells) for cells in rows}) == 1
+    return one_width and len(rows[-1]) > 1 and all(map(mostly_numbers, rows[1:] or rows))
+
+
+def _first_table_row(rows: Sequence[list[str]], options: ReadOptions) -> int:
+    """Count the title rows: those above a known header, or much emptier than the table's."""
+    filled = _usual(sum(map(bool, cells)) for cells in rows)
+    for index, cells in enumerate(rows[:_TITLE_ROWS] if options.header is not False else ()):
+        roles, count = len(_roles(cells, options)), sum(map(bool, cells))
+        if roles == 2 or (roles and index == 0 and count >= max(2, filled - 1)):
+            return index
+    for index, cells in enumerate(rows[:_TITLE_ROWS]):
+        count = sum(map(bool, cells))
+        if any(map(is_number, cells)) or (2 * count > filled and len(cells) >= filled):
+            return index
+    return 0
+
+
+def _is_header(rows: Sequence[list[str]], source: str, options: ReadOptions) -> bool:
+    first = rows[0]
+    below = [[row[i] for row in rows[1:] if i < len(row) and row[i]] for i in range(len(first))]
+    roles = _roles(first, options)
+    if len(roles) == 2 or any(first[i] not in below[i] for i in roles):
+        return True
+    counted = [cell for cell in first if is_number(cell)]
+    if len(counted) > 1 and counted == [str(i) for i in range(len(counted))]:
+        return True  # pandas names columns 0, 1, 2, ...
+    numeric = [i for i, cells in enumerate(below) if mostly_numbers(cells)]
+    if numeric:
+        return 2 * sum(is_number(first[i]) for i in numeric) < len(numeric)
+    if len(first) == 1 or any(cell in cells for cell, cells in zip(first, below, strict=True)):
+        return False
+    raise InputError(
+        f"{source}: is the first row ({listed(first)}) a header? Say so with --header or "
+        "--no-header, or name the columns with --input-column and --label-column."
+    )
+
+
+def _checked(records: Iterable[Record], names: list[str], has_header: bool) -> Iterator[Row]:
+    width = len(names)
+    for number, cells in records:
+        if has_header and cells[:width] == names:
+            continue  # the header again, where files were joined
+        if any(cells[width:]):
+            problem = f"there are {len(cells)} cells where {width} were expected"
+            yield number, InputError(f"{problem}; a cell that holds the delimiter must be quoted")
+        else:
+            yield number, cells[:width] + [""] * (width - len(cells))
+
+
+def read_delimited(lines: Iterator[tuple[int, str]], source: str, options: ReadOptions) -> Table:
+    sample = take_sample(lines)
+    delimiter = "\t" if options.delimiter in ("tab", "\\t") else options.delimiter
+    if sample and (hint := _EXCEL_HINT.fullmatch(sample[0][1])):
+        delimiter, sample = delimiter or hint[1], sample[1:]
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise InputError(f"--delimiter must be one character or 'tab', not {shown(delimiter)}")
+    delimiter = delimiter or _find_delimiter(sample, options)
+    every_line: Iterable[tuple[int, str]] = chain(sample, lines)
+    if delimiter == _ONE_COLUMN and _is_spaced(sample):
+        every_line = ((n, "\t".join(line.removeprefix("#").split())) for n, line in every_line)
+        delimiter = "\t"
+
+    records = _records(every_line, delimiter)
+    last_line = sample[-1][0] if sample else 0
+    head = []
+    for record in records:
+        head.append(record)
+        if record[0] >= last_line:
+            break
+    if not head:
+        raise InputError(f"{source} is empty")
+    titles = _first_table_row([cells for _, cells in head], options)
+    notes = [f"{source}: the table starts on line {head[titles][0]}."] * bool(titles)
+    head = head[titles:]
+    rows = [cells for _, cells in head]
+    has_header = _is_header(rows, source, options) if options.header is None else options.header
+    if has_header:
+        names = head.pop(0)[1]
+        if head and _usual(len(cells) for _, cells in head) == len(names) + 1:
+            # R writes row names with no header cell; other tools end each row with a delimiter.
+            firsts = [cells[0] for _, cells in head]
+            if all(cells[-1] for _, cells in head) and all(map(str.isdecimal, firsts)):
+                names = ["", *names]
+    else:
+        names = [f"column {i + 1}" for i in range(_usual(map(len, rows)))]
+    return Table(
+        source=source,
+        names=names,
+        sample=[row for _, row in _checked(head, names, has_header) if isinstance(row, list)],
+        rows=_checked(chain(head, records), names, has_header),
+        has_header=has_header,
+        delimiter=delimiter,
+        notes=notes,
+    )

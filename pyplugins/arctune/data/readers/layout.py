@@ -1,0 +1,195 @@
+"""Deciding what each column of a table is for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from arctune.data.dataset import Kind
+from arctune.data.labels import listed, shown
+from arctune.data.options import ReadOptions
+from arctune.data.readers import columns
+from arctune.data.readers.images import IMAGE_SUFFIXES
+from arctune.data.readers.numbers import is_number, meant_as_numbers
+from arctune.data.readers.table import Table
+from arctune.errors import InputError
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`packed` features are one column of lists; otherwise each input column is one number."""
+
+    kind: Kind
+    inputs: Sequence[int]
+    label: int | None
+    packed: bool = False
+
+
+def vector_items(cell: Any) -> list[Any] | None:
+    """The items of a JSON list, or of a list that was printed into a cell."""
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
+        return cell[1:-1].replace(",", " ").split()
+    return cell if isinstance(cell, list) else None
+
+
+def _is_vector(cell: Any) -> bool:
+    return any(is_number(str(item)) for item in (vector_items(cell) or ())[:9])
+
+
+def _is_image(cell: Any) -> bool:
+    return isinstance(cell, str) and PurePath(cell).suffix.lower() in IMAGE_SUFFIXES
+
+
+class _Finder:
+    def __init__(self, table: Table, options: ReadOptions) -> None:
+        self.table = table
+        ignored = {self.named(name) for name in options.ignore_columns}
+        self.free = [
+            i
+            for i, name in enumerate(table.names)
+            if i not in ignored and ((table.has_header and name) or table.column(i))
+        ]
+
+    def named(self, name: str) -> int:
+        return columns.named_column(self.table.names, name, self.table.source)
+
+    def take(self, index: int | None) -> int | None:
+        if index in self.free:
+            self.free.remove(index)
+        return index
+
+    def take_all(self, wanted: Sequence[str]) -> list[int]:
+        """Take the columns of these names, or none if any of them is not to be had."""
+        found: list[int] = []
+        if wanted and self.table.has_header:
+            with suppress(InputError):
+                order = columns.column_order(self.table.names, wanted, self.table.source)
+                found = order or list(range(len(wanted)))
+        taken = set(found)
+        if not taken.issubset(self.free):
+            return []
+        self.free = [i for i in self.free if i not in taken]
+        return found
+
+    def obvious(
+        self, among: Sequence[int], usual: Sequence[frozenset[str]], flag: str
+    ) -> int | None:
+        return columns.obvious_column(self.table.names, among, usual, self.table.source, flag)
+
+    def holding(self, test: Callable[[Any], bool]) -> list[int]:
+        samples = {i: self.table.column(i)[:9] for i in self.free}
+        return [i for i, cells in samples.items() if 2 * sum(map(test, cells)) > len(cells)]
+
+    def numeric(self) -> list[int]:
+        return [i for i in self.free if meant_as_numbers(self.table.column(i))]
+
+    def is_id(self, index: int) -> bool:
+        name = self.table.names[index]
+        return not name or columns.is_named(name, columns.ID_NAMES)
+
+    def guess_label(self, inputs_settled: bool) -> int | None:
+        """The one column that is left, or the one whose values repeat."""
+        left = [i for i in self.free if not self.is_id(i)]
+        if inputs_settled and len(left) == 1:
+            return left[0]
+        numeric, vectors = set(self.numeric()), self.holding(_is_vector)
+        if len(left) > 2 and len(numeric.intersection(left)) >= len(left) - 1:
+            return next((i for i in left if i not in numeric and i not in vectors), None)
+        samples = {i: list(map(str, self.table.column(i))) for i in left}
+        repeating = [i for i, cells in samples.items() if len(set(cells)) < 0.8 * len(cells)]
+        return repeating[0] if len(repeating) == 1 and len(left) > 1 else None
+
+    def unclear(self, what: str, flag: str) -> InputError:
+        return InputError(
+            f"{self.table.source}: cannot tell which column holds {what} among "
+            f"{listed(self.table.names)}. Give its name or position with {flag}."
+        )
+
+    def single_input(self, kind: Kind | None) -> int | None:
+        """Find the column of texts, image paths or vectors; None where features are columns."""
+        numeric = set(self.numeric())
+        words = [i for i in self.free if i not in numeric and not self.is_id(i)]
+        choices: dict[Kind, tuple[list[int], Sequence[frozenset[str]]]] = {
+            "features": (self.holding(_is_vector), columns.VECTOR_NAMES),
+            "images": (self.holding(_is_image), columns.IMAGE_NAMES),
+            "text": (words, columns.TEXT_NAMES),
+        }
+        if kind is None:
+            numbers = sum(not self.is_id(i) for i in numeric)
+            named = any(columns.is_named(self.table.names[i], columns.TEXT_NAMES) for i in words)
+            wide = numbers > (2 * len(words) if named or choices["images"][0] else 0)
+            kind = "images" if choices["images"][0] else "text"
+            kind = "features" if wide or choices["features"][0] else kind
+        among, usual = choices[kind]
+        if kind == "features" and not among:
+            return None
+        found = self.obvious(among, usual, "--input-column")
+        if found is None and len(among) == 1:
+            found = among[0]
+        if found is None and kind == "text":
+            found = self.obvious(self.free, usual, "--input-column")
+        if found is None:
+            raise self.unclear(f"the {kind}", "--input-column")
+        return found
+
+
+def find_layout(
+    table: Table, kind: Kind | None, labelled: bool, options: ReadOptions, features: Sequence[str]
+) -> Layout:
+    """Find the inputs and labels, and add a note to the table for each guess.
+
+    `features` names the columns that a model was trained on, which then need no guess.
+    """
+    finder, names = _Finder(table, options), table.names
+    given, label = (
+        None if name is None else finder.take(finder.named(name))
+        for name in (options.input_column, options.label_column)
+    )
+    known = finder.take_all(features) if given is None else []
+    offered = set(finder.free)
+    if given is not None and given == label:
+        raise InputError(f"{table.source}: the inputs and the labels cannot be the same column")
+    if label is None:
+        usual = [i for i in finder.free if columns.is_named(names[i], columns.LABEL_NAMES)]
+        if {"x", "y"} <= {columns.column_key(names[i]) for i in finder.numeric()}:
+            usual = [i for i in usual if columns.column_key(names[i]) != "y"]  # a coordinate
+        if labelled:
+            label = finder.obvious(usual, columns.LABEL_NAMES, "--label-column")
+        else:
+            offered.difference_update(usual)
+        for index in usual:
+            finder.take(index)
+    if label is None and labelled:
+        texts = [i for i in finder.free if columns.is_named(names[i], columns.TEXT_NAMES[:1])]
+        label = finder.take(finder.guess_label(given is not None or bool(known)))
+        if label is None and len(texts) == 1 and len(finder.free) == 2:
+            label = finder.take(next(i for i in finder.free if i not in texts))
+        if label is None or label in texts or finder.is_id(label):
+            raise finder.unclear("the labels", "--label-column")
+        table.notes.append(f"{table.source}: took {shown(names[label])} as the labels.")
+
+    label = label if labelled else None
+    if known:
+        return Layout("features", known, label)
+
+    single = finder.single_input(kind) if given is None else given
+    if single is not None:
+        finder.free = [single]
+        packed = kind in (None, "features") and bool(finder.holding(_is_vector))
+        if kind is None:
+            kind = "features" if packed else "images" if finder.holding(_is_image) else "text"
+        return Layout(kind, [single], label, packed)
+    numeric = set(finder.numeric())
+    inputs = [i for i in finder.free if i in numeric and not finder.is_id(i)]
+    if not inputs:
+        raise InputError(
+            f"{table.source} has no columns of numbers among {listed(names)}. "
+            "Texts and images need a --backbone that takes them."
+        )
+    if left_out := sorted(offered.difference(inputs, [label])):
+        unused = listed([names[i] or f"column {i + 1}" for i in left_out])
+        table.notes.append(f"{table.source}: not used as features: {unused}.")
+    return Layout("features", inputs, label)

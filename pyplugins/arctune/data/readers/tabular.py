@@ -1,0 +1,155 @@
+"""Datasets from tables: one pass checks every row and spools the inputs to disk."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from arctune.data.dataset import Dataset, Kind
+from arctune.data.labels import LabelCollector, shown
+from arctune.data.limits import CHUNK_BYTES, MAX_FEATURES, MAX_TEXT_CHARACTERS
+from arctune.data.options import ReadOptions
+from arctune.data.readers.images import check_image
+from arctune.data.readers.layout import Layout, find_layout, vector_items
+from arctune.data.readers.numbers import NumberReader
+from arctune.data.readers.table import BadRows, Table
+from arctune.data.storage import DiskArray, DiskStrings
+from arctune.errors import InputError
+
+
+def checked_text(cell: Any, allow_empty: bool) -> str:
+    if not isinstance(cell, str):
+        raise InputError(f"expected text, not {shown(cell)}")
+    if len(cell) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"the text is past the limit of {MAX_TEXT_CHARACTERS:,} characters")
+    if not cell and not allow_empty:
+        raise InputError("the text is empty")
+    # JSON can spell half of a surrogate pair, which no tokenizer accepts.
+    return cell if cell.isascii() else cell.encode("utf-8", "replace").decode().replace("\xa0", " ")
+
+
+def label_of(cell: Any) -> str:
+    if isinstance(cell, list) and len(cell) == 1:
+        cell = cell[0]
+    if isinstance(cell, list | dict) or cell is None:
+        raise InputError(f"expected one label, not {shown(cell)}")
+    return str(cell)
+
+
+class _Strings:
+    """Collects texts, or the paths of images."""
+
+    def __init__(self, layout: Layout, folder: Path, options: ReadOptions) -> None:
+        self._layout, self._folder, self._decode = layout, folder, options.skip_bad_rows
+        self._store = DiskStrings()
+        self.add = self._store.append
+
+    def parse(self, cells: Sequence[Any]) -> str:
+        cell = cells[self._layout.inputs[0]]
+        if self._layout.kind == "text":
+            return checked_text(cell, allow_empty=self._layout.label is None)
+        name = checked_text(cell, allow_empty=False)
+        path = self._folder / name
+        if "\\" in name and not path.exists():
+            path = self._folder / name.replace("\\", "/")
+        try:
+            check_image(path, self._decode)
+        except InputError as error:
+            raise InputError(f"{shown(name, 200)}: {error}") from None
+        return str(path)
+
+    def finish(self) -> dict[str, Any]:
+        self._store.flush()
+        return {"_read": self._store.__getitem__}
+
+
+class _Features:
+    """Collects rows of numbers."""
+
+    def __init__(self, layout: Layout, table: Table, options: ReadOptions) -> None:
+        self._layout = layout
+        self._names = [table.names[i] for i in layout.inputs]
+        self._columns = tuple(self._names) if table.has_header and not layout.packed else ()
+        sample = (row[i] for row in table.sample for i in layout.inputs)
+        if layout.packed:
+            lengths = [len(vector_items(cell) or ()) for cell in table.column(layout.inputs[0])]
+            width = max(set(lengths), key=lengths.count)
+            self._names = [f"{self._names[0]}[{i}]" for i in range(min(width, MAX_FEATURES + 1))]
+        if len(self._names) > MAX_FEATURES:
+            raise InputError(f"{table.source} is past the limit of {MAX_FEATURES:,} features")
+        decimal = "." if layout.packed else options.decimal
+        self._numbers = NumberReader(decimal, sample, table.delimiter)
+        self._store = DiskArray(np.float32, (len(self._names),))
+        self._pending: list[np.ndarray] = []
+
+    def parse(self, cells: Sequence[Any]) -> np.ndarray:
+        values = [cells[i] for i in self._layout.inputs]
+        if self._layout.packed:
+            values = vector_items(values[0]) or []
+            if "..." in values:
+                raise InputError("the vector was cut to '...' when it was printed; save it whole")
+            if len(values) != len(self._names):
+                raise InputError(f"there are {len(values)} features, not {len(self._names)}")
+        return self._numbers.row(values, self._names)
+
+    def add(self, row: np.ndarray) -> None:
+        self._pending.append(row)
+        if len(self._pending) * (row.nbytes + 128) > CHUNK_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._store.append(self._pending)
+        self._pending = []
+
+    def finish(self) -> dict[str, Any]:
+        self._flush()
+        store = self._store
+        return {"_read": store.__getitem__, "row_shape": store.row_shape, "columns": self._columns}
+
+
+def table_dataset(
+    table: Table, kind: Kind | None, labelled: bool, options: ReadOptions, features: Sequence[str]
+) -> Dataset:
+    source, unit, bad = table.source, table.unit, BadRows(options)
+    if not table.sample:
+        for number, problem in table.rows:
+            if isinstance(problem, InputError):
+                raise InputError(f"{source}, {unit} {number}: {problem}")
+        raise InputError(f"{source} has a header but no rows")
+    layout = find_layout(table, kind, labelled, options, features)
+    inputs: Any = (
+        _Features(layout, table, options)
+        if layout.kind == "features"
+        else _Strings(layout, Path(source).absolute().parent, options)
+    )
+    collector, line_numbers = LabelCollector(), array("I")
+    for number, cells in table.rows:
+        try:
+            if isinstance(cells, InputError):
+                raise cells
+            value = inputs.parse(cells)
+            if layout.label is not None:
+                collector.add(label_of(cells[layout.label]))
+        except InputError as error:
+            bad.add(f"{source}, {unit} {number}", error)
+            continue
+        inputs.add(value)
+        line_numbers.append(number)
+    if not line_numbers:
+        raise InputError(" ".join([f"{source} has no usable rows.", *bad.notes()]))
+    classes, labels = collector.finish()
+    return Dataset(
+        source=source,
+        kind=layout.kind,
+        classes=classes,
+        labels=labels if labelled else None,
+        notes=(*table.notes, *bad.notes()),
+        _count=len(line_numbers),
+        _place=lambda row: f"{source}, {unit} {line_numbers[row]}",
+        **inputs.finish(),
+    )

@@ -1,0 +1,1 @@
+"""Loading, saving, rewriting and building ONNX graphs, and their shapes."""

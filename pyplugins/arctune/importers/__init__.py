@@ -1,0 +1,1 @@
+"""Heads and programs of other libraries, as arctune models."""

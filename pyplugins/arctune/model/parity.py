@@ -1,0 +1,62 @@
+"""Checks that an exported file computes what was trained."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from arctune import runtime
+from arctune.errors import ArctuneError
+from arctune.model.backbone import Backbone, open_backbone, probe
+from arctune.model.export import row_norms
+from arctune.runtime.rows import run_rows
+
+
+def is_quantised(model: onnx.ModelProto) -> bool:
+    return any("Quant" in node.op_type for node in model.graph.node)
+
+
+def parity_tolerance(backbone: onnx.ModelProto, device: str) -> float:
+    """The largest difference allowed in a cosine, or in an element of a unit embedding."""
+    if is_quantised(backbone):
+        return 0.1  # a last-bit difference can move a value to the next int8 level
+    half = any(t.data_type == onnx.TensorProto.FLOAT16 for t in backbone.graph.initializer)
+    return 1e-2 if half or device != "cpu" else 1e-4  # a GPU's products have 10 mantissa bits
+
+
+def check_parity(
+    path: Path,
+    feeds: Mapping[str, np.ndarray],
+    embeddings: np.ndarray,
+    best_scores: np.ndarray,
+    tolerance: float,
+) -> float:
+    """Runs the file on the CPU in stock ONNX Runtime, and returns the largest difference."""
+    session = runtime.create_session(path, kernels=False)
+    embedding, scores = run_rows(session, feeds, ["embedding", "scores"])
+    return _largest(np.c_[embedding - embeddings, scores.max(1) - best_scores], tolerance)
+
+
+def check_drop_in(
+    model: onnx.ModelProto,
+    trained: Backbone,
+    pooling: str,
+    feeds: Mapping[str, np.ndarray],
+    embeddings: np.ndarray,
+    tolerance: float,
+) -> float:
+    """Pools the embedding-only model as its user would, and compares directions."""
+    added = model.graph.output[len(trained.whole.graph.output) :]
+    got = probe(open_backbone(model, added[0].name if added else trained.tensor, pooling), feeds)
+    return _largest(got / row_norms(got)[:, None] - embeddings, tolerance)
+
+
+def _largest(differences: np.ndarray, tolerance: float) -> float:
+    difference = float(np.abs(differences).max())
+    if not difference <= tolerance:
+        raise ArctuneError(
+            f"The exported model differs from the trained one by {difference:.2g}, and the limit "
+            f"is {tolerance:g}. It was not written."
+        )
+    return difference

@@ -1,0 +1,111 @@
+"""ONNX Runtime sessions that know the arctune ops."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import onnx
+
+from arctune.errors import InputError, SetupError
+from arctune.ops import DOMAIN
+from arctune.runtime.devices import CUDA_PROVIDER, cuda_index, cuda_obstacle, import_onnxruntime
+from arctune.runtime.library import library_path
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession, SessionOptions
+
+_registered: weakref.WeakSet[SessionOptions] = weakref.WeakSet()
+
+# Set while the ranks of a sharded run share this machine's cores.
+usual_threads: int | None = None
+
+
+def register(options: SessionOptions) -> SessionOptions:
+    """Adds the ops to `options`, for every provider that the install supports, and returns it."""
+    if not isinstance(options, import_onnxruntime().SessionOptions):
+        raise InputError(
+            f"register: expected an onnxruntime.SessionOptions, got {type(options).__name__}"
+        )
+    if options not in _registered:
+        options.register_custom_ops_library(library_path("onnxruntime"))
+        _registered.add(options)
+    return options
+
+
+def create_session(
+    model: onnx.ModelProto | bytes | str | os.PathLike[str],
+    device: str = "cpu",
+    *,
+    kernels: bool = True,
+    threads: int | None = None,
+    cuda_graph: bool = False,
+    profile: str | os.PathLike[str] | None = None,
+    options: SessionOptions | None = None,
+    provider_options: Mapping[str, Any] | None = None,
+) -> InferenceSession:
+    """Opens a model on "cpu", "cuda" or "cuda:N". It never swaps a GPU for the CPU.
+
+    Args:
+        kernels: Register the arctune library. False gives stock ONNX Runtime.
+        threads: The CPU threads of one run; by default one for each core.
+        cuda_graph: Capture the run in a CUDA graph. The first run then executes three times.
+        profile: Record a profile in a file with this prefix; `end_profiling()` returns its name.
+        options: Session options to start from. They are changed in place.
+        provider_options: More options for the device's provider, such as `use_tf32`.
+    """
+    ort = import_onnxruntime()
+    index = cuda_index(device)
+    if cuda_graph and index is None:
+        raise InputError("cuda_graph needs a CUDA device, got device 'cpu'")
+    if threads is not None and threads < 1:
+        raise InputError(f"threads must be at least 1, got {threads}")
+    kernels = kernels and _may_use_ops(model)
+    if index is not None and (obstacle := cuda_obstacle(index, kernels)):
+        raise SetupError(f"Cannot use device {device!r}: {obstacle}.")
+
+    options = options or ort.SessionOptions()
+    if threads := threads or options.intra_op_num_threads or usual_threads:
+        options.intra_op_num_threads = threads
+    if profile is not None:
+        options.enable_profiling = True
+        options.profile_file_prefix = os.fspath(profile)
+    if kernels:
+        register(options)
+
+    provider, settings = "CPUExecutionProvider", dict(provider_options or {})
+    if index is not None:
+        _preload_cuda_libraries()
+        provider = CUDA_PROVIDER
+        settings["device_id"] = index
+        if cuda_graph:
+            settings["enable_cuda_graph"] = True
+    # ONNX Runtime reads "1" and "0" in every version, "True" and "False" only in some.
+    settings = {k: str(int(v) if isinstance(v, bool) else v) for k, v in settings.items()}
+
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    session = ort.InferenceSession(source, options, [(provider, settings)], enable_fallback=0)
+    session.disable_fallback()
+    if provider not in session.get_providers():
+        raise SetupError(
+            f"Cannot use device {device!r}: ONNX Runtime could not load its CUDA provider, most "
+            "often for want of the CUDA or cuDNN libraries (its log above names the file). "
+            'Run `pip install "onnxruntime-gpu[cuda,cudnn]"`.'
+        )
+    return session
+
+
+def _may_use_ops(model: object) -> bool:
+    if not isinstance(model, onnx.ModelProto):
+        return True
+    scopes = (model, *model.functions)
+    return any(entry.domain == DOMAIN for scope in scopes for entry in scope.opset_import)
+
+
+@functools.cache
+def _preload_cuda_libraries() -> None:
+    """Lets ONNX Runtime find the CUDA and cuDNN libraries that pip installed."""
+    import_onnxruntime().preload_dlls()

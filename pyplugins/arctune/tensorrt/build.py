@@ -1,0 +1,136 @@
+"""Building an engine from an ONNX model."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx
+from google.protobuf.message import EncodeError
+
+from arctune.errors import ArctuneError, InputError, SetupError
+from arctune.runtime.devices import count_gpus
+from arctune.tensorrt.model import Model, arctune_nodes, prepare_model
+from arctune.tensorrt.module import (
+    collected_errors,
+    explanation,
+    import_tensorrt,
+    is_rtx,
+    logger,
+    release,
+)
+from arctune.tensorrt.profiles import Dims, Shapes, resolve_profile
+from arctune.tensorrt.registry import register
+
+
+def build_engine(
+    model: Model,
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    *,
+    in_place: bool = False,
+    configure: Callable[[Any, Any], object] | None = None,
+) -> bytes:
+    """Returns the serialised, strongly typed engine of a model or path.
+
+    Args:
+        shapes: The range of each dynamic input. A key names an input, with one shape or the
+            (smallest, usual, largest); or a dimension, with one size or three. A list of such
+            mappings makes several optimisation profiles.
+        in_place: The optimiser ops overwrite their inputs.
+        configure: Called with TensorRT's network and builder configuration before the build.
+    """
+    prepared = prepare_model(model, in_place=in_place)
+    wanted: Sequence[Any] = [shapes or {}] if isinstance(shapes, Mapping) or not shapes else shapes
+    if not all(isinstance(given, Mapping) for given in wanted):
+        raise InputError(f"shapes: expected a mapping, or a list of mappings, got {shapes!r}")
+    profiles = [resolve_profile(input_dims(prepared.graph), given) for given in wanted]
+
+    trt = import_tensorrt()
+    check_can_build(trt)
+    trt_logger = logger()
+    with collected_errors() as errors:
+        builder = trt.Builder(trt_logger)
+        if arctune_nodes(prepared):
+            register()
+        network = builder.create_network(_strongly_typed(trt))
+        parser = trt.OnnxParser(network, trt_logger)  # It owns the weights until the build ends.
+        # Given the model's path, the parser finds the weights in external files.
+        path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        if not parser.parse(_serialised(prepared), path):
+            causes = [error for error in errors if _is_ours(error, prepared)]
+            causes += [str(parser.get_error(i)) for i in range(parser.num_errors)]
+            raise InputError(f"{release(trt)} cannot parse the model:{explanation(causes)}")
+        _refuse_shape_inputs(network)
+
+        config = builder.create_builder_config()
+        for bounds in filter(None, profiles):
+            profile = builder.create_optimization_profile()
+            for name, shapes_of_input in bounds.items():
+                profile.set_shape(name, *shapes_of_input)
+            config.add_optimization_profile(profile)
+        if in_place:
+            config.set_preview_feature(trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, True)
+        if configure:
+            configure(network, config)
+        engine = builder.build_serialized_network(network, config)
+    if engine is None:
+        kind = InputError if errors and _is_ours(errors[0], prepared) else ArctuneError
+        advice = " in place; try without" if in_place and kind is ArctuneError else ""
+        raise kind(f"{release(trt)} cannot build the engine{advice}:{explanation(errors)}")
+    return bytes(engine)
+
+
+def check_can_build(trt: Any) -> None:
+    if not hasattr(trt, "Builder"):
+        raise SetupError(f"{release(trt)} only runs engines. Run `pip install tensorrt`.")
+    count, reason = count_gpus()
+    if count == 0 and not is_rtx(trt):
+        raise SetupError(f"{release(trt)} builds on the GPU that will run the engine: {reason}.")
+
+
+def _strongly_typed(trt: Any) -> int:
+    flag = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    return 0 if flag is None else 1 << int(flag)
+
+
+def _serialised(model: onnx.ModelProto) -> bytes:
+    try:
+        return model.SerializeToString()
+    except (EncodeError, ValueError) as error:
+        raise InputError(
+            "The model is over 2 GB. Save it with external data, and give its path."
+        ) from error
+
+
+def _is_ours(message: str, model: onnx.ModelProto) -> bool:
+    """Whether one of our plugins wrote the message."""
+    return message.partition(": ")[0] in {node.op_type for node in arctune_nodes(model)}
+
+
+def input_dims(graph: onnx.GraphProto) -> dict[str, Dims]:
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs = {}
+    for value in graph.input:
+        if value.name in weights:
+            continue
+        if not value.type.tensor_type.HasField("shape"):
+            raise InputError(
+                f"TensorRT needs the rank of every input, and {value.name!r} declares no shape."
+            )
+        inputs[value.name] = [
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _name_of(dim)
+            for dim in value.type.tensor_type.shape.dim
+        ]
+    return dict(inputs)
+
+
+def _name_of(dim: onnx.TensorShapeProto.Dimension) -> str | None:
+    return None if dim.dim_param in ("", "?") else dim.dim_param
+
+
+def _refuse_shape_inputs(network: Any) -> None:
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            raise InputError(
+                f"The values of the input {tensor.name!r} decide a shape, which build_engine "
+                "does not support. Make it a constant, or build with trtexec."
+            )
