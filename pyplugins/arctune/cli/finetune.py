@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from arctune.cli import data_flags
+from arctune.cli import data_flags, preprocess_flags
 from arctune.data import open_dataset
 from arctune.errors import ArctuneError
 from arctune.train.distributed.mpi_team import TIMEOUT, launched_ranks, sharded
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for setting in fields(Settings):
         group.add_argument(f"--{setting.name.replace('_', '-')}", **_flag(setting))
     data_flags.add_data_flags(parser)
-    data_flags.add_preprocess_flags(parser)
+    preprocess_flags.add_preprocess_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -88,7 +88,7 @@ def _run(args: argparse.Namespace, team: Team) -> None:
         progress=not args.quiet,
         read=read,
         team=team,
-        preprocess=data_flags.preprocess_options(args),
+        preprocess=preprocess_flags.preprocess_options(args),
         **{setting.name: getattr(args, setting.name) for setting in fields(Settings)},
     )
     if team.rank > 0:

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from arctune.cli import data_flags
+from arctune.cli import preprocess_flags
 from arctune.importers.heads import import_head
 from arctune.importers.heads.conventions import LOSSES
 from arctune.importers.heads.finding import COLUMNS, ROWS
@@ -31,13 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--scale", type=float, metavar="X")
     add("--temperature", type=float, metavar="X")
     add("--sub-centres", type=int, metavar="N")
-    data_flags.add_preprocess_flags(parser)
+    preprocess_flags.add_preprocess_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     names = (*_PASSED, "key", "layout", "embedding", "pooling")
     given = {name: getattr(args, name) for name in names}
-    preprocess = data_flags.preprocess_options(args)
+    preprocess = preprocess_flags.preprocess_options(args)
     head = import_head(args.checkpoint, args.out, preprocess=preprocess, **given)
     if args.json:
         print(json.dumps(head))

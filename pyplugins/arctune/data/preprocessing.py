@@ -11,9 +11,9 @@ from arctune.data.backbones import Location
 from arctune.data.dataset import Dataset, Kind
 from arctune.data.modalities.features import FeaturePreprocessor
 from arctune.data.modalities.images import ImagePreprocessor
+from arctune.data.modalities.options import PreprocessOptions
 from arctune.data.modalities.text import TOKENIZER_KEY, TextPreprocessor, input_role
 from arctune.data.model_inputs import model_inputs
-from arctune.data.options import PreprocessOptions
 from arctune.data.preprocessor import FORMAT_VERSION, METADATA_KEY, Preprocessor
 from arctune.data.records import check_record
 from arctune.errors import InputError

@@ -12,8 +12,8 @@ import onnx
 
 from arctune.data.backbones import Location, ModelFiles
 from arctune.data.dataset import Dataset, Rows
+from arctune.data.modalities.options import PreprocessOptions
 from arctune.data.model_inputs import model_inputs
-from arctune.data.options import PreprocessOptions
 from arctune.data.preprocessor import Preprocessor
 from arctune.errors import InputError
 from arctune.utils.extras import import_extra
