@@ -144,7 +144,7 @@ class Fitting:
                 norms = np.linalg.norm(network.untrained[rows], axis=1)
                 unit_length = np.allclose(norms, 1, atol=1e-2)
                 model = drop_in_model(backbone, projection, metadata, unit_length)
-                pooling = self.settings.pooling
+                pooling = self.settings.pooling or "mean"
                 differences.append(
                     check_drop_in(model, backbone, pooling, feeds, embeddings, tolerance)
                 )

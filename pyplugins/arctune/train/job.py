@@ -23,9 +23,6 @@ from arctune.model.backbone import (
     LARGEST_BYTES,
     Backbone,
     identity_model,
-    open_backbone,
-    probe,
-    read_model,
 )
 from arctune.model.blocks import choose_weights
 from arctune.model.damage import blaming
@@ -38,6 +35,7 @@ from arctune.train.executor import explaining_exhaustion, session_device
 from arctune.train.fitting import Fitting
 from arctune.train.loop import Checkpoints, Progress
 from arctune.train.network import Network, assemble
+from arctune.train.opening import open_inputs
 from arctune.train.settings import Settings
 from arctune.train.start import Start
 from arctune.utils.files import check_destinations, remove_drafts, replacing
@@ -102,7 +100,7 @@ def finetune(
     start_path = None if start_from is None else Path(start_from).expanduser()
     with blaming(file, start_path):
         start = Start.read(start_path) if start_path else None
-        opened, inputs, width = _open(train, backbone, file, start, asked, read, preprocess)
+        opened, inputs, width = open_inputs(train, backbone, file, start, asked, read, preprocess)
         weights = choose_weights(opened.pooled, asked.tune, asked.tune_weights)
     data = inputs.data
     if start:
@@ -214,37 +212,6 @@ def finetune(
         measured_on=held.source if held else None,
         **results,
     )
-
-
-def _open(
-    train: Any,
-    location: Location | None,
-    file: Path | None,
-    start: Start | None,
-    settings: Settings,
-    read: ReadOptions | None,
-    preprocess: PreprocessOptions | None,
-) -> tuple[Backbone, Inputs, int]:
-    """The backbone, the training data as its inputs, and the width of its embedding."""
-    if location is None and start is None and (settings.trains_backbone or settings.embedding):
-        raise InputError("tune=last, tune=all, tune_weights and embedding need a backbone.")
-    model, tensor = None if file is None else read_model(file), settings.embedding
-    if start and model is None:
-        model = start.embedder
-        tensor = tensor or model.graph.output[0].name
-    takes_text = model is not None and reading.backbone_kind(model) == "text"
-    data = reading.open_dataset(train, kind="text" if takes_text else None, options=read)
-    data = start.relabelled(data) if start else data
-    if len(data.classes) < 2:
-        raise InputError(
-            f"Training needs two classes or more. {data.source} has {len(data.classes)}."
-        )
-    preprocessor = reading.make_preprocessor(model, data, backbone=location, options=preprocess)
-    model = model or identity_model(data.row_shape)
-    inputs = Inputs(data, preprocessor, model)
-    sample = inputs.feeds(np.arange(min(3, len(data))))
-    backbone = open_backbone(model, tensor, settings.pooling, sample)
-    return backbone, inputs, probe(backbone, sample).shape[1]
 
 
 def _resolve(

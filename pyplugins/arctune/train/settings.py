@@ -34,7 +34,12 @@ class Settings:
         (), str, "also train the backbone weights whose name or node matches", many=True
     )
     embedding: str | None = _setting(None, str, "the backbone's tensor to use as the embedding")
-    pooling: str = _setting("mean", str, "over tokens or pixels", choices=("mean", "first"))
+    pooling: str | None = _setting(
+        None,
+        str,
+        "over tokens or pixels; the backbone's own",
+        choices=("mean", "first", "max", "last"),
+    )
     hidden: tuple[int, ...] = _setting(
         (), int, "widths of hidden layers, which make the projection an MLP", least=1, many=True
     )
