@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from arctune.runtime import import_onnxruntime
 
 FLOATS = ["float32", "float64", "float16", "bfloat16"]

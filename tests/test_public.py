@@ -17,7 +17,7 @@ import pytest
 
 import arctune
 from arctune import cli
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from arctune.train.settings import Settings
 from support.commands import command_parsers
 

@@ -7,8 +7,8 @@ from onnx import helper
 from onnx.defs import OpSchema
 
 from arctune.errors import SetupError
-from arctune.ops._node import DOMAIN, VERSION
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.node import DOMAIN, VERSION
+from arctune.ops.signatures import SIGNATURES
 from arctune.runtime import call
 
 try:

@@ -8,7 +8,7 @@ from onnx import helper
 
 import arctune
 from arctune import runtime
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from support import cases
 from support.backends import Case, SessionBackend, run_session
 from support.cases import KERNELS, generator

@@ -12,7 +12,7 @@ from onnxscript import opset18 as op
 import arctune
 from arctune import ops, runtime
 from arctune.ops import reference
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from arctune.script import ops as fused
 from support.cases import generator
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from support.backends import Case
 from support.compare import assert_outputs
 

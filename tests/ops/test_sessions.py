@@ -10,7 +10,7 @@ import pytest
 import arctune
 from arctune import runtime
 from arctune.ops import reference
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from arctune.runtime import native
 from support import cases, every_op
 from support.backends import parse_model

@@ -5,7 +5,7 @@ from onnx import TensorProto, helper
 
 from arctune import ops
 from arctune.ops import reference
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from support import every_op
 
 feeds = every_op.feeds

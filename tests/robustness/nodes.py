@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 
 import arctune
 from arctune import ops, runtime
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from robustness.properties import pick
 from support import heads
 from support.backends import FLOATS, Case, SessionBackend, model_of, run_session

@@ -18,7 +18,7 @@ from onnx import TensorProto, helper
 import arctune
 from arctune import ops, runtime
 from arctune.ops import reference
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 
 DEVICE, GOLDEN = sys.argv[1], Path(sys.argv[2])
 TOLERANCES = {np.float32: 1e-4, np.float64: 1e-10, np.float16: 2e-3, bfloat16: 1.6e-2}

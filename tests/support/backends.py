@@ -15,7 +15,7 @@ from onnx import helper
 
 import arctune
 from arctune import ops, runtime
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from arctune.runtime import DeviceArray, native
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

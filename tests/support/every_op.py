@@ -3,7 +3,7 @@
 import numpy as np
 
 from arctune.ops import reference
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from support.backends import parse_model
 
 OPS = [op for op in SIGNATURES if not op.startswith(("MarginHead", "AllReduce"))]

@@ -6,7 +6,7 @@ import onnx.parser
 
 import arctune
 from arctune.ops import DOMAIN
-from arctune.ops._portable._graphs import all_nodes
+from arctune.ops.portable.graphs import all_nodes
 from arctune.runtime import create_session
 
 

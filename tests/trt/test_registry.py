@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from arctune import InputError, SetupError, library_path, tensorrt
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 
 SCRIPT = """
 import ctypes, sys

@@ -17,7 +17,7 @@ import arctune
 from arctune import runtime
 from arctune.errors import ArctuneError
 from arctune.ops import reference
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from arctune.runtime import native
 
 Facts = dict[str, Any]

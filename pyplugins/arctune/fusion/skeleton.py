@@ -15,7 +15,7 @@ from arctune.fusion.scope import in_order, op_of
 from arctune.graph import opsets
 from arctune.graph.nodes import all_graphs, attribute, reads, subgraphs
 from arctune.graph.storage import is_large
-from arctune.ops._portable._graphs import all_nodes
+from arctune.ops.portable.graphs import all_nodes
 from arctune.runtime.devices import import_onnxruntime
 
 _OF_INTEREST = (

@@ -15,8 +15,8 @@ from arctune.ops._builders import (
     softmax_grad,
     sparse_adagrad,
 )
-from arctune.ops._node import DOMAIN, make_node, opset
-from arctune.ops._portable import make_portable
+from arctune.ops.node import DOMAIN, make_node, opset
+from arctune.ops.portable import make_portable
 
 __all__ = [
     "DOMAIN",

@@ -2,7 +2,7 @@
 
 from onnx import NodeProto, TensorProto
 
-from arctune.ops._node import make_node
+from arctune.ops.node import make_node
 
 
 def softmax(x: str, *, y: str, axis: int = -1, name: str | None = None) -> NodeProto:

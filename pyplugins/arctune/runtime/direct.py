@@ -9,7 +9,7 @@ import numpy as np
 from onnx import helper
 
 from arctune.errors import InputError, SetupError
-from arctune.ops._signatures import Signature, check_tensor_names, signature_of, typed_attributes
+from arctune.ops.signatures import Signature, check_tensor_names, signature_of, typed_attributes
 from arctune.runtime import native
 from arctune.runtime.buffers import LEGACY_STREAM, Buffer, buffer_of, is_array
 from arctune.runtime.device_array import DeviceArray

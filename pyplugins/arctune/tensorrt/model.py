@@ -9,8 +9,8 @@ from onnx import TensorProto, helper
 
 from arctune.errors import InputError
 from arctune.ops import DOMAIN
-from arctune.ops._portable import _import_domain, _inline_callers
-from arctune.ops._portable._graphs import all_nodes
+from arctune.ops.portable import _import_domain, _inline_callers
+from arctune.ops.portable.graphs import all_nodes
 from arctune.tensorrt.fields import mask_of, op_table
 
 Model = onnx.ModelProto | bytes | str | os.PathLike[str]

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.onnx import symbolic_helper
 
-from arctune.ops._node import DOMAIN, VERSION, plugin_attributes
-from arctune.ops._signatures import check_attribute_values
+from arctune.ops.node import DOMAIN, VERSION, plugin_attributes
+from arctune.ops.signatures import check_attribute_values
 from arctune.torch.table import Operator
 
 

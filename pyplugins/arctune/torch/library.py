@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from arctune.ops._signatures import typed_attributes
+from arctune.ops.signatures import typed_attributes
 from arctune.torch import exporting, kernels
 from arctune.torch.table import OPERATORS, Operator, snake_case
 

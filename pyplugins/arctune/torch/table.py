@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from arctune.ops._signatures import SIGNATURES, Signature
+from arctune.ops.signatures import SIGNATURES, Signature
 
 Inputs = Sequence[torch.Tensor | None]
 Layout = tuple[tuple[Any, ...], torch.dtype]  # a size may be symbolic, or None if unknown

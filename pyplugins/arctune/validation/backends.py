@@ -12,7 +12,7 @@ import onnx
 from arctune import runtime, tensorrt
 from arctune.errors import ArctuneError, InputError, SetupError
 from arctune.ops import DOMAIN, make_portable
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from arctune.runtime import devices, native
 from arctune.tensorrt.module import import_tensorrt, release
 from arctune.validation.operators import graph_of

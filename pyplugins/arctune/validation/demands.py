@@ -10,7 +10,7 @@ import onnx
 
 from arctune.graph.nodes import attribute, qualified, subgraphs
 from arctune.ops import DOMAIN
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from arctune.validation.tensors import is_float
 
 # Where demands on one input meet, the later wins: its values also suit the earlier.

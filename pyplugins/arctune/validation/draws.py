@@ -9,7 +9,7 @@ import onnx
 
 from arctune.graph.nodes import attribute, attributes
 from arctune.ops import DOMAIN, reference
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from arctune.validation.demands import Demand, takes_cosines
 from arctune.validation.tensors import FLOATS, Values
 

@@ -11,7 +11,7 @@ import onnx
 from arctune.graph.nodes import needed, qualified, reads, subgraphs
 from arctune.model.parity import is_quantised
 from arctune.ops import DOMAIN
-from arctune.ops._portable._graphs import all_nodes
+from arctune.ops.portable.graphs import all_nodes
 from arctune.validation.backends import Backend, NotRun
 from arctune.validation.expectation import Expectation
 from arctune.validation.interpreter import Interpreter, NodeError

@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto
 
 from arctune.graph.nodes import attribute
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from arctune.validation.tensors import Values, widened
 
 _SMALLEST_PROBABILITY = 2.0**-35  # that the fused head keeps in float16 products

@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 from arctune.errors import InputError
 from arctune.graph.nodes import attribute, attributes, qualified, reads
 from arctune.ops import DOMAIN, reference
-from arctune.ops._signatures import check_tensor_names, signature_of, typed_attributes
+from arctune.ops.signatures import check_tensor_names, signature_of, typed_attributes
 from arctune.validation.sessions import open_session, reason_of, run_session
 from arctune.validation.tensors import FLOATS, Values, is_float, is_text, widened
 

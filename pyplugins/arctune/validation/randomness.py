@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from arctune.graph.nodes import attribute, constant_tensor, qualified, reads
-from arctune.ops._portable._graphs import all_nodes
+from arctune.ops.portable.graphs import all_nodes
 from arctune.validation.interpreter import Interpreter
 from arctune.validation.subject import Subject
 from arctune.validation.tensors import Values, widened

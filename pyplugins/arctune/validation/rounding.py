@@ -14,7 +14,7 @@ import onnx
 
 from arctune.graph.nodes import attribute, qualified
 from arctune.ops import DOMAIN
-from arctune.ops._signatures import SIGNATURES
+from arctune.ops.signatures import SIGNATURES
 from arctune.validation.margin_errors import gradient_error, product_roundoff
 from arctune.validation.operators import MOVES
 from arctune.validation.tensors import HALVES, Values, is_float, roundoff, widened

@@ -17,8 +17,8 @@ from arctune.data import find_backbone
 from arctune.errors import InputError
 from arctune.graph.nodes import attribute, qualified, reads, subgraphs
 from arctune.ops import DOMAIN
-from arctune.ops._portable import _inline, _keep
-from arctune.ops._portable._graphs import all_nodes
+from arctune.ops.portable import _inline, _keep
+from arctune.ops.portable.graphs import all_nodes
 
 Model = onnx.ModelProto | str | os.PathLike[str]
 

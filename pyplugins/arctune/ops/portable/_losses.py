@@ -5,8 +5,8 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from arctune.ops._portable._body import Body, Reference, Value
-from arctune.ops._portable._indices import checked
+from arctune.ops.portable._body import Body, Reference, Value
+from arctune.ops.portable._indices import checked
 
 ACCUMULATOR = Reference("accumulator")
 """The type `A`, which make_portable writes on each node, since no input need have it."""

@@ -4,10 +4,10 @@ import numpy as np
 from numpy import uint64
 from onnx import TensorProto
 
-from arctune.ops._portable._body import Body, Value
-from arctune.ops._portable._indices import last_positions, product
-from arctune.ops._portable._optional import integer_or
 from arctune.ops._shuffle import GOLDEN_GAMMA, MIX32, MIX64, ROUNDS, SORTED_ROWS
+from arctune.ops.portable._body import Body, Value
+from arctune.ops.portable._indices import last_positions, product
+from arctune.ops.portable._optional import integer_or
 
 INT64, UINT64 = TensorProto.INT64, TensorProto.UINT64
 

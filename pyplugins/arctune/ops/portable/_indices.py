@@ -1,6 +1,6 @@
 """Index arithmetic that several bodies share."""
 
-from arctune.ops._portable._body import Body, Value
+from arctune.ops.portable._body import Body, Value
 
 _OUT_OF_RANGE = 2**62
 

@@ -4,7 +4,7 @@ A skipped input may only be passed on to an optional or variadic input of a stan
 reader picks an op that hands such an input back unchanged.
 """
 
-from arctune.ops._portable._body import Body, Value
+from arctune.ops.portable._body import Body, Value
 
 
 def integer_or(b: Body, given: Value, default: Value) -> Value:

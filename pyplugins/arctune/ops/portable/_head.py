@@ -3,10 +3,10 @@
 import numpy as np
 from onnx import TensorProto
 
-from arctune.ops._portable._body import Body, Reference, Value
-from arctune.ops._portable._indices import checked, last_positions
-from arctune.ops._portable._losses import apply_margin, targets, zero_where
-from arctune.ops._portable._optional import float_or
+from arctune.ops.portable._body import Body, Reference, Value
+from arctune.ops.portable._indices import checked, last_positions
+from arctune.ops.portable._losses import apply_margin, targets, zero_where
+from arctune.ops.portable._optional import float_or
 
 ROWS_TYPE = Reference("rows_type")
 """The type of Rows, which make_portable writes on each node, as Rows may be skipped."""

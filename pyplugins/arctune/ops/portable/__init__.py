@@ -14,11 +14,11 @@ import onnx.version_converter
 from onnx import TensorProto, helper
 
 from arctune.errors import InputError
-from arctune.ops._node import DOMAIN, VERSION, opset, plugin_attributes
-from arctune.ops._portable import _adagrad, _head, _losses, _shuffle
-from arctune.ops._portable._body import Body, Value
-from arctune.ops._portable._graphs import all_nodes, visible_types
-from arctune.ops._signatures import (
+from arctune.ops.node import DOMAIN, VERSION, opset, plugin_attributes
+from arctune.ops.portable import _adagrad, _head, _losses, _shuffle
+from arctune.ops.portable._body import Body, Value
+from arctune.ops.portable.graphs import all_nodes, visible_types
+from arctune.ops.signatures import (
     SIGNATURES,
     check_attribute_values,
     check_tensor_names,

@@ -2,9 +2,9 @@
 
 from onnx import TensorProto
 
-from arctune.ops._portable._body import Body, Value
-from arctune.ops._portable._indices import last_positions, product
-from arctune.ops._portable._optional import float_or, tensor_or
+from arctune.ops.portable._body import Body, Value
+from arctune.ops.portable._indices import last_positions, product
+from arctune.ops.portable._optional import float_or, tensor_or
 
 
 def _update(

@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 
 from arctune.errors import InputError
-from arctune.ops._signatures import (
+from arctune.ops.signatures import (
     check_attribute_values,
     check_tensor_names,
     signature_of,
