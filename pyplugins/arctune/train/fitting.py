@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from arctune.errors import ArctuneError
-from arctune.model.export import CENTRES, drop_in_model, save_classifier
+from arctune.model.drop_in import drop_in_model
+from arctune.model.export import CENTRES, save_classifier
 from arctune.model.model_file import inherited_metadata, loss_metadata
 from arctune.model.parity import check_drop_in, check_parity, is_quantised, parity_tolerance
 from arctune.report import class_means
