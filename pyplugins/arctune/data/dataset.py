@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +18,15 @@ from arctune.errors import InputError
 
 Kind = Literal["features", "text", "images"]
 Rows = ArrayLike | slice
+
+
+def _identity(path: str | Path) -> tuple[int, int] | None:
+    """What a file shares with its links and hard links; None if there is no such file."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -44,6 +55,8 @@ class Dataset:
     _read: Callable[[np.ndarray], Any]
     _place: Callable[[int], str]
     _read_soft: Callable[[np.ndarray], np.ndarray] | None = None
+    # Groups of paths. A group may be long, and is then kept on disk.
+    _files: tuple[Iterable[str | Path], ...] = ()
 
     def __len__(self) -> int:
         return self._count
@@ -74,6 +87,14 @@ class Dataset:
     def place(self, row: int) -> str:
         """Say where a row came from, such as `train.csv, line 12`."""
         return self._place(int(row))
+
+    def reads(self, path: Path) -> bool:
+        """Whether the data came from this file, under any name. A subset answers for the whole."""
+        wanted = _identity(path)
+        return wanted is not None and wanted in map(_identity, chain(*self._files))
+
+    def _reading(self, file: Path) -> Dataset:
+        return replace(self, _files=([file.absolute()], *self._files))
 
     def batches(self, size: int) -> Iterator[slice]:
         """Yield slices that cover the rows in order."""

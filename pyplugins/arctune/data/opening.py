@@ -68,7 +68,8 @@ def open_for_features(
         data = source._without_empty_classes()
     elif isinstance(source, str | PathLike):
         try:
-            data = _read_path(Path(source).expanduser(), kind, labelled, options, features)
+            path = Path(source).expanduser()
+            data = _read_path(path, kind, labelled, options, features)._reading(path)
         except OSError as error:
             raise InputError(f"cannot read {error.filename or source}: {error.strerror}") from error
         data = replace(data, notes=(*data.notes, *_label_notes(data)))
@@ -101,10 +102,10 @@ def _read_path(
         return arrays.read_npz(path, labelled, options)
     if start == _NPY or suffix in (".npz", ".npy"):
         data = arrays.features_dataset(open_npy(path), str(path))
-        return arrays.with_labels(data, _labels_beside(path, options)) if labelled else data
+        return _with_labels_file(data, path, options) if labelled else data
     if options.labels_file is not None and labelled:
         data = _read_path(path, kind, False, options, features)
-        return arrays.with_labels(data, _labels_beside(path, options))
+        return _with_labels_file(data, path, options)
 
     encoding = find_encoding(path, options.encoding)
     lines = numbered_lines(path, encoding)
@@ -136,8 +137,8 @@ def _one_column(lines: Iterator[tuple[int, str]], source: str, name: str) -> Tab
     return Table(source, [name], [[line] for _, line in sample], rows)
 
 
-def _labels_beside(path: Path, options: ReadOptions) -> arrays.Array:
-    """Read the labels of a file that has none: an `.npy`, or text with one label a line."""
+def _with_labels_file(data: Dataset, path: Path, options: ReadOptions) -> Dataset:
+    """Label the data of `path`, which has no labels, from the file named or found beside it."""
     if options.labels_file is not None:
         file = Path(options.labels_file).expanduser()
     else:
@@ -152,6 +153,11 @@ def _labels_beside(path: Path, options: ReadOptions) -> arrays.Array:
                 f"{path} has no labels. Save them beside it as {names[0]} or {names[1]}, "
                 "or name their file with --labels-file."
             )
+    return arrays.with_labels(data, _read_labels(file, options))._reading(file)
+
+
+def _read_labels(file: Path, options: ReadOptions) -> arrays.Array:
+    """Read an `.npy`, or text with one label a line."""
     if file.suffix.lower() == ".npy":
         return open_npy(file)
     lines = numbered_lines(file, find_encoding(file, options.encoding))
@@ -176,9 +182,11 @@ def _from_memory(source: Any, kind: Kind | None, labelled: bool) -> Dataset:
                 strings.append(checked_text(item, allow_empty=not labelled))
             except InputError as error:
                 raise InputError(f"{place(row)}: {error}") from None
+        are_images = kind == "images" or isinstance(first, PathLike)
         data = Dataset(
             source="the data",
-            kind="images" if kind == "images" or isinstance(first, PathLike) else "text",
+            kind="images" if are_images else "text",
+            _files=(strings,) if are_images else (),
             _count=len(strings),
             _read=lambda rows: [strings[row] for row in rows.tolist()],
             _place=place,

@@ -24,6 +24,7 @@ from arctune.errors import InputError, SetupError
 
 # A spool stays in memory up to this size.
 _MEMORY_BYTES = 2**24
+_STRINGS_AT_ONCE = 256
 
 
 def row_indices(rows: ArrayLike | slice, count: int) -> np.ndarray:
@@ -148,6 +149,10 @@ class DiskStrings:
 
     def __len__(self) -> int:
         return len(self._ends) - 1
+
+    def __iter__(self) -> Iterator[str]:
+        for start in range(0, len(self), _STRINGS_AT_ONCE):
+            yield from self[np.arange(start, min(start + _STRINGS_AT_ONCE, len(self)))]
 
     def append(self, text: str) -> None:
         encoded = text.encode("utf-8", "surrogatepass")

@@ -124,7 +124,8 @@ def _visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]
 
 def read_images(source: Path, labelled: bool, options: ReadOptions) -> Dataset:
     """Read a folder, where an image's class is the path of its own folder, or one image."""
-    paths, collector, bad = DiskStrings(), LabelCollector(), BadRows(options)
+    paths, skipped = DiskStrings(), DiskStrings()
+    collector, bad = LabelCollector(), BadRows(options)
     others, first_other = 0, ""
     for path in _visible_files(source) if source.is_dir() else [source]:
         if path.suffix.lower() not in IMAGE_SUFFIXES:
@@ -139,9 +140,11 @@ def read_images(source: Path, labelled: bool, options: ReadOptions) -> Dataset:
                 collector.add("/".join(folders))
         except InputError as error:
             bad.add(str(path), error)
+            skipped.append(str(path))
             continue
         paths.append(str(path))
     paths.flush()
+    skipped.flush()
     notes = bad.notes()
     if others:
         notes.append(
@@ -159,6 +162,7 @@ def read_images(source: Path, labelled: bool, options: ReadOptions) -> Dataset:
         classes=classes,
         labels=labels if labelled else None,
         notes=tuple(notes),
+        _files=(paths, skipped),
         _count=len(paths),
         _read=paths.__getitem__,
         _place=lambda row: paths[np.array([row])][0],

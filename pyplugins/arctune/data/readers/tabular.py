@@ -45,7 +45,7 @@ class _Strings:
 
     def __init__(self, layout: Layout, folder: Path, options: ReadOptions) -> None:
         self._layout, self._folder, self._decode = layout, folder, options.skip_bad_rows
-        self._store = DiskStrings()
+        self._store, self._named = DiskStrings(), DiskStrings()
         self.add = self._store.append
 
     def parse(self, cells: Sequence[Any]) -> str:
@@ -56,6 +56,7 @@ class _Strings:
         path = self._folder / name
         if "\\" in name and not path.exists():
             path = self._folder / name.replace("\\", "/")
+        self._named.append(str(path))  # also where the row is then skipped
         try:
             check_image(path, self._decode)
         except InputError as error:
@@ -64,7 +65,8 @@ class _Strings:
 
     def finish(self) -> dict[str, Any]:
         self._store.flush()
-        return {"_read": self._store.__getitem__}
+        self._named.flush()
+        return {"_read": self._store.__getitem__, "_files": (self._named,)}
 
 
 class _Features:
