@@ -176,7 +176,7 @@ def test_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
 
     source = saved(tmp_path)
     (tmp_path / "out.onnx").write_text("old")
-    monkeypatch.setattr(storage, "_move", interrupt)
+    monkeypatch.setattr(storage, "externalize", interrupt)
     assert main(["optimize", str(source), "--out", str(tmp_path / "out.onnx")]) == 130
     assert {file.name for file in tmp_path.iterdir()} == {"in.onnx", "weights.bin", "out.onnx"}
     assert (tmp_path / "out.onnx").read_text() == "old"

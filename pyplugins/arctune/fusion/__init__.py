@@ -16,9 +16,10 @@ from arctune.fusion.losses import fuse_loss_nodes
 from arctune.fusion.scope import Scope
 from arctune.fusion.softmax import fuse_softmax, unflatten
 from arctune.fusion.spelled_losses import fuse_spelled_losses
-from arctune.graph import storage
+from arctune.graph import external_data, storage
 from arctune.graph.nodes import subgraphs
 from arctune.graph.opsets import version_of
+from arctune.graph.weights import is_external
 from arctune.utils.files import check_writable
 
 SOFTMAX_POLICIES = ("faster", "always", "never")
@@ -55,23 +56,23 @@ def optimize(
     if out is not None:
         check_writable(Path(out))
     if isinstance(model, str | os.PathLike):
-        source, result = Path(model), storage.read(Path(model))
+        source, result = Path(model), storage.load(model, weights=False)
     elif isinstance(model, ModelProto):
         source, result = None, ModelProto()
         result.CopyFrom(model)
     else:
         raise InputError(f"optimize: expected a model or a path, got {type(model).__name__}")
 
-    findings = _fuse(result, source and source.parent, softmax)
+    findings = _fuse(result, source, softmax)
     if out is not None:
-        storage.write(result, Path(out), source)
+        storage.save(result, Path(out), source=source)
     elif source:
         for tensor in result.graph.initializer:
-            storage.load(tensor, source.parent)
+            external_data.internalize(tensor, source)
     return Optimization(result, findings.fused, findings.left, findings.notes)
 
 
-def _fuse(model: ModelProto, folder: Path | None, softmax: str) -> Findings:
+def _fuse(model: ModelProto, source: Path | None, softmax: str) -> Findings:
     """Changes the model, if anything in it is fused."""
     findings = Findings()
     if not skeleton.may_hold_patterns(model):
@@ -86,7 +87,11 @@ def _fuse(model: ModelProto, folder: Path | None, softmax: str) -> Findings:
         findings.leave("model", model.graph.name, f"portable bodies need opset 18, but {error}")
         return findings
 
-    weights = {name: partial(storage.view, tensor, folder) for name, tensor in tensors.items()}
+    weights = {
+        name: partial(external_data.values, tensor, source)
+        for name, tensor in tensors.items()
+        if source or not is_external(tensor)
+    }
     opsets = {entry.domain: entry.version for entry in light.opset_import}
     old = version_of(before)
     is_converted = 0 < old < opsets[""]

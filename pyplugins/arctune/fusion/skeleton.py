@@ -14,7 +14,7 @@ from arctune.fusion.adagrad import PREVIEW
 from arctune.fusion.scope import in_order, op_of
 from arctune.graph import opsets
 from arctune.graph.nodes import all_graphs, attribute, reads, subgraphs
-from arctune.graph.storage import is_large
+from arctune.graph.weights import is_large
 from arctune.ops.portable.graphs import all_nodes
 from arctune.runtime.devices import import_onnxruntime
 

@@ -1,10 +1,12 @@
 """Reading ONNX nodes and walking lists of them."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
+
+Item = TypeVar("Item")
 
 _CONSTANT_TYPES = {
     "value_float": np.float32,
@@ -42,6 +44,16 @@ def constant_tensor(node: onnx.NodeProto) -> onnx.TensorProto | None:
 def qualified(op_type: str, domain: str = "") -> str:
     """`Conv` for a standard op, `ai.arctune.Softmax` for any other."""
     return op_type if domain in ("", "ai.onnx") else f"{domain}.{op_type}"
+
+
+def op_of(node: onnx.NodeProto) -> str:
+    return qualified(node.op_type, node.domain)
+
+
+def described(node: onnx.NodeProto) -> str:
+    """How a message names a node."""
+    op, output = op_of(node), next(filter(None, node.output), "")
+    return f"node {node.name!r} ({op})" if node.name else f"the {op} node that makes {output!r}"
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -82,3 +94,25 @@ def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     for node in graph.node:
         for inner in subgraphs(node):
             yield from all_graphs(inner)
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes and those of their subgraphs, each before its subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
+    """Gives a graph copies of these nodes, which may be its own, in place of those it has."""
+    copies = onnx.GraphProto(node=nodes).node
+    del graph.node[:]
+    graph.node.extend(copies)
+
+
+def keep(items: MutableSequence[Item], wanted: Callable[[Item], object]) -> None:
+    """Filters a repeated field in place, without copying what stays."""
+    for position in reversed(range(len(items))):
+        if not wanted(items[position]):
+            del items[position]

@@ -1,148 +1,160 @@
-"""Reading and writing models of any size, with their large weights left on disk."""
+"""Reading and writing models of any size."""
 
-import math
 import os
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
-from typing import BinaryIO, NamedTuple
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, TensorProto, helper, numpy_helper
-from onnx.external_data_helper import uses_external_data
 
 from arctune.errors import InputError
-from arctune.graph.nodes import all_graphs, subgraphs
+from arctune.graph.external_data import all_tensors, externalize, internalize, locate
+from arctune.graph.nodes import all_graphs
+from arctune.graph.weights import byte_size, is_external, is_large
 from arctune.utils.files import replacing
 
-_LARGEST_INLINE = 1024  # elements; a search reads constants up to this size as a matter of course
-_CHUNK = 2**24
-_ALIGNMENT = 2**16  # lets a runtime map the weights into memory
+LARGEST_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB
+
+Model = ModelProto | str | os.PathLike[str]
 
 
-class _Stored(NamedTuple):
-    file: Path
-    offset: int
-    length: int
+def load(path: str | os.PathLike[str], *, weights: bool = True, limit: int = 0) -> ModelProto:
+    """Reads a model, and checks that its external data is there and whole.
 
-
-def is_large(tensor: TensorProto) -> bool:
-    return math.prod(tensor.dims) > _LARGEST_INLINE
-
-
-def read(path: Path) -> ModelProto:
-    """The model, with all its tensors but the main graph's large external ones loaded."""
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        if not model.graph.output:
-            raise InputError(f"{path} is not an ONNX model: it has no outputs.")
-        for tensor in model.graph.initializer:
-            if uses_external_data(tensor):
-                _stored(tensor, path.parent)
-        for tensor in _small_or_nested(model):
-            load(tensor, path.parent)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
-    except DecodeError as error:
-        raise InputError(f"{path} is not a whole ONNX model: {error}") from error
+    Args:
+        weights: With False, the main graph's large external initializers stay in their files.
+        limit: Refuses a model of more bytes than this, before its external data is read.
+    """
+    path = Path(path)
+    model = _read(path, limit)
+    external = [tensor for tensor in all_tensors(model) if is_external(tensor)]
+    stored = sum(locate(tensor, path).length for tensor in external)
+    _check_size(path, path.stat().st_size + stored, limit)
+    left = [] if weights else [tensor for tensor in model.graph.initializer if is_large(tensor)]
+    skipped = {id(tensor) for tensor in left}
+    for tensor in external:
+        if id(tensor) not in skipped:
+            internalize(tensor, path)
     return model
 
 
-def load(tensor: TensorProto, folder: Path) -> None:
-    if uses_external_data(tensor):
-        file, offset, length = _stored(tensor, folder)
-        with file.open("rb") as handle:
-            handle.seek(offset)
-            tensor.raw_data = handle.read(length)
-        tensor.ClearField("data_location")
-        tensor.ClearField("external_data")
+def as_model(model: Model, name: str = "model", *, weights: bool = True) -> ModelProto:
+    """A model that the caller may change: a copy, or what `load` reads from a path."""
+    if isinstance(model, str | os.PathLike):
+        return load(model, weights=weights)
+    if not isinstance(model, ModelProto):
+        raise InputError(f"{name}: expected an ONNX model or its path, got {type(model).__name__}")
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
 
 
-def view(tensor: TensorProto, folder: Path | None) -> np.ndarray | None:
-    """A tensor's values, mapped from its file if it has one."""
-    if not uses_external_data(tensor):
-        return numpy_helper.to_array(tensor)
-    if folder is None:
-        return None
-    file, offset, length = _stored(tensor, folder)
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    if not length or length != dtype.itemsize * math.prod(tensor.dims):  # as when packed in 4 bits
-        return None
-    return np.memmap(file, dtype, "r", offset, tuple(tensor.dims))
+def parse(data: bytes, name: str) -> ModelProto:
+    """The model that `data` holds. Errors call it `name`."""
+    try:
+        model = ModelProto.FromString(data)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{name} is not a whole ONNX model: {error}") from error
+    if not model.graph.output:
+        raise InputError(f"{name} is not an ONNX model: it has no outputs.")
+    for graph in all_graphs(model.graph):
+        names = [value.name for value in (*graph.input, *graph.output, *graph.initializer)]
+        names += [name for node in graph.node for name in (*node.input, *node.output)]
+        if bytes in set(map(type, names)):  # what Protobuf gives for text that does not decode
+            raise InputError(f"{name} is not a valid ONNX model: a tensor's name is not UTF-8.")
+    return model
 
 
-def write(model: ModelProto, out: Path, source: Path | None) -> None:
-    """Writes `out`, and `out`.data for external weights, to which the model then refers."""
-    external = [tensor for tensor in model.graph.initializer if uses_external_data(tensor)]
-    if external and source is None:
-        raise InputError(f"The data of '{external[0].name}' is not loaded: give the model's path.")
-    places = [_stored(tensor, source.parent) for tensor in external] if source else []
-    data = out.resolve().with_name(f"{out.resolve().name}.data")
-    if source and any(_same(out, place.file) for place in places):
-        raise InputError(f"Cannot write {out}: it holds the weights of {source}.")
-    # A model that replaces its source keeps the source's weights: two files cannot change at once.
-    shares = source is not None and (
-        _same(out, source) or any(_same(data, place.file) for place in places)
-    )
-    if shares and external and source and not _same(out.parent, source.parent):
-        raise InputError(f"Cannot write {out}: {source} or its weights would be replaced.")
-    with replacing(out) as draft:
-        if external and not shares:
-            with draft.with_name(data.name).open("wb") as handle:
-                for tensor, place in zip(external, places, strict=True):
-                    _move(tensor, place, handle, data.name)
+def files_of(path: str | os.PathLike[str]) -> list[Path]:
+    """The files that loading a model reads: its own, then those of its external data."""
+    path = Path(path)
+    return [path, *data_files(_read(path), path)]
+
+
+def data_files(model: ModelProto, source: Path) -> list[Path]:
+    """The files of the tensors that are still external in a model that was read from `source`."""
+    external = filter(is_external, all_tensors(model))
+    return list(dict.fromkeys(locate(tensor, source).file for tensor in external))
+
+
+def save(
+    model: ModelProto,
+    path: Path,
+    *,
+    source: Path | None = None,
+    arrays: Mapping[str, np.ndarray] | None = None,
+    check: Callable[[Path], object] | None = None,
+) -> None:
+    """Writes a model, and a data file if it has external weights or would pass 2 GiB.
+
+    A failure leaves what was there. Afterwards `model` is what was written: it refers to that file.
+
+    Args:
+        source: The path that the model was read from, if weights were left in their files. They are
+            copied without being loaded, or stay where they are if the model replaces its source.
+        arrays: More initializers, which are not copied in memory if they go to the data file.
+        check: Sees the written model before it replaces `path`, and may raise.
+    """
+    arrays = arrays or {}
+    moved = [tensor for tensor in all_tensors(model) if is_external(tensor)]
+    if source and moved and _keeps_data(model, path, source):
+        moved = []
+    inline = sum(byte_size(tensor) for tensor in all_tensors(model) if not is_external(tensor))
+    fits = inline + sum(array.nbytes for array in arrays.values()) <= LARGEST_BYTES
+    if inline > LARGEST_BYTES:
+        moved += filter(_can_move, all_tensors(model))
+    contents: list[tuple[TensorProto, np.ndarray | None]] = [(tensor, None) for tensor in moved]
+    for name, array in arrays.items():
+        if fits:
+            model.graph.initializer.append(numpy_helper.from_array(array, name))
+        else:
+            kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+            contents.append((model.graph.initializer.add(name=name, data_type=kind), array))
+    with replacing(path) as draft:
+        if contents:
+            externalize(contents, draft.with_name(f"{draft.name}.data"), source)
         try:
             draft.write_bytes(model.SerializeToString())
         except (EncodeError, ValueError) as error:
-            raise InputError(
-                f"Cannot write {out}: the model is over 2 GiB. Save it with its weights as "
-                "external initializers, and give its path."
-            ) from error
+            raise InputError(f"Cannot write {path}: its graph alone is over 2 GiB.") from error
+        if check:
+            check(draft)
+
+
+def _can_move(tensor: TensorProto) -> bool:
+    return is_large(tensor) and not is_external(tensor) and tensor.data_type != TensorProto.STRING
+
+
+def _keeps_data(model: ModelProto, path: Path, source: Path) -> bool:
+    """Whether the new model shares its source's data files, which writing it would replace."""
+    files = data_files(model, source)
+    if any(_same(path, file) for file in files):
+        raise InputError(f"Cannot write {path}: it holds the weights of {source}.")
+    data = Path(f"{path.resolve()}.data")
+    shares = _same(path, source) or any(_same(data, file) for file in files)
+    if shares and not _same(path.parent, source.parent):
+        raise InputError(f"Cannot write {path}: {source} or its weights would be replaced.")
+    return shares
 
 
 def _same(a: Path, b: Path) -> bool:
     return a.exists() and b.exists() and a.samefile(b)
 
 
-def _move(tensor: TensorProto, place: _Stored, target: BinaryIO, location: str) -> None:
-    if place.length >= 16 * _ALIGNMENT:
-        target.write(bytes(-target.tell() % _ALIGNMENT))
-    else:
-        target.write(bytes(-target.tell() % 64))
-    entries = {"location": location, "offset": target.tell(), "length": place.length}
-    with place.file.open("rb") as handle:
-        handle.seek(place.offset)
-        for start in range(0, place.length, _CHUNK):
-            target.write(handle.read(min(_CHUNK, place.length - start)))
-    del tensor.external_data[:]
-    for key, value in entries.items():
-        tensor.external_data.add(key=key, value=str(value))
+def _read(path: Path, limit: int = 0) -> ModelProto:
+    try:
+        size = path.stat().st_size
+        _check_size(path, size, limit)
+        if size >= 2**31:
+            raise InputError(f"{path} is not an ONNX model: one file of those holds under 2 GiB.")
+        return parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _stored(tensor: TensorProto, folder: Path) -> _Stored:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = PurePosixPath(entries.get("location", ""))
-    if location.is_absolute() or ".." in location.parts or not location.parts:
-        raise InputError(f"The data of '{tensor.name}' is not in the model's folder: '{location}'.")
-    file = folder / location
-    size = file.stat().st_size
-    numbers = [entries.get(key) or "0" for key in ("offset", "length")]
-    if not all(number.isdecimal() for number in numbers) or not os.access(file, os.R_OK):
-        raise InputError(f"Cannot read the data of '{tensor.name}' from {file}.")
-    offset, length = map(int, numbers)
-    if offset + length > size:
-        raise InputError(f"{file} is cut short: it does not hold all of '{tensor.name}'.")
-    return _Stored(file, offset, length or size - offset)
-
-
-def _small_or_nested(model: ModelProto) -> Iterator[TensorProto]:
-    yield from (tensor for tensor in model.graph.initializer if not is_large(tensor))
-    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    graphs = [graph for node in nodes for top in subgraphs(node) for graph in all_graphs(top)]
-    yield from (tensor for graph in graphs for tensor in graph.initializer)
-    for sparse in (s for graph in (model.graph, *graphs) for s in graph.sparse_initializer):
-        yield from (sparse.values, sparse.indices)
-    for node in (*nodes, *(node for graph in graphs for node in graph.node)):
-        for attr in node.attribute:
-            yield from (attr.t, *attr.tensors)
+def _check_size(path: Path, size: int, limit: int) -> None:
+    if limit and size > limit:
+        raise InputError(
+            f"{path} has {size / 2**30:.1f} GiB of weights. The limit is {limit / 2**30:.2g} GiB."
+        )

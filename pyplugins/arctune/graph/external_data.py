@@ -1,0 +1,117 @@
+"""Tensors whose values are in a file beside the model."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from arctune.errors import InputError
+from arctune.graph.nodes import all_nodes, subgraphs
+from arctune.graph.weights import byte_size, is_external
+
+if TYPE_CHECKING:
+    import onnx_ir
+
+
+class Place(NamedTuple):
+    file: Path
+    offset: int
+    length: int
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Initializers and attributes, of subgraphs and functions too."""
+    nodes = [node for holder in (model.graph, *model.functions) for node in all_nodes(holder.node)]
+    for graph in (model.graph, *(graph for node in nodes for graph in subgraphs(node))):
+        yield from graph.initializer
+        for sparse in graph.sparse_initializer:
+            yield from (sparse.values, sparse.indices)
+    for attr in (attr for node in nodes for attr in node.attribute):
+        yield from [attr.t] if attr.HasField("t") else attr.tensors
+
+
+def locate(tensor: TensorProto, source: Path) -> Place:
+    """Where the values of an external tensor are, given the path of its model."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    file = _file(source, entries.get("location", ""))
+    if file is None:
+        raise InputError(
+            f"The data of '{tensor.name}' is not in the folder of {source}: "
+            f"'{entries.get('location', '')}' leads out of it. Put the file beside the model."
+        )
+    try:
+        size = file.stat().st_size
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+    numbers = [entries.get(key) or "0" for key in ("offset", "length")]
+    if not all(n.isdecimal() for n in numbers) or not (file.is_file() and os.access(file, os.R_OK)):
+        raise InputError(f"Cannot read the data of '{tensor.name}' from {file}.")
+    offset, length = map(int, numbers)
+    needed = byte_size(tensor)
+    if length not in (0, needed):
+        raise InputError(f"{source} is damaged: '{tensor.name}' has {length} bytes, not {needed}.")
+    if offset + needed > size:
+        raise InputError(f"{file} is cut short: it does not hold all of '{tensor.name}'.")
+    return Place(file, offset, needed)
+
+
+def _file(source: Path, location: str) -> Path | None:
+    """None if the location leaves the model's folder, by its spelling or through a link."""
+    if not isinstance(location, str) or "\0" in location:
+        return None
+    relative = PurePosixPath(location)
+    if relative.is_absolute() or ".." in relative.parts or not relative.parts:
+        return None
+    real_folder = Path(os.path.realpath(source)).parent
+    file = source.parent / relative
+    if not os.path.lexists(file) and os.path.lexists(real_folder / relative):
+        file = real_folder / relative
+    folder = source.parent.resolve()
+    roots = [folder, real_folder]
+    # The hub's CACHE/REPOSITORY/snapshots holds links into REPOSITORY/blobs and CACHE/blobs.
+    for snapshots in (parent for parent in folder.parents if parent.name == "snapshots"):
+        roots += [parent / "blobs" for parent in snapshots.parents[:2]]
+    return file if any(map(Path(os.path.realpath(file)).is_relative_to, roots)) else None
+
+
+def as_ir(tensor: TensorProto, source: Path | None) -> "onnx_ir.TensorProtocol":
+    """The tensor as onnx-ir reads and copies it, a piece at a time."""
+    import onnx_ir as ir
+
+    if not is_external(tensor):
+        return ir.from_proto(tensor)
+    if source is None:
+        raise InputError(f"The data of '{tensor.name}' is not loaded: give the model's path.")
+    # With no base folder, onnx-ir does not apply its own rule, which refuses the hub's links.
+    place, shape = locate(tensor, source), ir.Shape(tensor.dims)
+    return ir.ExternalTensor(*place, ir.DataType(tensor.data_type), shape=shape, name=tensor.name)
+
+
+def values(tensor: TensorProto, source: Path | None) -> np.ndarray:
+    """A tensor's values, mapped from its file if it has one."""
+    return as_ir(tensor, source).numpy() if is_external(tensor) else numpy_helper.to_array(tensor)
+
+
+def internalize(tensor: TensorProto, source: Path | None) -> None:
+    """Reads an external tensor's values into the message."""
+    if is_external(tensor):
+        tensor.raw_data = as_ir(tensor, source).tobytes()
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+
+
+def externalize(
+    tensors: list[tuple[TensorProto, np.ndarray | None]], file: Path, source: Path | None
+) -> None:
+    """Writes each tensor's values, or the array given with it, to `file`, and points it there."""
+    import onnx_ir as ir
+
+    contents = [as_ir(t, source) if a is None else ir.Tensor(a, name=t.name) for t, a in tensors]
+    written = ir.external_data.convert_tensors_to_external(
+        contents, file.parent, file.name, alignment=4096, align_threshold=0
+    )
+    for (tensor, _), stored in zip(tensors, written, strict=True):
+        tensor.CopyFrom(ir.to_proto(stored))
