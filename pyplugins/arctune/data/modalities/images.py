@@ -15,11 +15,11 @@ import onnx
 
 from arctune.data.backbones import Location, ModelFiles
 from arctune.data.dataset import Dataset, Rows
+from arctune.data.decoding import load_image, pillow
 from arctune.data.limits import MAX_IMAGE_SIDE
 from arctune.data.modalities.options import PreprocessOptions
 from arctune.data.model_inputs import ModelInput, only_input
 from arctune.data.preprocessor import Preprocessor
-from arctune.data.readers.images import load_image, pillow
 from arctune.data.records import fits
 from arctune.data.repeat_cache import RepeatCache
 from arctune.data.storage import row_indices
