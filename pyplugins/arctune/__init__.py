@@ -7,6 +7,7 @@ from arctune import tensorrt
 from arctune.errors import ArctuneError, InputError, SetupError
 from arctune.ops import make_portable
 from arctune.runtime import call, library_path, register
+from arctune.utils import telemetry as _telemetry
 
 if TYPE_CHECKING:
     from arctune.fusion import optimize
@@ -45,6 +46,8 @@ _LAZY = {
     "sharded": "arctune.train.distributed.mpi_team",
     "validate": "arctune.validation",
 }
+
+_telemetry.disable_telemetry()
 
 
 def __dir__() -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from numbers import Integral
 from os import PathLike
@@ -20,12 +20,12 @@ from arctune.data.modalities.features import FeaturePreprocessor
 from arctune.data.opening import open_for_features
 from arctune.data.preprocessing import check_inputs
 from arctune.errors import InputError
+from arctune.inference.scorer import MOST_SCORES
 from arctune.model.damage import blaming
-from arctune.model.model_file import read_header, read_parts
+from arctune.model.export import read_header, read_parts
 from arctune.report.accuracy import unseen_class_notes
 from arctune.report.threshold import threshold_against
 from arctune.runtime.rows import run_rows
-from arctune.train.scoring import MOST_SCORES
 from arctune.utils.files import check_writable
 from arctune.utils.progress import progress_bar
 
@@ -150,7 +150,7 @@ class Classifier:
             centres = parts.centres[kept]
             if means is not None:
                 centres = np.concatenate([centres, means[:, None].repeat(centres.shape[1], axis=1)])
-            parts.save(out, centres, [*classes, *added], self.threshold)
+            parts.save(out, centres, [*classes, *added], self._header.thresholds)
         return self._reopened(out)
 
     def calibrate(
@@ -186,7 +186,12 @@ class Classifier:
         check_writable(out)
         with blaming(self.path):
             parts = read_parts(self.path, self._header)
-            parts.save(out, parts.centres, self.classes, threshold)
+            parts.save(
+                out,
+                parts.centres,
+                self.classes,
+                replace(self._header.thresholds, overall=threshold),
+            )
         return self._reopened(out)
 
     def _reopened(self, path: Path) -> Classifier:

@@ -1,20 +1,32 @@
-"""Trained weights as models of standard ops."""
+"""The exported classifier's format: writing the file, reading it, and taking it apart."""
+
+from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
+from arctune.data.model_inputs import quantises_by_batch
+from arctune.errors import InputError
 from arctune.graph.builder import Builder
-from arctune.graph.edits import rename, unit_rows, with_weights
-from arctune.model.backbone import LARGEST_BYTES, Backbone
-from arctune.model.projection import Projection
+from arctune.graph.edits import part, rename, unit_rows, with_weights
+from arctune.model.backbone import LARGEST_BYTES
+from arctune.utils.external_data import locations
 from arctune.utils.files import replacing
 
 CENTRES = "arctune.centres"
+_UNSCALED = "arctune.unscaled_embedding"  # where the embedder ends and the head begins
+
+_THRESHOLD_KEYS = ("threshold", "threshold_factors", "trained_threshold")
+_LOSS_KEY = "training_loss"
+_LOSS_SETTINGS = ("loss", "margin", "scale")
 
 
 def row_norms(rows: np.ndarray) -> np.ndarray:
@@ -28,6 +40,75 @@ def class_scores(b: Builder, cosines: str, classes: int) -> str:
     if sub_centres == 1:
         return cosines
     return b.op("ReduceMax", b.op("Reshape", cosines, [-1, classes, sub_centres]), [2], keepdims=0)
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The scores at which a model accepts an input.
+
+    Attributes:
+        overall: The model's threshold, or None if it accepts everything.
+        factors: For each enrolled class, its own threshold over `overall`; above 0, at most 1.
+        trained: The threshold that training chose, which tells how tight a class is. It stays
+            when the user sets another.
+    """
+
+    overall: float | None = None
+    factors: Mapping[str, float] = field(default_factory=dict)
+    trained: float | None = None
+
+    def after_training(self, overall: float | None, classes: Collection[str]) -> Thresholds:
+        """With a threshold that training chose. The `classes` that it trained lose their own."""
+        return replace(self.without(classes), overall=overall, trained=overall)
+
+    def without(self, classes: Collection[str]) -> Thresholds:
+        gone = set(classes)
+        return replace(self, factors={c: f for c, f in self.factors.items() if c not in gone})
+
+    def class_factors(self, classes: Sequence[str]) -> np.ndarray:
+        return np.array([self.factors.get(name, 1) for name in classes], np.float32)
+
+    def metadata(self) -> dict[str, str]:
+        entries = {} if self.overall is None else {"threshold": repr(float(self.overall))}
+        if self.factors:
+            entries["threshold_factors"] = json.dumps(dict(self.factors))
+        if self.trained != self.overall:
+            entries["trained_threshold"] = json.dumps(self.trained and float(self.trained))
+        return entries
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str]) -> Thresholds:
+        overall = float(metadata["threshold"]) if "threshold" in metadata else None
+        trained = json.loads(metadata.get("trained_threshold", json.dumps(overall)))
+        factors = json.loads(metadata.get("threshold_factors", "{}"))
+        largest = float(np.finfo(np.float32).max)
+        for value in (overall, trained):
+            if value is not None and not (isinstance(value, int | float) and abs(value) <= largest):
+                raise ValueError(f"the threshold is {value}")
+        if not isinstance(factors, dict) or not all(
+            isinstance(value, int | float) and 1 / largest < value <= 1
+            for value in factors.values()
+        ):
+            raise ValueError("threshold_factors must give classes a number above 0 and at most 1")
+        return cls(overall, factors, trained)
+
+
+def inherited_metadata(backbone: onnx.ModelProto) -> dict[str, str]:
+    """Without what describes a head, as a classifier may serve as a backbone."""
+    own = ("classes", *_THRESHOLD_KEYS, _LOSS_KEY)
+    return {entry.key: entry.value for entry in backbone.metadata_props if entry.key not in own}
+
+
+def loss_metadata(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {_LOSS_KEY: json.dumps({name: settings.get(name) for name in _LOSS_SETTINGS})}
+
+
+def recorded_loss(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The settings of `finetune` that the centres were trained with; None where unknown."""
+    record = json.loads(metadata.get(_LOSS_KEY, "{}"))
+    if not isinstance(record, dict):
+        raise ValueError(f"{_LOSS_KEY} is not a JSON object")
+    return {name: record.get(name) for name in _LOSS_SETTINGS}
 
 
 def save_classifier(
@@ -44,7 +125,7 @@ def save_classifier(
     `check` sees the file before it replaces `path`, and may raise.
     """
     model = with_weights(embedder, {})
-    rename(model.graph, {name: f"backbone.{name}" for name in ("embedding", "scores")})
+    _name_parts(model.graph)
     b = Builder()
     for value in model.graph.input:
         for size in value.type.tensor_type.shape.dim[:1]:
@@ -70,54 +151,20 @@ def save_classifier(
             check(draft)
 
 
-def drop_in_model(
-    backbone: Backbone,
-    projection: Projection | None,
-    metadata: Mapping[str, str],
-    unit_length: bool,
-) -> onnx.ModelProto:
-    """The trained backbone with its own inputs and outputs.
-
-    A linear projection commutes with pooling, so it goes onto the output that was pooled. Where
-    the embedding is not an output, or an MLP follows pooling, an output `embedding` is added.
-    """
-    model = with_weights(backbone.whole, {})
-    outputs = [value.name for value in model.graph.output]
-    tensor, b = backbone.tensor, Builder(model)
-    linear = projection is None or len(projection.layers) == 1 or b.rank(tensor) == 2
-    if tensor not in outputs or not linear:
-        known = {name for node in b.nodes for name in node.output}
-        for value in backbone.pooled.graph.initializer:
-            if value.name not in b.initializers and value.name not in known:
-                b.initializer(value.name, value)
-        for node in backbone.pooled.graph.node:
-            if known.isdisjoint(node.output):
-                b.add(node)
-        x = projection.add(b, backbone.output)[0] if projection else backbone.output
-        outputs.append(unit_rows(b, x, out=b.name("embedding")))
-        model = b.to_model(outputs)
-    elif projection:
-        before = b.name(f"{tensor}.unprojected")
-        rename(model.graph, {tensor: before})
-        b = Builder(model)
-        x, rank = b.cast(before, np.float32), b.rank(before)
-        channels_first = backbone.feature_axis < rank - 1
-        if channels_first:
-            x = b.op("Transpose", x, perm=[0, *range(2, rank), 1])
-        x = projection.add(b, x)[0]
-        x = unit_rows(b, x) if unit_length and rank == 2 else x
-        if channels_first:
-            x = b.op("Transpose", x, perm=[0, rank - 1, *range(1, rank - 1)])
-        b.op("Identity", b.cast(x, b.dtype(before)), out=tensor)
-        model = b.to_model(outputs)
-    resized = bool(projection and linear and projection.width != len(projection.mean))
-    for new, old in zip(model.graph.output, backbone.whole.graph.output, strict=False):
-        if new.name != tensor or not resized:
-            new.CopyFrom(old)
-    for new, old in zip(model.graph.input, backbone.whole.graph.input, strict=True):
-        new.CopyFrom(old)
-    helper.set_model_props(model, dict(metadata))
-    return model
+def _name_parts(graph: onnx.GraphProto) -> None:
+    """Names the embedder's output, and frees the head's names: a backbone may be a classifier."""
+    b = Builder()
+    b.reserve(name for node in graph.node for name in node.output)
+    b.reserve(value.name for value in (*graph.input, *graph.initializer))
+    own = ("embedding", "scores", CENTRES, _UNSCALED)
+    names = {name: b.name(f"backbone.{name}") for name in own}
+    output = graph.output[0]
+    if _has_value(graph, output.name):
+        rename(graph, names | {output.name: _UNSCALED})
+    else:  # it is an input, which keeps its name
+        rename(graph, names)
+        graph.node.append(helper.make_node("Identity", [output.name], [_UNSCALED]))
+        output.name = _UNSCALED
 
 
 def _add_centres(model: onnx.ModelProto, centres: np.ndarray, path: Path) -> None:
@@ -134,3 +181,101 @@ def _add_centres(model: onnx.ModelProto, centres: np.ndarray, path: Path) -> Non
     )
     tensor.external_data.add(key="location", value=file.name)
     tensor.external_data.add(key="length", value=str(centres.nbytes))
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a classifier says about itself. `signature` is the model without nodes or weights."""
+
+    signature: onnx.ModelProto
+    classes: list[str]
+    thresholds: Thresholds
+    centres_shape: tuple[int, ...]
+    quantises_by_batch: bool
+    data_files: list[str]
+
+    @property
+    def threshold(self) -> float | None:
+        return self.thresholds.overall
+
+
+def _load(path: Path, with_external_data: bool) -> onnx.ModelProto:
+    try:
+        return onnx.load(path, format="protobuf", load_external_data=with_external_data)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(f"{path} is not a whole ONNX model: {error}") from error
+
+
+def read_header(path: Path) -> Header:
+    model = _load(path, with_external_data=False)
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    outputs = {value.name: value.type.tensor_type.shape.dim for value in model.graph.output}
+    if "classes" not in metadata or not {"embedding", "scores"} <= outputs.keys():
+        raise InputError(
+            f"{path} is not a classifier written by `arctune finetune --out`: it lacks the "
+            "metadata 'classes', or the outputs 'embedding' and 'scores'."
+        )
+    width, count = (outputs[name][-1].dim_value for name in ("embedding", "scores"))
+    try:
+        classes = json.loads(metadata["classes"])
+        thresholds = Thresholds.from_metadata(metadata)
+        if not isinstance(classes, list) or len(classes) != count:
+            raise ValueError(f"expected a list of {count} classes")
+    except ValueError as error:
+        raise InputError(f"The metadata of {path} is damaged: {error}.") from error
+    signature = onnx.ModelProto(metadata_props=model.metadata_props)
+    weights = {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
+    signature.graph.input.extend(value for value in model.graph.input if value.name not in weights)
+    shape = weights.get(CENTRES, (count, width))
+    names = [str(name) for name in classes]
+    return Header(signature, names, thresholds, shape, quantises_by_batch(model), locations(model))
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A classifier taken apart. `centres` is [classes, sub-centres, width]."""
+
+    embedder: onnx.ModelProto
+    centres: np.ndarray
+    metadata: dict[str, str]
+
+    def save(
+        self, path: Path, centres: np.ndarray, classes: Sequence[str], thresholds: Thresholds
+    ) -> None:
+        rows = np.require(centres.reshape(-1, centres.shape[-1]), np.float32, ["C", "W"])
+        save_classifier(path, self.embedder, rows, classes, self.metadata | thresholds.metadata())
+
+
+def read_parts(path: Path, header: Header) -> Parts:
+    model = _load(path, with_external_data=True)
+    weights = model.graph.initializer
+    index = next((i for i, tensor in enumerate(weights) if tensor.name == CENTRES), None)
+    if not _has_value(model.graph, _UNSCALED):
+        _migrate(model.graph)
+    if index is None or not _has_value(model.graph, _UNSCALED):
+        raise InputError(
+            f"{path} was changed after export, and its class centres cannot be found. "
+            "Use the file that arctune wrote."
+        )
+    centres = numpy_helper.to_array(weights[index])
+    del weights[index]
+    model.graph.input.append(
+        helper.make_tensor_value_info(CENTRES, onnx.TensorProto.FLOAT, centres.shape)
+    )
+    embedder = part(model, Builder(model), [_UNSCALED])
+    own = ("classes", *_THRESHOLD_KEYS)
+    metadata = {entry.key: entry.value for entry in model.metadata_props if entry.key not in own}
+    return Parts(embedder, centres.reshape(len(header.classes), -1, centres.shape[1]), metadata)
+
+
+def _has_value(graph: onnx.GraphProto, name: str) -> bool:
+    return any(name in node.output for node in graph.node)
+
+
+def _migrate(graph: onnx.GraphProto) -> None:
+    """Older files do not name the embedder's output. They scale it with one Mul."""
+    for node in graph.node:
+        if node.op_type == "Mul" and "embedding" in node.output:
+            rename(graph, {node.input[0]: _UNSCALED})

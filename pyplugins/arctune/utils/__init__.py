@@ -1,1 +1,1 @@
-"""What every package may use: safe file replacement, progress bars and optional packages."""
+"""What every package may use: safe file replacement, locks, progress bars and optional packages."""

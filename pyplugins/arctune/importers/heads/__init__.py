@@ -14,8 +14,7 @@ from arctune.importers.heads.class_names import class_names
 from arctune.importers.heads.conventions import INSIGHTFACE
 from arctune.importers.heads.embedder import Embedder
 from arctune.importers.heads.finding import COLUMNS, ROWS, Found, find_centres
-from arctune.model.export import save_classifier
-from arctune.model.model_file import loss_metadata
+from arctune.model.export import loss_metadata, save_classifier
 from arctune.utils.files import check_destinations
 
 __all__ = ["import_head"]
