@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, TensorProto
 
+from arctune.errors import InputError
 from arctune.fusion import arithmetic_rules, indexing_rules
 from arctune.fusion.formulas import ENTRY
 from arctune.fusion.scope import FLOATS, Scope, op_of
@@ -228,8 +229,8 @@ class Probe:
             self._known.declare(name, TensorProto.INT64, [len(self.shape(node.input[0])), size])
             return
         try:
-            self._known.add(node)
-        except (ValueError, IndexError, KeyError, AttributeError, TypeError):
+            self._known.add(node, strict=True)
+        except InputError:
             for name in node.output:  # The sizes that stand in do not fit this node.
                 self._known.declare(name, self.scope.type(name) if name else 0, None)
             return

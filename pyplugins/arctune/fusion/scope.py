@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -80,6 +79,7 @@ class Scope:
         self.tensors: dict[str, TensorProto] = dict(outer.tensors) if outer else {}
         self._taken: set[str] = outer._taken if outer else _names(graph)
         self._known = Inference(opsets, self.tensors)
+        self._known.is_exact = False
         self._known.info.update(outer._known.info if outer else {})
         self._given_sizes: set[symbolic.Dim] = set(outer._given_sizes) if outer else set()
         self._stated = {value.name: value.type for value in (*graph.value_info, *graph.output)}
@@ -303,10 +303,7 @@ class Scope:
             self.tensors[node.output[0]] = tensor
             self._known.declare(node.output[0], tensor.data_type, tensor.dims)
             return
-        self._known.info.update((name, Info()) for name in node.output if name)
-        # Inference follows only what a search needs; the runtime judges the rest.
-        with suppress(ValueError, IndexError, KeyError, AttributeError, TypeError):
-            self._known.add(node)
+        self._known.add(node)
         for name in filter(None, node.output):
             element_type, shape = self.info(name)
             if shape is None and name in self._stated:

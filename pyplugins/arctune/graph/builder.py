@@ -9,10 +9,11 @@ import numpy.typing as npt
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from arctune import ops
 from arctune.errors import InputError
 from arctune.graph import symbolic
+from arctune.graph.domains import DOMAINS
 from arctune.graph.nodes import needed, reads, subgraphs
+from arctune.graph.passes import in_order
 from arctune.graph.shape_inference import Inference, Info, sizes_of
 from arctune.graph.symbolic import Dim, Shape
 
@@ -26,6 +27,14 @@ class UnknownShapeError(InputError):
     """The type or rank of a value is needed, and shape inference could not find it."""
 
 
+def _dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
+    dense.flat[flat] = values
+    return dense
+
+
 class Builder:
     """Builds an ONNX graph node by node, inferring each result's type and shape as it goes."""
 
@@ -34,9 +43,10 @@ class Builder:
         self.nodes: list[onnx.NodeProto] = []
         self.inputs: list[str] = []
         self.initializers: dict[str, TensorProto] = {}
-        self._opsets = {"": OPSET, ops.DOMAIN: 1}
+        self._opsets = {"": OPSET} | {name: domain.version for name, domain in DOMAINS.items()}
         self._known = Inference(self._opsets, self.initializers)
         self._taken: set[str] = set()
+        self._adopted: dict[str, onnx.ValueInfoProto] = {}
         self._counts: dict[str, int] = {}
         self._constants: dict[tuple[str, tuple[int, ...], bytes], str] = {}
         self._shape_nodes: dict[tuple[Any, ...], str] = {}
@@ -106,14 +116,15 @@ class Builder:
         wanted = [None] * outputs if isinstance(outputs, int) else outputs
         results = [self.name(op_type) if name is None else name for name in wanted]
         attrs = {key: value for key, value in attrs.items() if value is not None}
-        if domain == ops.DOMAIN:
-            self.add(ops.make_node(op_type, names, results, **attrs))
+        if domain in DOMAINS:
+            node = DOMAINS[domain].make_node(op_type, names, results, **attrs)
         else:
-            self.add(helper.make_node(op_type, names, results, domain=domain, **attrs))
+            node = helper.make_node(op_type, names, results, domain=domain, **attrs)
+        self.add(node, strict=True)
         return results
 
-    def add(self, node: onnx.NodeProto) -> None:
-        """Adds a ready-made node."""
+    def add(self, node: onnx.NodeProto, strict: bool = False) -> None:
+        """Adds a ready-made node. Unless `strict`, one that ONNX refuses has unknown outputs."""
         for name in reads(node):
             if name not in self._known.info:
                 raise InputError(f"a {node.op_type} node reads '{name}', which nothing defines")
@@ -122,7 +133,7 @@ class Builder:
         for graph in subgraphs(node):
             self._taken.update(name for inner in graph.node for name in inner.output)
         self._opsets.setdefault(node.domain, 1)
-        self._known.add(node)
+        self._known.add(node, strict)
         self.nodes.append(node)
 
     @contextmanager
@@ -152,6 +163,8 @@ class Builder:
         self._taken.update(name for node in graph.node for name in node.output)
         for tensor in graph.initializer:
             self.initializer(tensor.name, tensor)
+        for sparse in graph.sparse_initializer:
+            self.initializer(sparse.values.name, _dense(sparse))
         for value in graph.input:
             if feed and feed.get(value.name, value.name) != value.name:
                 self.op("Identity", feed[value.name], out=value.name)
@@ -161,10 +174,11 @@ class Builder:
                 dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
                 self.input(value.name, dtype, sizes_of(value.type))
         stated = {value.name: value.type for value in (*graph.value_info, *graph.output)}
-        for node in graph.node:
+        for node in in_order(graph.node):
             self.add(node)
-            for name in node.output:
-                if name in stated and self._known.info[name].shape is None:
+            for name in filter(None, node.output):
+                element_type, shape = self.info(name)
+                if name in stated and (shape is None or not element_type):
                     self._adopt(name, stated[name])
         return [value.name for value in graph.output]
 
@@ -181,14 +195,14 @@ class Builder:
     def dtype(self, name: str) -> np.dtype:
         element_type = self.info(name).element_type
         if not element_type:
-            raise UnknownShapeError(f"the type of '{name}' cannot be inferred")
+            raise UnknownShapeError(f"the type of '{name}' cannot be inferred{self._why(name)}")
         return helper.tensor_dtype_to_np_dtype(element_type)
 
     def shape(self, name: str) -> Shape:
         """A value's sizes: an int where it is static, otherwise a name."""
         shape = self.info(name).shape
         if shape is None:
-            raise UnknownShapeError(f"the rank of '{name}' cannot be inferred")
+            raise UnknownShapeError(f"the rank of '{name}' cannot be inferred{self._why(name)}")
         return shape
 
     def rank(self, name: str) -> int:
@@ -274,7 +288,17 @@ class Builder:
             for value in custom
             if value not in outputs and self.info(value).element_type
         )
+        # What only the included model's own statement told is stated again.
+        graph.value_info.extend(
+            self._adopted[value]
+            for node in nodes
+            for value in node.output
+            if value in self._adopted and value not in outputs and not node.domain
+        )
         return model
+
+    def _why(self, name: str) -> str:
+        return f": {self._known.obstacles[name]}" if name in self._known.obstacles else ""
 
     def _describe(self, name: str) -> onnx.ValueInfoProto:
         element_type, shape = self.info(name)
@@ -289,9 +313,13 @@ class Builder:
 
     def _adopt(self, name: str, stated: onnx.TypeProto) -> None:
         """Takes only the type and rank: stated sizes go stale when the inputs are resized."""
-        sizes = sizes_of(stated)
-        element_type = self.info(name).element_type or stated.tensor_type.elem_type
-        self._known.declare(name, element_type, None if sizes is None else [None] * len(sizes))
+        element_type, shape = self.info(name)
+        element_type, sizes = element_type or stated.tensor_type.elem_type, sizes_of(stated)
+        free = None if sizes is None else [None] * len(sizes)
+        self._known.declare(name, element_type, free if shape is None else shape)
+        self._known.is_exact = False
+        if element_type:
+            self._adopted[name] = helper.make_tensor_value_info(name, element_type, free)
 
     def _operand(self, value: Operand, peers: Sequence[Operand]) -> str:
         if value is None or isinstance(value, str):

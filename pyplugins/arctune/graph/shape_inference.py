@@ -10,26 +10,15 @@ from onnx import TensorProto, helper, numpy_helper
 
 from arctune.errors import InputError
 from arctune.graph import symbolic
-from arctune.graph.nodes import attribute, qualified, reads, subgraphs
+from arctune.graph.domains import DOMAINS
+from arctune.graph.nodes import attribute, described, op_of, reads, subgraphs
 from arctune.graph.symbolic import Entry, Shape
-from arctune.ops import DOMAIN
 
-# For each output of these ops, the input whose type and shape it has, or its kind.
-_SHAPED_LIKE: dict[str, tuple[int | str, ...]] = {
-    f"{DOMAIN}.Softmax": (0,),
-    f"{DOMAIN}.SoftmaxGrad": (0,),
-    f"{DOMAIN}.CrossEntropy": ("loss",),
-    f"{DOMAIN}.CrossEntropyGrad": (0,),
-    f"{DOMAIN}.MarginCrossEntropy": ("loss", 0),
-    f"{DOMAIN}.MarginCrossEntropyGrad": (0, "loss"),
-    f"{DOMAIN}.ShuffleBatch": (0, "order", "seed"),
-    f"{DOMAIN}.ShuffleBatchGrad": (0,),
-    f"{DOMAIN}.Adagrad": (0, 2, 5),
-    f"{DOMAIN}.SparseAdagrad": (0, 3, 6),
-    f"{DOMAIN}.MarginHead": ("loss", 0, "loss", "one"),
-    f"{DOMAIN}.MarginHeadAdagrad": (0, 1),
-    f"{DOMAIN}.AllReduce": (0,),
-}
+# What ONNX's inference raises, and what ours does on operands that the standard does not allow.
+_MISFITS = (
+    *(onnx.shape_inference.InferenceError, onnx.checker.ValidationError),
+    *(ValueError, TypeError, LookupError, ArithmeticError),
+)
 
 
 class Info(NamedTuple):
@@ -84,12 +73,15 @@ class Inference:
         self.info: dict[str, Info] = {}
         self.folded: dict[str, TensorProto] = {}  # Node outputs whose whole value is known.
         self.origin: dict[str, tuple[str, int]] = {}  # The value and axis that first had each size.
+        self.obstacles: dict[str, str] = {}  # Why a value's rank is unknown.
+        self.is_exact = True  # No shape rests on a model's own statement, which may be wrong.
 
     def declare(self, name: str, element_type: int, sizes: Sequence[Entry] | None) -> None:
         """Records a value. Each unknown size gets a name, so that its copies are known equal."""
         if sizes is None:
             self.info[name] = Info(element_type)
             return
+        self.obstacles.pop(name, None)
         shape = []
         for axis, size in enumerate(sizes):
             if size is None:
@@ -110,11 +102,36 @@ class Inference:
             return numpy_helper.to_array(self._tensors[name]).astype(object)
         return np.full(shape, None, object)
 
-    def add(self, node: onnx.NodeProto) -> None:
-        op = qualified(node.op_type, node.domain)
-        if op in _SHAPED_LIKE:
-            self._add_custom(node, _SHAPED_LIKE[op])
-            return
+    def add(self, node: onnx.NodeProto, strict: bool = False) -> None:
+        """Records a node's outputs, as unknown if ONNX refuses the node and not `strict`.
+
+        Runtimes take attributes and types that ONNX does not. None takes shapes that do not fit.
+        """
+        obstacle = next(filter(None, map(self.obstacles.get, node.input)), None)
+        try:
+            if node.domain in DOMAINS:
+                self._add_registered(node)
+            else:
+                self._add_standard(node)
+        except _MISFITS as error:
+            label = f"{node.op_type} node '{node.name or node.output[0]}'"
+            shapes = [self.info.get(name, Info()).shape for name in node.input if name]
+            obstacle = f"{label} does not fit its inputs, of shapes {shapes}: {error}"
+            if strict or (self.is_exact and isinstance(error, onnx.shape_inference.InferenceError)):
+                raise InputError(obstacle) from error
+        for name in filter(None, node.output):
+            if self.info.setdefault(name, Info()).shape is None:
+                self.obstacles[name] = obstacle or f"ONNX cannot tell what {described(node)} gives"
+
+    def _add_registered(self, node: onnx.NodeProto) -> None:
+        inputs = [self.info[name] if name else Info() for name in node.input]
+        outputs = DOMAINS[node.domain].output_types(node, inputs)
+        for name, (element_type, sizes) in zip(node.output, outputs, strict=False):
+            if name:
+                self.declare(name, element_type, sizes)
+
+    def _add_standard(self, node: onnx.NodeProto) -> None:
+        op = op_of(node)
         types = self._standard_types(node)
         for name in filter(None, node.output):
             proto = types.get(name, onnx.TypeProto())
@@ -136,32 +153,34 @@ class Inference:
         version = self._opsets.get(node.domain, 1)
         if not onnx.defs.has(node.op_type, version, node.domain):
             return {}
+        schema = onnx.defs.get_schema(node.op_type, version, node.domain)
         types, data = {}, {}
         for name in reads(node):
             element_type, shape = self.info[name]
             if name in self._non_tensors:
                 types[name] = self._non_tensors[name]
-            elif element_type:
+            elif element_type := element_type or self._implied_type(node, schema, name):
                 types[name] = helper.make_tensor_type_proto(element_type, shape)
             else:
                 return {}
             tensor = self.folded.get(name) or self._tensors.get(name)
             if tensor is not None and math.prod(tensor.dims) <= symbolic.LONGEST:
                 data[name] = tensor
-        schema = onnx.defs.get_schema(node.op_type, version, node.domain)
         opsets = [helper.make_opsetid(*item) for item in self._opsets.items()]
         if any(subgraphs(node)):
             return _control_flow_types(node, types, opsets)
-        try:
-            return onnx.shape_inference.infer_node_outputs(
-                schema, node, types, data, opset_imports=opsets
-            )
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-            shapes = [self.info[name].shape for name in node.input if name]
-            raise InputError(
-                f"{node.op_type} node '{node.name or node.output[0]}' does not fit its inputs, "
-                f"of shapes {shapes}: {error}"
-            ) from error
+        return onnx.shape_inference.infer_node_outputs(
+            schema, node, types, data, opset_imports=opsets
+        )
+
+    def _implied_type(self, node: onnx.NodeProto, schema: onnx.defs.OpSchema, name: str) -> int:
+        """For an input of unknown type: that of another which must match it, or 0."""
+        if node.op_type in ("Cast", "Shape", "Size"):
+            return TensorProto.FLOAT  # any type gives the same result
+        formals = list(zip(node.input, schema.inputs, strict=False))
+        kinds = {formal.type_str for actual, formal in formals if actual == name}
+        peers = (actual for actual, formal in formals if actual and formal.type_str in kinds)
+        return next(filter(None, (self.info[peer].element_type for peer in peers)), 0)
 
     def _refine(
         self, op: str, node: onnx.NodeProto, sizes: list[Entry] | None
@@ -253,21 +272,3 @@ class Inference:
             self.folded[name] = numpy_helper.from_array(
                 entries.astype(np.int64).astype(dtype), name
             )
-
-    def _add_custom(self, node: onnx.NodeProto, kinds: Sequence[int | str]) -> None:
-        element_type, shape = self.info[node.input[0]]
-        for name, kind in zip(node.output, kinds, strict=False):
-            if not name:
-                continue
-            if isinstance(kind, int):
-                self.info[name] = self.info[node.input[kind]]
-            elif kind == "loss":
-                wide = element_type if element_type == TensorProto.DOUBLE else TensorProto.FLOAT
-                self.declare(name, wide, None if shape is None else shape[:-1])
-            elif kind == "one":
-                self.declare(name, element_type, [1])
-            elif kind == "order":
-                rows = symbolic.product(shape[:-1] or shape) if shape else None
-                self.declare(name, TensorProto.INT64, [rows])
-            else:
-                self.declare(name, TensorProto.INT64, [1])

@@ -1,6 +1,6 @@
 """The arctune ops: graph builders, portable bodies and NumPy references."""
 
-from arctune.ops import reference
+from arctune.ops import reference, shapes  # noqa: F401 (shapes registers the domain)
 from arctune.ops._builders import (
     adagrad,
     cross_entropy,
