@@ -18,6 +18,14 @@ from arctune.utils.extras import import_extra
 # Pillow reads more, among them EPS, for which it runs another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 
+# [black, white] for each type of grey pixel that has more than 8 bits.
+Levels = dict[str, list[float]]
+FULL_LEVELS: Levels = {"uint16": [0.0, 65535.0], "int32": [0.0, 65535.0], "float32": [0.0, 1.0]}
+
+
+class RangeError(InputError):
+    """An image is sound, but its pixels are not on the scale of the training images."""
+
 
 def pillow(module: str = "Image") -> Any:
     return import_extra(f"PIL.{module}", "image", "Reading images")
@@ -55,17 +63,51 @@ def check_image(path: Path | str, decode: bool) -> None:
                 pass
 
 
-def load_image(path: Path | str, mode: str) -> Any:
+def _deep_type(image: Any) -> str | None:
+    return (
+        "uint16" if image.mode.startswith("I;") else {"I": "int32", "F": "float32"}.get(image.mode)
+    )
+
+
+def deep_pixels(path: Path | str) -> tuple[str, np.ndarray] | None:
+    """The type and pixels of an image of more than 8 bits. Others are not decoded.
+
+    Of 16-bit colour, whose type is "colour", Pillow gives only the top 8 bits.
+    """
+    with warnings.catch_warnings(action="ignore"), _opened(path) as image:
+        if name := _deep_type(image):
+            return name, np.asarray(image)
+        if image.format in ("PNG", "TIFF") and any(";16" in str(tile[3]) for tile in image.tile):
+            return "colour", np.asarray(image.convert("RGB"))
+    return None
+
+
+def _eight_bits(image: Any, name: str, levels: Levels | None) -> Any:
+    if levels is not None and name not in levels:
+        raise RangeError(
+            f"the range of its {name} pixels is not known, as the model was trained on "
+            f"{' and '.join(levels)}"
+        )
+    black, white = (levels or FULL_LEVELS)[name]
+    values = np.asarray(image, np.float32)
+    if levels is not None and np.mean(abs(2 * values - black - white) > 3 * (white - black)) > 0.5:
+        raise RangeError(
+            f"most of its pixels are far outside the range that the model was trained on, "
+            f"{black:g} to {white:g}"
+        )
+    values = np.nan_to_num(values.clip(black, white) - np.float32(black)) * (255 / (white - black))
+    return pillow().fromarray(values.round().clip(0, 255).astype(np.uint8))
+
+
+def load_image(path: Path | str, mode: str, levels: Levels | None = None) -> Any:
     """Decode an image upright, over white, with 8 bits a channel, in mode "RGB" or "L"."""
     library = pillow()
     with _opened(path) as image:
         image.load()
         with suppress(SyntaxError, ValueError, TypeError, struct.error):  # damaged EXIF data
             pillow("ImageOps").exif_transpose(image, in_place=True)
-        if image.mode.startswith("I") or image.mode == "F":
-            white = 1.0 if image.mode == "F" else 65535.0
-            levels = np.nan_to_num(np.asarray(image, np.float32)) * (255 / white)
-            image = library.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+        if name := _deep_type(image):
+            image = _eight_bits(image, name, levels)
         if image.has_transparency_data:
             backdrop = library.new("RGBA", image.size, "white")
             image = library.alpha_composite(backdrop, image.convert("RGBA"))

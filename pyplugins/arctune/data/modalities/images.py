@@ -15,39 +15,20 @@ import onnx
 
 from arctune.data.backbones import Location, ModelFiles
 from arctune.data.dataset import Dataset, Rows
-from arctune.data.decoding import load_image, pillow
+from arctune.data.decoding import Levels, RangeError, load_image
 from arctune.data.limits import MAX_IMAGE_SIDE
+from arctune.data.modalities import image_geometry as geometry
+from arctune.data.modalities.image_configs import IMAGENET, published_settings
+from arctune.data.modalities.image_levels import fit_levels
 from arctune.data.modalities.options import PreprocessOptions
 from arctune.data.model_inputs import ModelInput, only_input
 from arctune.data.preprocessor import Preprocessor
-from arctune.data.records import fits
 from arctune.data.repeat_cache import RepeatCache
 from arctune.data.storage import row_indices
 from arctune.errors import InputError
 
-_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _USUAL_SIDE = 224
-# In the order of Pillow's numbers, which Hugging Face's settings use.
-_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
-# The types of the numbers that Hugging Face and timm save beside a model.
-_SIZE, _LEVELS = int | tuple[int, int] | dict[str, int | None], float | list[float]
-_PUBLISHED_TYPES: dict[str, dict[str, Any]] = {
-    "preprocessor_config.json": {
-        "size": _SIZE,
-        "crop_size": _SIZE,
-        "image_mean": _LEVELS,
-        "image_std": _LEVELS,
-        "rescale_factor": float,
-        "crop_pct": float,
-        "resample": int,
-    },
-    "config.json": {
-        "input_size": tuple[int, int, int],
-        "mean": _LEVELS,
-        "std": _LEVELS,
-        "crop_pct": float,
-    },
-}
+_MOST_ON_UNIT_SCALE = 4  # a mean or std above this was meant for pixels of 0 to 255
 _MAX_THREADS = 16
 _PART_VALUES = 2**17  # what one thread prepares at a time
 
@@ -58,6 +39,10 @@ class ImagePreprocessor(Preprocessor):
 
     `fit` is "stretch"; "pad", which centres the whole image on black; or "crop", which scales the
     image to cover the size divided by `crop_fraction`, and keeps the centre.
+
+    With `resize`, the image is instead stretched to that [height, width], or scaled to lie within
+    or to cover it, and its centre is then cut out by the `convention` of "transformers" or "timm".
+    `levels` has [black, white] for the types of pixel that have more than 8 bits.
     """
 
     kind = "images"
@@ -73,6 +58,9 @@ class ImagePreprocessor(Preprocessor):
     resample: str
     mean: Sequence[float]
     std: Sequence[float]
+    resize: Sequence[int] | None = None
+    convention: str | None = None
+    levels: Levels | None = None
 
     def __post_init__(self) -> None:
         self._caches: WeakKeyDictionary[Dataset, RepeatCache] = WeakKeyDictionary()
@@ -94,8 +82,25 @@ class ImagePreprocessor(Preprocessor):
                 "--image-mean must be finite, and --image-std above 0 (from 1e-9 to 1e9)",
             ),
             (
-                self.resample in _FILTERS and 0.1 <= self.crop_fraction <= 1,
+                self.resample in geometry.FILTERS
+                and 0.1 <= self.crop_fraction <= (2 if self.resize else 1),
                 "the image settings have an unknown filter or a crop outside 0.1 to 1",
+            ),
+            (
+                self.resize is None
+                or (
+                    [0 < side <= 2 * MAX_IMAGE_SIDE for side in self.resize] == [True, True]
+                    and self.convention in ("transformers", "timm")
+                ),
+                f"the image settings must resize to sides from 1 to {2 * MAX_IMAGE_SIDE}, as "
+                "transformers or timm does",
+            ),
+            (
+                all(
+                    len(pair) == 2 and -1e38 < pair[0] < pair[1] < 1e38
+                    for pair in (self.levels or {}).values()
+                ),
+                "the image settings must have black below white",
             ),
         )
         for passed, message in checks:
@@ -109,81 +114,69 @@ class ImagePreprocessor(Preprocessor):
         backbone: Location | None,
         options: PreprocessOptions,
         recorded: Preprocessor | None,
+        data: Dataset | None = None,
     ) -> ImagePreprocessor:
-        """Options come first, then the model's own shape and record, then the files beside it."""
+        """Options come first, then the model's own shape and record, then the files beside it.
+
+        The training `data` gives the range of pixels that have more than 8 bits.
+        """
         value = only_input(model, "images")
         layout, count, fixed = image_layout(value)
         known: dict[str, Any]
         if isinstance(recorded, ImagePreprocessor):
             known = asdict(recorded) | {"size": (recorded.height, recorded.width)}
         else:
-            known = {} if backbone is None else _published_settings(ModelFiles(backbone))
-        given = {
-            "size": options.image_size,
-            "mean": options.image_mean,
-            "std": options.image_std,
-            "fit": options.image_fit,
-            "channels": options.image_channels,
-        }
-        known |= {key: setting for key, setting in given.items() if setting is not None}
-        channels = known.get("channels", "grey" if count == 1 else "rgb")
+            known = {} if backbone is None else published_settings(ModelFiles(backbone))
+        channels = options.image_channels or known.get("channels", "grey" if count == 1 else "rgb")
         if count is not None and (count == 1) != (channels == "grey"):
             raise InputError(f"the model takes {count} channels, which cannot be {channels}")
-
-        notes = []
-        size = np.broadcast_to(known.get("size", _USUAL_SIDE), 2).tolist()
-        height, width = fixed[0] or size[0], fixed[1] or size[1]
-        if options.image_size is not None and [height, width] != size:
-            raise InputError(f"--image-size: the model takes only {height}x{width} images")
-        if "size" not in known and None in fixed:
-            notes.append(f"Assumed images of {height}x{width} pixels; see --image-size.")
-        usual = {"mean": (0.5,), "std": (0.5,)} if channels == "grey" else _IMAGENET
+        notes: list[str] = []
+        sizing = _sizing(known, options, fixed, notes)
         if value.dtype.kind in "iu":
-            known |= {"mean": 0.0, "std": 1 / 255}
-        elif "mean" not in known and "std" not in known:
-            known |= {key: v[::-1] if channels == "bgr" else v for key, v in usual.items()}
-            notes.append(
-                f"Assumed {channels} pixels with mean {list(known['mean'])} and std "
-                f"{list(known['std'])}; if the backbone differs, give --image-mean and --image-std."
-            )
+            scaling = {"mean": [0.0], "std": [1 / 255]}
+        else:
+            scaling = _scaling(known, options, channels, notes)
         preprocessor = cls(
             input=value.name,
             dtype=value.dtype.name,
             layout=layout,
-            height=height,
-            width=width,
             channels=channels,
-            fit=known.get("fit", "stretch"),
-            crop_fraction=known.get("crop_fraction", 1.0),
             resample=known.get("resample", "bilinear"),
-            mean=np.atleast_1d(known.get("mean", 0.0)).astype(float).tolist(),
-            std=np.atleast_1d(known.get("std", 1.0)).astype(float).tolist(),
+            mean=scaling["mean"],
+            std=scaling["std"],
+            levels=known.get("levels"),
+            **sizing,
         )
+        if data is not None:
+            preprocessor.levels = fit_levels(data, preprocessor.levels)
+        for name, (black, white) in (preprocessor.levels or {}).items():
+            notes.append(f"Took {black:g} as black and {white:g} as white in {name} images.")
         preprocessor.notes = tuple(notes)
         return preprocessor
 
     def _pixels(self, path: str) -> np.ndarray:
         try:
-            image = load_image(path, "L" if self.channels == "grey" else "RGB")
+            image = load_image(path, "L" if self.channels == "grey" else "RGB", self.levels)
+        except RangeError as error:
+            raise InputError(f"{path}: {error}. Save it as those were, or with 8 bits.") from None
         except InputError as error:
             raise InputError(f"{path}: {error}. Mend it, or give --skip-bad-rows.") from None
-        size, resample = (self.width, self.height), _FILTERS.index(self.resample)
-        scales = (self.width / image.width, self.height / image.height)
-        if self.fit == "crop":
-            scale = max(scales) / self.crop_fraction
-            left = max(0.0, (image.width - self.width / scale) / 2)
-            top = max(0.0, (image.height - self.height / scale) / 2)
-            image = image.resize(
-                size, resample, (left, top, image.width - left, image.height - top)
+        size, resample = (self.width, self.height), geometry.FILTERS.index(self.resample)
+        if self.resize and self.convention:
+            resized = geometry.resized_size(image.size, (self.resize[1], self.resize[0]), self.fit)
+            image = geometry.resized_and_cropped(
+                image, resized, size, resample, self.convention, self._border()
             )
-        elif self.fit == "pad":
-            inner = [max(1, round(side * min(scales))) for side in image.size]
-            whole, image = image.resize(inner, resample), pillow().new(image.mode, size)
-            image.paste(whole, ((self.width - inner[0]) // 2, (self.height - inner[1]) // 2))
         else:
-            image = image.resize(size, resample)
+            image = geometry.fitted(image, size, self.fit, self.crop_fraction, resample)
         pixels = np.asarray(image).reshape(self.height, self.width, -1)
         return pixels[..., ::-1] if self.channels == "bgr" else pixels
+
+    def _border(self) -> tuple[int, ...]:
+        """timm pads with the mean colour."""
+        mean = np.clip(self.mean, 0, 1) * (self.fit == "pad")
+        colour = np.broadcast_to(mean, 1 if self.channels == "grey" else 3).tolist()
+        return tuple(round(255 * v) for v in colour[:: -1 if self.channels == "bgr" else 1])
 
     def _feeds(self, data: Dataset, rows: Rows, length: int | None) -> dict[str, np.ndarray]:
         indices, count = row_indices(rows, len(data)), 1 if self.channels == "grey" else 3
@@ -211,7 +204,7 @@ class ImagePreprocessor(Preprocessor):
         return {self.input: batch}
 
     def _description(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
 
 def image_layout(value: ModelInput) -> tuple[str, int | None, tuple[int | None, ...]]:
@@ -230,65 +223,65 @@ def image_layout(value: ModelInput) -> tuple[str, int | None, tuple[int | None, 
     )
 
 
-def _published_settings(files: ModelFiles) -> dict[str, Any]:
-    name, convert = "preprocessor_config.json", _transformers_settings
-    if not (config := files.config(name)):
-        name, convert = "config.json", _timm_settings
-        config = files.config(name).get("pretrained_cfg") or {}
-    try:
-        if not isinstance(config, dict):
-            raise ValueError("pretrained_cfg is not an object")
-        for key, expected in _PUBLISHED_TYPES[name].items():
-            if config.get(key) is None:
-                config.pop(key, None)
-            elif not fits(config[key], expected):
-                raise ValueError(f"{key} cannot be {config[key]!r:.80}")
-        return convert(config) if config else {}
-    except (LookupError, ValueError, ArithmeticError) as error:
-        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+def _sizing(
+    known: dict[str, Any], options: PreprocessOptions, fixed: Sequence[int | None], notes: list[str]
+) -> dict[str, Any]:
+    asked = known.get("size") if options.image_size is None else options.image_size
+    wanted = np.broadcast_to(_USUAL_SIDE if asked is None else asked, 2).tolist()
+    size = [fixed[0] or wanted[0], fixed[1] or wanted[1]]
+    if options.image_size is not None and size != wanted:
+        raise InputError(f"--image-size: the model takes only {size[0]}x{size[1]} images")
+    unsized = asked is None and None in fixed
+    if "obstacle" in known and (unsized or options.image_fit is None):
         raise InputError(
-            f"cannot follow the image settings in {name} of {files.name}: {reason}"
-        ) from error
+            f"cannot follow the backbone's image settings, which {known['obstacle']}; give "
+            f"{'--image-size and ' if unsized else ''}--image-fit (stretch, crop or pad)"
+        )
+    if unsized:
+        notes.append(f"Assumed images of {size[0]}x{size[1]} pixels; see --image-size.")
+    fit = options.image_fit or known.get("fit", "stretch")
+    sizing = {"height": size[0], "width": size[1], "fit": fit, "crop_fraction": 1.0}
+    if options.image_fit is not None and not fit == known.get("fit") == "crop":
+        return sizing
+    sizing["crop_fraction"] = fraction = known.get("crop_fraction", 1.0)
+    if (resize := known.get("resize")) is None:
+        return sizing
+    if size != list(known["size"]) and fraction > 0:  # The same share of the image is kept.
+        resize = [int(side / fraction + 1e-9) for side in size]
+    if fit == "stretch" and resize == size:
+        return sizing
+    return sizing | {"resize": resize, "convention": known["convention"]}
 
 
-def _timm_settings(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "size": config["input_size"][1:],
-        "mean": config["mean"],
-        "std": config["std"],
-        "fit": "stretch" if config.get("crop_mode") == "squash" else "crop",
-        "crop_fraction": config.get("crop_pct", 0.875),
-        "resample": config.get("interpolation", "bicubic"),
-    }
-
-
-def _transformers_settings(config: dict[str, Any]) -> dict[str, Any]:
-    def sides(size: Any) -> tuple[int, int]:
-        if not isinstance(size, dict):
-            return (size[0], size[1]) if isinstance(size, list) else (size, size)
-        size = {key: side for key, side in size.items() if side is not None}
-        edge = size.get("shortest_edge")
-        return (edge, edge) if edge else (size["height"], size["width"])
-
-    # Their value is (pixel * factor - mean) / std; ours starts from pixel / 255.
-    factor = 255 * config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 255
-    if not 1e-6 <= factor <= 1e6:
-        raise ValueError(f"rescale_factor cannot be {config['rescale_factor']}")
-    if not 0 <= config.get("resample", 2) < len(_FILTERS):
-        raise ValueError(f"resample cannot be {config['resample']}")
-    normalise = config.get("do_normalize", True)
-    settings: dict[str, Any] = {"resample": _FILTERS[config.get("resample", 2)]}
-    for key, neutral in (("mean", 0.0), ("std", 1.0)):
-        values = config.get(f"image_{key}", neutral) if normalise else neutral
-        settings[key] = np.divide(values, round(factor, 6)).tolist()
-    if config.get("do_flip_channel_order"):
-        settings["channels"] = "bgr"
-    if size := config.get("size"):
-        settings["size"] = sides(size)
-        if config.get("crop_size") and config.get("do_center_crop", True):
-            crop = sides(config["crop_size"])
-            fraction = min(1.0, crop[0] / settings["size"][0])
-            settings |= {"size": crop, "fit": "crop", "crop_fraction": fraction}
-        elif config.get("crop_pct") and settings["size"][0] < 384:  # ConvNeXt's own rule
-            settings |= {"fit": "crop", "crop_fraction": config["crop_pct"]}
-    return settings
+def _scaling(
+    known: dict[str, Any], options: PreprocessOptions, channels: str, notes: list[str]
+) -> dict[str, list[float]]:
+    scaling, assumed = {}, []
+    for key, given in (("mean", options.image_mean), ("std", options.image_std)):
+        if given is not None:
+            values = np.atleast_1d(given).astype(float)
+            if _MOST_ON_UNIT_SCALE < np.abs(values).max(initial=0) < np.inf:
+                raise InputError(
+                    "--image-mean and --image-std are for pixels scaled to [0, 1]. Divide both by "
+                    f"255 if they are for pixels of 0 to 255: --image-{key} "
+                    + ",".join(f"{value / 255:.6g}" for value in values)
+                )
+        else:
+            values = np.atleast_1d(known.get(key, 0.5 if channels == "grey" else IMAGENET[key]))
+            order = known.get("channels", "rgb") if key in known else "rgb"
+            if channels == "grey" and values.size == 3:
+                values = values.mean(keepdims=True)
+            elif {order, channels} == {"rgb", "bgr"}:  # Each colour keeps its own value.
+                values = values[::-1]
+            if key not in known:
+                assumed.append(key)
+        scaling[key] = values.astype(float).tolist()
+    if assumed:
+        notes.append(
+            f"Assumed {channels} pixels with "
+            + " and ".join(f"{key} {scaling[key]}" for key in assumed)
+            + "; if the backbone differs, give "
+            + " and ".join(f"--image-{key}" for key in assumed)
+            + "."
+        )
+    return scaling
