@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+import numpy as np
 import onnx
 
-from arctune.autodiff.rules.normalization import inverse_deviation
 from arctune.graph.builder import Builder
 from arctune.graph.nodes import attribute, attributes, qualified, reads
 
@@ -36,8 +36,9 @@ def fold_batch_normalization(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _fold(b: Builder, conv: onnx.NodeProto, norm: onnx.NodeProto) -> None:
     x, weight = conv.input[:2]
-    inverse = inverse_deviation(b, norm.input[4], attribute(norm, "epsilon", 1e-5))
-    dtype, wide = b.dtype(weight), b.dtype(inverse)
+    dtype, wide = b.dtype(weight), np.promote_types(b.dtype(norm.input[4]), np.float32)
+    variance = b.op("Add", b.cast(norm.input[4], wide), attribute(norm, "epsilon", 1e-5))
+    inverse = b.op("Reciprocal", b.op("Sqrt", variance))
     scale, bias, mean = (b.cast(name, wide) for name in norm.input[1:4])
     if len(conv.input) > 2 and conv.input[2]:
         mean = b.op("Sub", mean, b.cast(conv.input[2], wide))
