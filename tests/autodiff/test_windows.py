@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from arctune.autodiff import Builder, gradients
+from arctune.autodiff import Builder, NoRuleError, gradients
 from arctune.autodiff.rules import filters
 from arctune.autodiff.rules.windows import Window
 from autodiff import harness
+from autodiff.cases import case
 
 
 def direct(x, weight, dy, window, groups):
@@ -61,3 +62,33 @@ def test_every_formulation_matches_the_direct_sum(device, first_seed):
     results = harness.run(b.to_model([name for _, name, _ in checks]), feeds, device)
     for (what, _, expected), result in zip(checks, results, strict=True):
         harness.assert_close(result, expected, 1e-5, what)
+
+
+def same_padded(op, mode, size, kernel, stride, dilation):
+    inputs = [(1, 1, size, 2), *[(1, 1, kernel, 1)] * (op == "Conv")]
+    window = {"kernel_shape": [kernel, 1], "strides": [stride, 1], "dilations": [dilation, 1]}
+    one = case(op, *inputs, opset=19, auto_pad=mode, **window)
+    return harness.case_model(one, np.float32, False)
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("op", ["AveragePool", "MaxPool", "Conv"])
+@pytest.mark.parametrize("geometry", [(7, 3, 1, 1), (8, 3, 2, 1), (7, 2, 2, 1), (9, 2, 4, 1)])
+def test_same_padding_matches_what_the_runtime_computes(op, mode, geometry):
+    model, feeds = same_padded(op, mode, *geometry)
+    forward = harness.session(model)
+    seeds = harness.seeds_for(forward.run(None, feeds))
+    found = harness.run(harness.backward_model(model, feeds), harness.with_seeds(feeds, seeds))
+    for name, gradient in zip(feeds, found, strict=True):
+        expected = harness.finite_differences(forward, feeds, seeds, name, 1e-2)
+        harness.assert_close(gradient, expected, 1e-3, name)
+
+
+@pytest.mark.parametrize("op", ["AveragePool", "MaxPool"])
+@pytest.mark.parametrize(
+    ("geometry", "reason"), [((7, 3, 1, 2), "dilations"), ((8, 2, 4, 1), "strides past")]
+)
+def test_pools_that_the_runtime_pads_in_its_own_way_are_refused(op, geometry, reason):
+    model, feeds = same_padded(op, "SAME_UPPER", *geometry)
+    with pytest.raises(NoRuleError, match=reason):
+        harness.backward_model(model, feeds)

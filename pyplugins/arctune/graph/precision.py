@@ -3,7 +3,7 @@
 The weights stay float32, as the masters, and are rounded where a product reads them.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx
@@ -94,10 +94,20 @@ def with_half_products(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _runs_in_half(
-    node: onnx.NodeProto, floats: list[str], halves: Collection[str], weights: Collection[str]
+    node: onnx.NodeProto,
+    floats: list[str],
+    halves: Collection[str],
+    weights: Mapping[str, onnx.TensorProto],
 ) -> bool:
     if node.domain or not floats:
         return False
     computed = [name for name in floats if name not in weights]
+    if node.op_type == "Add" and any(_overflows(weights[n]) for n in floats if n in weights):
+        return False
     follows = node.op_type in _FOLLOWERS and bool(computed)
     return node.op_type in _PRODUCTS or (follows and all(name in halves for name in computed))
+
+
+def _overflows(tensor: onnx.TensorProto) -> bool:
+    """A mask of -1e9 would become -inf, and a row that it covers NaN."""
+    return bool(np.abs(numpy_helper.to_array(tensor)).max(initial=0) > np.finfo(np.float16).max)

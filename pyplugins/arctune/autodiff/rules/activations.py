@@ -4,6 +4,8 @@ from arctune.autodiff.registry import Call, register_rule
 from arctune.autodiff.rules.common import masked, scaled, summed, unbroadcast
 from arctune.graph.builder import Builder, Operand
 
+_SAME_VALUES = ("Cast", "Dropout", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
 
 @register_rule("Relu")
 def relu(b: Builder, call: Call) -> list[str]:
@@ -73,8 +75,21 @@ def hard_swish(b: Builder, call: Call) -> list[str]:
 
 @register_rule("Softmax")
 def softmax(b: Builder, call: Call) -> list[str]:
-    inner = summed(b, b.op("Mul", call.dy, call.y), [call.attr("axis", -1)])
-    return [b.op("Mul", call.y, b.op("Sub", call.dy, inner))]
+    """A row that is all -inf gives NaN. Where the model replaces that row, its gradient is 0."""
+    y = b.op("Where", b.op("IsNaN", call.y), 0, call.y) if _is_replaced(b, call.y) else call.y
+    inner = summed(b, b.op("Mul", call.dy, y), [call.attr("axis", -1)])
+    return [b.op("Mul", y, b.op("Sub", call.dy, inner))]
+
+
+def _is_replaced(b: Builder, name: str) -> bool:
+    """Whether a Where chooses between the value and another."""
+    forms = {name}
+    for node in b.nodes:
+        if node.op_type == "Where" and not forms.isdisjoint(node.input[1:]):
+            return True
+        if node.op_type in _SAME_VALUES and node.input[0] in forms:
+            forms.add(node.output[0])
+    return False
 
 
 @register_rule("LogSoftmax")

@@ -4,16 +4,35 @@ import math
 
 import numpy as np
 
-from arctune.autodiff.registry import Call, register_rule
+from arctune.autodiff.registry import Call, NoRuleError, register_rule
 from arctune.autodiff.rules.common import scatter_add, size_product, static, zeros
 from arctune.autodiff.rules.windows import Window, spread, window_of
 from arctune.graph.builder import Builder
 from arctune.graph.nodes import attributes
 
 
+def _refuse_irregular_padding(b: Builder, call: Call) -> None:
+    """ONNX Runtime's pools depart from the standard's SAME padding in two ways.
+
+    They pad as if for no dilation, and they shift windows that leave inputs over at the end.
+    """
+    if not call.attr("auto_pad", "NOTSET").startswith("SAME"):
+        return
+    kernel = call.attr("kernel_shape")
+    strides, dilations = (call.attr(name) or [1] * len(kernel) for name in ("strides", "dilations"))
+    for size, taps, stride, step in zip(
+        b.shape(call.x)[2:], kernel, strides, dilations, strict=True
+    ):
+        if taps > 1 and step > 1:
+            raise NoRuleError("with SAME padding and dilations")
+        if isinstance(size, int) and (size - 1) % stride > taps:
+            raise NoRuleError("with SAME padding and strides past its window")
+
+
 @register_rule("MaxPool")
 def max_pool(b: Builder, call: Call) -> list[str]:
     """The first largest entry of each window gets its gradient."""
+    _refuse_irregular_padding(b, call)
     settings = attributes(call.node)
     settings.pop("storage_order", None)
     if len(call.node.output) == 1:
@@ -28,6 +47,7 @@ def max_pool(b: Builder, call: Call) -> list[str]:
 
 @register_rule("AveragePool")
 def average_pool(b: Builder, call: Call) -> list[str]:
+    _refuse_irregular_padding(b, call)
     window = window_of(b, call, call.attr("kernel_shape"))
     shape = b.shape(call.x)
     (channels,) = static(shape[1:2], "channels")
