@@ -5,13 +5,14 @@ import json
 import numpy as np
 import onnx
 
+from arctune.graph import storage
 from arctune.model import export
 from arctune.model.backbone import identity_model
 from support.training import run_stock
 
 
 def test_large_centres_go_to_an_external_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "LARGEST_BYTES", 0)
+    monkeypatch.setattr(storage, "LARGEST_BYTES", 0)
     path, classes = tmp_path / "m.onnx", ['a "quoted" name', "Größe"]
     centres = np.array([[3, 4], [-1, 0], [0, -2], [4, 3]], "f")
     export.save_classifier(path, identity_model((2,)), centres, classes, {})

@@ -12,7 +12,7 @@ from arctune.errors import InputError
 from arctune.runtime import native
 from arctune.tensorrt import build_engine, prepare_model, save_engine
 from arctune.tensorrt.engine import has_plugins
-from arctune.utils.files import check_writable, replacing
+from arctune.utils.files import check_destinations, replacing
 
 _SHAPE = r"[0-9]+(?:x[0-9]+)*"
 
@@ -34,9 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    check_writable(args.out)
-    if args.out.exists() and args.model.exists() and args.out.samefile(args.model):
-        raise InputError(f"--out would overwrite the model {args.model}.")
+    check_destinations([args.out], [args.model])
     if args.for_trtexec:
         _write_prepared(args)
     else:

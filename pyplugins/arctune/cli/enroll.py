@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 
 from arctune.cli import model_flags
+from arctune.data.labels import clean_name
 from arctune.report import printable
-from arctune.utils.files import check_destinations
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,12 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    check_destinations([args.out], [args.data])
+    model_flags.check_outputs(args, [args.out], updates_model=True)
     model = model_flags.open_model(args)
-    data = None if args.data is None else model_flags.open_data(args, model)
-    before, added = len(model.classes), 0 if data is None else len(data.classes)
+    data = None if args.data is None else model_flags.open_data(args, model, [args.out])
+    added = 0 if data is None else len(data.classes)
     after = len(model.enroll(data, remove=args.remove, out=args.out).classes)
-    removed = before + added - after
+    removed = len(set(map(clean_name, args.remove)))
     if args.json:
         print(json.dumps({"classes": after, "added": added, "removed": removed}))
     else:

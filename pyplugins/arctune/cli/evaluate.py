@@ -16,9 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    check_destinations([args.report], [args.model, args.data])
+    model_flags.check_outputs(args, [args.report])
     model = model_flags.open_model(args)
-    report = model.evaluate(model.open(args.data, read=data_flags.read_options(args)))
+    data = model.open(args.data, read=data_flags.read_options(args))
+    check_destinations([args.report], [data])
+    report = model.evaluate(data)
     print(json.dumps(report.to_dict()) if args.json else report.to_text())
     if args.report:
         with replacing(args.report) as draft:

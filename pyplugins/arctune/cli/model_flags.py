@@ -11,6 +11,7 @@ from arctune.cli import data_flags
 from arctune.data import Dataset
 from arctune.inference import Classifier
 from arctune.report import printable
+from arctune.utils.files import check_destinations, is_in_place
 
 
 def add_model_flags(parser: argparse.ArgumentParser, data: str, required: bool = False) -> None:
@@ -28,10 +29,23 @@ def open_model(args: argparse.Namespace) -> Classifier:
 
 
 def open_data(
-    args: argparse.Namespace, model: Classifier, labelled: bool = True, source: Any = None
+    args: argparse.Namespace,
+    model: Classifier,
+    outputs: list[Path | None],
+    labelled: bool = True,
+    source: Any = None,
 ) -> Dataset:
-    """Open DATA, and tell the user on standard error what was guessed or skipped."""
+    """Open DATA, refuse outputs that are among its files, and say what was guessed or skipped."""
     data = model.open(source or args.data, labelled=labelled, read=data_flags.read_options(args))
+    check_destinations(outputs, [data])
     for note in data.notes:
         print(f"arctune: {printable(note)}", file=sys.stderr)
     return data
+
+
+def check_outputs(
+    args: argparse.Namespace, outputs: list[Path | None], updates_model: bool = False
+) -> None:
+    """Refuse, before any work, outputs that the command line also names as inputs."""
+    in_place = updates_model and args.out and is_in_place(args.out, args.model.expanduser())
+    check_destinations(outputs, [None if in_place else args.model, args.data, args.labels_file])

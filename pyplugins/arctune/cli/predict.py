@@ -19,7 +19,7 @@ from arctune.data import Dataset
 from arctune.errors import InputError
 from arctune.inference import Prediction
 from arctune.report.escaping import printable, spreadsheet_text
-from arctune.utils.files import check_destinations, replacing
+from arctune.utils.files import replacing
 
 Writer = Callable[[str, Prediction], object]
 
@@ -36,10 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if (args.data is None) == (args.text is None):
         raise InputError("Give either DATA or --text.")
-    check_destinations([args.out, args.embeddings], [args.model, args.data])
+    outputs = [args.out, args.embeddings]
+    model_flags.check_outputs(args, outputs)
     args.quiet |= args.out is None and sys.stdout.isatty()
     model = model_flags.open_model(args)
-    data = model_flags.open_data(args, model, labelled=False, source=args.text)
+    data = model_flags.open_data(args, model, outputs, labelled=False, source=args.text)
     with ExitStack() as files:
         output, vectors = sys.stdout, None
         if args.out:

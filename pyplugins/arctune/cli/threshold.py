@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import json
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
 from arctune.cli import model_flags
 from arctune.errors import InputError
 from arctune.report import Report, printable
-from arctune.utils.files import check_destinations
+from arctune.utils.locks import locked
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,15 +31,16 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--set and --clear need --out, and take no DATA.")
     if args.data is None and not given and (args.out or {args.accept, args.reject} != {None}):
         raise InputError("Give DATA to calibrate on, or --set or --clear.")
-    check_destinations([args.out], [args.data])
-    model = model_flags.open_model(args)
-    found, threshold = None, args.set if given else model.threshold
-    if args.data is not None:
-        data = model_flags.open_data(args, model)
-        found = model.calibrate(data, accept=args.accept, reject=args.reject)
-        threshold = found.threshold
-    if args.out:
-        model.with_threshold(threshold, out=args.out)
+    model_flags.check_outputs(args, [args.out], updates_model=True)
+    with locked(args.out) if args.out else nullcontext():  # it is for the model that was scored
+        model = model_flags.open_model(args)
+        found, threshold = None, args.set if given else model.threshold
+        if args.data is not None:
+            data = model_flags.open_data(args, model, [args.out])
+            found = model.calibrate(data, accept=args.accept, reject=args.reject)
+            threshold = found.threshold
+        if args.out:
+            model.with_threshold(threshold, out=args.out)
 
     name = printable(args.out or args.model)
     if args.json:

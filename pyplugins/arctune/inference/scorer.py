@@ -49,25 +49,31 @@ def score_inputs(
     progress: bool = False,
     title: str = "Classifying",
     name: object = "The model",
+    singly: bool = False,
 ) -> Iterator[Scored]:
     """Runs an exported model, which has `centres` centres in all, on the rows in order.
 
-    With `top` 0, a session that has only the output `embedding` will do. `name` is for messages.
+    Args:
+        top: With 0, the session is an embedder: its one output is scaled to unit length.
+        name: The model, in messages.
+        singly: Runs one row at a time, for a model whose rows affect each other.
     """
     data = inputs.data
-    outputs = ["embedding", "scores"] if top else ["embedding"]
-    width = next(value.shape[1] for value in session.get_outputs() if value.name == "embedding")
+    outputs = ["embedding", "scores"] if top else None
+    most_rows = 1 if singly else MOST_SCORES // centres
     with progress_bar(title, len(data), "rows", progress) as bar:
         for block in data.batches(max(1, min(_BLOCK_ROWS, MOST_SCORES // (8 * top or 1)))):
             size = block.stop - block.start
             classes, scores = np.empty((size, top), np.int64), np.empty((size, top), np.float32)
-            embeddings = np.empty((size, width), np.float32)
-            for rows in inputs.batches(np.arange(block.start, block.stop), MOST_SCORES // centres):
+            embeddings = np.empty((size, 0), np.float32)
+            for rows in inputs.batches(np.arange(block.start, block.stop), most_rows):
                 places, feeds = rows - block.start, inputs.feeds(rows)
                 try:
                     results = run_rows(session, feeds, outputs)
                 except Exception as error:  # ONNX Runtime's errors have no common base
                     raise InputError(f"{name} does not run on this data: {error}") from error
+                if not embeddings.size:
+                    embeddings = np.empty((size, results[0].shape[1]), np.float32)
                 embeddings[places] = results[0]
                 if top:
                     classes[places], scores[places] = top_classes(results[1], top)
@@ -77,7 +83,7 @@ def score_inputs(
                 raise InputError(f"The model's embedding of {place} is not finite.")
             if not np.isfinite(scores).all():
                 raise InputError(f"{name} is damaged: its scores are not finite.")
-            yield Scored(classes, scores, embeddings)
+            yield Scored(classes, scores, embeddings if top else unit_rows(embeddings))
 
 
 def gather(

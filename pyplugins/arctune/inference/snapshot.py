@@ -6,13 +6,17 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, TypeVar
+
+import numpy as np
 
 from arctune import runtime
 from arctune.data import load_preprocessor
 from arctune.data.preprocessing import check_inputs
 from arctune.errors import InputError
+from arctune.graph import storage
 from arctune.model.damage import blaming
 from arctune.model.export import Parts, read_header, read_parts
 
@@ -28,15 +32,19 @@ class Snapshot:
     """
 
     def __init__(self, path: Path, device: str) -> None:
-        self.path, self._absolute, self._device = path, path.absolute(), device
-        self._lock, self._session = threading.RLock(), None
+        self.path, self._device = path.absolute(), device
+        self._lock, self._session = threading.Lock(), None
         self._closing = ExitStack()
         weakref.finalize(self, self._closing.close)
         with blaming(path):
-            while not self._open():
+            while not self._open(path):
                 self._closing.close()
             self.preprocessor = load_preprocessor(self.header.signature)
             check_inputs(self.header.signature, self.preprocessor)
+
+    @cached_property
+    def factors(self) -> np.ndarray:
+        return self.header.thresholds.class_factors(self.header.classes)
 
     @property
     def session(self) -> Any:
@@ -56,63 +64,58 @@ class Snapshot:
             raise self._overwritten()
         return session
 
-    def _open(self) -> bool:
+    def _open(self, path: Path) -> bool:
         """False if the file was replaced meanwhile."""
-        self._files: dict[str, tuple[IO[bytes], tuple[int, ...]]] = {}
-        self._hold(self.path.name)
+        if not path.is_file():
+            raise InputError(f"Cannot read {path}: there is no such file.")
+        self._files: dict[Path, tuple[IO[bytes], tuple[int, ...]]] = {}
         try:
-            self.header = read_header(self.path)
-            for name in self.header.data_files:
-                if Path(name).is_absolute() or ".." in Path(name).parts:
-                    raise InputError(f"The data of {self.path} is not in its folder: {name!r}.")
-                self._hold(name)
+            self._hold(path)
+            self.header = read_header(path)
+            data = [file.absolute() for file in storage.files_of(path)[1:]]
+            for file in data:
+                self._hold(file)
         except InputError:
             if self._is_current():
                 raise
+            return False
+        # A model that was written through a link has its data beside the link's target.
+        beside = all(file.is_relative_to(self.path.parent) for file in data)
+        self._source = self.path if beside else self.path.resolve()
         return self._is_current()
 
-    def _hold(self, name: str) -> None:
-        path = self._locate(name)
+    def _hold(self, path: Path) -> None:
         try:
             file = self._closing.enter_context(path.open("rb"))
         except OSError as error:
-            raise InputError(f"Cannot read {self.path.parent / name}: {error.strerror}.") from error
-        self._files[name] = file, _version(os.fstat(file.fileno()))
-
-    def _locate(self, name: str) -> Path:
-        """A model that was written through a link has its data beside the link's target."""
-        path = self._absolute.parent / name
-        return path if path.exists() else self._absolute.resolve().parent / name
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        self._files[path.absolute()] = file, _version(os.fstat(file.fileno()))
 
     def _is_current(self) -> bool:
         try:
-            return all(_version(self._locate(n).stat()) == v for n, (_, v) in self._files.items())
+            return all(_version(path.stat()) == held[1] for path, held in self._files.items())
         except OSError:
             return False
 
     def _read(self, read: Callable[[Path], T]) -> T:
         """Applies `read` to the file, or to a copy of the open one if another has its place."""
-        with self._lock:
-            if self._is_current():
-                beside = all((self._absolute.parent / name).exists() for name in self._files)
-                try:
-                    with blaming(self._absolute):
-                        result = read(self._absolute if beside else self._absolute.resolve())
-                except Exception:
-                    if self._is_current():
-                        raise
-                else:
-                    if self._is_current():
-                        return result
-            with tempfile.TemporaryDirectory(prefix="arctune-") as folder:
-                for name, (file, version) in self._files.items():
-                    (copy := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
-                    with copy.open("wb") as target:  # no seek: forked processes share the offset
-                        while chunk := os.pread(file.fileno(), _CHUNK_BYTES, target.tell()):
-                            target.write(chunk)
-                    if _version(os.fstat(file.fileno())) != version:
-                        raise self._overwritten()
-                return read(Path(folder, self.path.name))
+        if self._is_current():
+            try:
+                with blaming(self._source):
+                    result = read(self._source)
+            except Exception:
+                if self._is_current():
+                    raise
+            else:
+                if self._is_current():
+                    return result
+        with tempfile.TemporaryDirectory(prefix="arctune-") as folder:
+            for path, (file, version) in self._files.items():
+                name = path.name if path == self.path else path.relative_to(self._source.parent)
+                _copy(file, Path(folder, name))
+                if _version(os.fstat(file.fileno())) != version:
+                    raise self._overwritten()
+            return read(Path(folder, self.path.name))
 
     def _overwritten(self) -> InputError:
         return InputError(f"{self.path} was written over after it was opened. Open it again.")
@@ -120,3 +123,11 @@ class Snapshot:
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _copy(file: IO[bytes], path: Path) -> None:
+    """Without seeking, as threads and forked processes share the file's position."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as target:
+        while chunk := os.pread(file.fileno(), _CHUNK_BYTES, target.tell()):
+            target.write(chunk)

@@ -10,16 +10,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from arctune.data.model_inputs import quantises_by_batch
 from arctune.errors import InputError
+from arctune.graph import storage
 from arctune.graph.builder import Builder
 from arctune.graph.edits import part, rename, unit_rows, with_weights
-from arctune.model.backbone import LARGEST_BYTES
-from arctune.utils.external_data import locations
-from arctune.utils.files import replacing
 
 CENTRES = "arctune.centres"
 _UNSCALED = "arctune.unscaled_embedding"  # where the embedder ends and the head begins
@@ -64,6 +61,11 @@ class Thresholds:
     def without(self, classes: Collection[str]) -> Thresholds:
         gone = set(classes)
         return replace(self, factors={c: f for c, f in self.factors.items() if c not in gone})
+
+    @property
+    def usual(self) -> float | None:
+        """The best guess at the score that 95% of a trained class's rows reach."""
+        return self.overall if self.trained is None else self.trained
 
     def class_factors(self, classes: Sequence[str]) -> np.ndarray:
         return np.array([self.factors.get(name, 1) for name in classes], np.float32)
@@ -144,11 +146,7 @@ def save_classifier(
     helper.set_model_props(model, {**metadata, "classes": json.dumps(list(classes))})
 
     centres /= row_norms(centres)[:, None]
-    with replacing(path) as draft:
-        _add_centres(model, centres, draft)
-        draft.write_bytes(model.SerializeToString())
-        if check:
-            check(draft)
+    storage.save(model, path, arrays={CENTRES: centres}, check=check)
 
 
 def _name_parts(graph: onnx.GraphProto) -> None:
@@ -167,22 +165,6 @@ def _name_parts(graph: onnx.GraphProto) -> None:
         output.name = _UNSCALED
 
 
-def _add_centres(model: onnx.ModelProto, centres: np.ndarray, path: Path) -> None:
-    if model.ByteSize() + centres.nbytes <= LARGEST_BYTES:
-        model.graph.initializer.append(numpy_helper.from_array(centres, CENTRES))
-        return
-    file = path.with_name(f"{path.name}.data")
-    centres.tofile(file)
-    tensor = model.graph.initializer.add(
-        name=CENTRES,
-        data_type=onnx.TensorProto.FLOAT,
-        dims=centres.shape,
-        data_location=onnx.TensorProto.EXTERNAL,
-    )
-    tensor.external_data.add(key="location", value=file.name)
-    tensor.external_data.add(key="length", value=str(centres.nbytes))
-
-
 @dataclass(frozen=True)
 class Header:
     """What a classifier says about itself. `signature` is the model without nodes or weights."""
@@ -192,24 +174,14 @@ class Header:
     thresholds: Thresholds
     centres_shape: tuple[int, ...]
     quantises_by_batch: bool
-    data_files: list[str]
 
     @property
     def threshold(self) -> float | None:
         return self.thresholds.overall
 
 
-def _load(path: Path, with_external_data: bool) -> onnx.ModelProto:
-    try:
-        return onnx.load(path, format="protobuf", load_external_data=with_external_data)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
-    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
-        raise InputError(f"{path} is not a whole ONNX model: {error}") from error
-
-
 def read_header(path: Path) -> Header:
-    model = _load(path, with_external_data=False)
+    model = storage.load(path, weights=False)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     outputs = {value.name: value.type.tensor_type.shape.dim for value in model.graph.output}
     if "classes" not in metadata or not {"embedding", "scores"} <= outputs.keys():
@@ -230,7 +202,7 @@ def read_header(path: Path) -> Header:
     signature.graph.input.extend(value for value in model.graph.input if value.name not in weights)
     shape = weights.get(CENTRES, (count, width))
     names = [str(name) for name in classes]
-    return Header(signature, names, thresholds, shape, quantises_by_batch(model), locations(model))
+    return Header(signature, names, thresholds, shape, quantises_by_batch(model))
 
 
 @dataclass(frozen=True)
@@ -249,7 +221,7 @@ class Parts:
 
 
 def read_parts(path: Path, header: Header) -> Parts:
-    model = _load(path, with_external_data=True)
+    model = storage.load(path)
     weights = model.graph.initializer
     index = next((i for i, tensor in enumerate(weights) if tensor.name == CENTRES), None)
     if not _has_value(model.graph, _UNSCALED):

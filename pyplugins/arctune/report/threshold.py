@@ -48,6 +48,11 @@ def threshold_against(unknown_scores: np.ndarray, reject: float = 0.95) -> float
     return float(np.nextafter(last, np.float32(np.inf)))
 
 
+def relative_scores(scores: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """Best scores on the scale of the model's threshold, given their classes' factors."""
+    return np.maximum(scores, scores / factors)  # a threshold below 0 is the same for every class
+
+
 def rejection(
     threshold: float,
     best_scores: np.ndarray,

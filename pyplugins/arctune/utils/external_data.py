@@ -21,14 +21,11 @@ def data_files(path: Path) -> list[Path]:
     if not _may_be_model(path):
         return []
     try:
-        return [path.parent / name for name in locations(onnx.load_from_string(path.read_bytes()))]
+        entries = _location_entries(onnx.load_from_string(path.read_bytes()))
+        names = {entry.value for entry in entries if isinstance(entry.value, str)}
     except DecodeError:
         return []
-
-
-def locations(model: onnx.ModelProto) -> list[str]:
-    """The names of a model's data files, relative to its folder."""
-    return sorted({entry.value for entry in _location_entries(model)})
+    return [path.parent / name for name in sorted(names) if "\0" not in name]
 
 
 def rename_by_content(file: Path, model_path: Path) -> Path:

@@ -51,6 +51,11 @@ def check_destinations(destinations: Iterable[Path | None], sources: Iterable[An
             raise InputError(f"Cannot write {path}: this run already uses that file.")
 
 
+def is_in_place(out: Path, model: Path) -> bool:
+    """Whether writing `out` changes what `model` names. Writing another hard link does not."""
+    return _real(out) == _real(model)
+
+
 def same_file(a: Path, b: Path) -> bool:
     """Under any name or link. The file need not exist yet."""
     try:

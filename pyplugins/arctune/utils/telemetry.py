@@ -9,9 +9,9 @@ def disable_telemetry() -> None:
     for name in ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
         os.environ[name] = os.environ.get(name) or "1"
     # Both libraries read their variable once, as they load.
-    onnxruntime = sys.modules.get("onnxruntime")
-    if _is_on("ORT_DISABLE_TELEMETRY") and hasattr(onnxruntime, "disable_telemetry_events"):
-        onnxruntime.disable_telemetry_events()
+    disable = getattr(sys.modules.get("onnxruntime"), "disable_telemetry_events", None)
+    if _is_on("ORT_DISABLE_TELEMETRY") and disable:
+        disable()
     if _is_on("HF_HUB_DISABLE_TELEMETRY") and (hub := sys.modules.get("huggingface_hub.constants")):
         vars(hub)["HF_HUB_DISABLE_TELEMETRY"] = True
 
