@@ -215,3 +215,39 @@ def test_bad_input(tmp_path, capsys, damage, words):
 def test_out_may_not_be_the_weights(tmp_path):
     with pytest.raises(arctune.InputError, match="holds the weights"):
         arctune.optimize(saved(tmp_path), tmp_path / "weights.bin")
+
+
+def test_out_may_not_be_a_file_of_small_weights_under_another_name(tmp_path):
+    model = classifier()
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1, 2]), "small"))
+    source = tmp_path / "in.onnx"
+    onnx.save(
+        model, source, save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0
+    )
+    (tmp_path / "link").symlink_to("small")
+    with pytest.raises(arctune.InputError, match="holds the weights"):
+        arctune.optimize(source, tmp_path / "link")
+
+
+def test_a_second_result_leaves_the_first_ones_weights_until_it_is_in_place(tmp_path):
+    source, out = saved(tmp_path / "a"), tmp_path / "out.onnx"
+    arctune.optimize(source, out)
+    _, first = storage.files_of(out)
+    result = arctune.optimize(source, out)
+    _, second = storage.files_of(out)
+    assert second != first
+    assert not first.exists()
+    assert result.model == storage.load(out, weights=False)
+    assert_fused(out)
+
+
+def test_a_model_in_the_hubs_cache_is_optimised_and_validated(tmp_path):
+    saved(tmp_path / "blobs")
+    (snapshot := tmp_path / "snapshots" / "commit").mkdir(parents=True)
+    for number, name in enumerate(("in.onnx", "weights.bin")):
+        (snapshot / name).symlink_to(
+            (tmp_path / "blobs" / name).rename(tmp_path / f"blobs/{number}")
+        )
+    source, out = snapshot / "in.onnx", tmp_path / "out.onnx"
+    assert arctune.optimize(source, out).fused
+    assert arctune.validate(out, FEEDS, against=source, backends=["cpu"]).ok

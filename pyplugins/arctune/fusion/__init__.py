@@ -20,7 +20,7 @@ from arctune.graph import external_data, storage
 from arctune.graph.nodes import subgraphs
 from arctune.graph.opsets import version_of
 from arctune.graph.weights import is_external
-from arctune.utils.files import check_writable
+from arctune.utils.files import check_writable, same_file
 
 SOFTMAX_POLICIES = ("faster", "always", "never")
 
@@ -36,7 +36,7 @@ class Optimization:
 
 
 def optimize(
-    model: ModelProto | str | os.PathLike[str],
+    model: storage.Model,
     out: str | os.PathLike[str] | None = None,
     *,
     softmax: str = "faster",
@@ -53,23 +53,26 @@ def optimize(
     """
     if softmax not in SOFTMAX_POLICIES:
         raise InputError(f"softmax: expected one of {', '.join(SOFTMAX_POLICIES)}, got {softmax!r}")
+    source = Path(model) if isinstance(model, str | os.PathLike) else None
     if out is not None:
-        check_writable(Path(out))
-    if isinstance(model, str | os.PathLike):
-        source, result = Path(model), storage.load(model, weights=False)
-    elif isinstance(model, ModelProto):
-        source, result = None, ModelProto()
-        result.CopyFrom(model)
-    else:
-        raise InputError(f"optimize: expected a model or a path, got {type(model).__name__}")
-
+        _check_destination(Path(out), source)
+    result = storage.as_model(model, weights=False)
     findings = _fuse(result, source, softmax)
     if out is not None:
         storage.save(result, Path(out), source=source)
+        if any(map(is_external, external_data.all_tensors(result))):
+            result = storage.load(out, weights=False)
     elif source:
         for tensor in result.graph.initializer:
             external_data.internalize(tensor, source)
     return Optimization(result, findings.fused, findings.left, findings.notes)
+
+
+def _check_destination(out: Path, source: Path | None) -> None:
+    """It may be the model itself, but none of the model's other files."""
+    check_writable(out)
+    if source and out.exists() and any(same_file(out, f) for f in storage.files_of(source)[1:]):
+        raise InputError(f"Cannot write {out}: it holds the weights of {source}.")
 
 
 def _fuse(model: ModelProto, source: Path | None, softmax: str) -> Findings:
@@ -80,7 +83,7 @@ def _fuse(model: ModelProto, source: Path | None, softmax: str) -> Findings:
     if model.training_info:
         findings.leave("model", model.graph.name, "its training graphs may read any of its values")
         return findings
-    before, tensors = skeleton.stripped(model), skeleton.weights_of(model)
+    before, tensors = skeleton.stripped(model)
     try:
         light = skeleton.searchable(before)
     except skeleton.Unconvertible as error:
@@ -88,8 +91,8 @@ def _fuse(model: ModelProto, source: Path | None, softmax: str) -> Findings:
         return findings
 
     weights = {
-        name: partial(external_data.values, tensor, source)
-        for name, tensor in tensors.items()
+        tensor.name: partial(external_data.values, tensor, source)
+        for tensor in tensors
         if source or not is_external(tensor)
     }
     opsets = {entry.domain: entry.version for entry in light.opset_import}

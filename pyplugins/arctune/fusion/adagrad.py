@@ -9,8 +9,8 @@ from onnx import NodeProto, TensorProto
 
 from arctune.fusion import loss_nodes
 from arctune.fusion.findings import Findings
-from arctune.fusion.scope import Scope, is_single, op_of
-from arctune.graph.nodes import attribute, reads
+from arctune.fusion.scope import Scope, is_single
+from arctune.graph.nodes import attribute, op_of, reads
 
 PREVIEW = "ai.onnx.preview.training"
 _WIDE = (TensorProto.FLOAT, TensorProto.DOUBLE)

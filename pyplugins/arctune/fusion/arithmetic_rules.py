@@ -10,12 +10,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from arctune.fusion import formulas
+from arctune.fusion.probe import Probe
 from arctune.fusion.scope import FLOATS, HALVES
 from arctune.fusion.sites import (
     OTHER,
@@ -27,9 +28,6 @@ from arctune.fusion.sites import (
     merged,
 )
 from arctune.graph.nodes import attribute
-
-if TYPE_CHECKING:
-    from arctune.fusion.probe import Probe
 
 
 def _folding(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import NodeProto
 
-from arctune.fusion.scope import FLOATS, RESHAPES, Scope, op_of
-from arctune.graph.nodes import attribute
+from arctune.fusion.scope import FLOATS, RESHAPES, Scope
+from arctune.graph.nodes import attribute, op_of
 
 _KEEP_RANGE = (*RESHAPES, "Cast", "Transpose", "ReduceMax", "ReduceMean", "Gather", "Slice")
 _UNIT = 1.001  # Stored unit vectors may have been rounded to float16.

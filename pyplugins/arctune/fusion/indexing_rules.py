@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto
 
 from arctune.fusion import formulas
+from arctune.fusion.probe import Probe
 from arctune.fusion.scope import RESHAPES
 from arctune.fusion.sites import (
     OTHER,
@@ -21,9 +22,6 @@ from arctune.fusion.sites import (
     merged,
 )
 from arctune.graph.nodes import attribute
-
-if TYPE_CHECKING:
-    from arctune.fusion.probe import Probe
 
 _COMBINE: dict[str, tuple[str, Callable[..., Any]]] = {
     "none": ("", lambda _old, new: new),

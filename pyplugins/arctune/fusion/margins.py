@@ -9,9 +9,11 @@ import numpy as np
 from onnx import TensorProto
 
 from arctune.fusion import cosines, formulas
-from arctune.fusion.probe import BY_VALUE, MOST_NODES, Probe, layout_of, probes
-from arctune.fusion.scope import FLOATS, HALVES, Scope, op_of
+from arctune.fusion.probe import MOST_NODES, Probe, layout_of
+from arctune.fusion.rules import BY_VALUE, probes
+from arctune.fusion.scope import FLOATS, HALVES, Scope
 from arctune.fusion.sites import ANGLES, OTHER, TARGET, Field, NotUnderstood
+from arctune.graph.nodes import op_of
 
 # The largest difference in a cosine that counts as rounding, by the type of the source.
 _ROUNDING: dict[int, float] = {

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto, TensorProto
 
 from arctune.errors import InputError
-from arctune.fusion import arithmetic_rules, indexing_rules
 from arctune.fusion.formulas import ENTRY
-from arctune.fusion.scope import FLOATS, Scope, op_of
+from arctune.fusion.scope import FLOATS, Scope
 from arctune.fusion.sites import Field, NotUnderstood, Sites, Tag
 from arctune.graph import symbolic
-from arctune.graph.nodes import attribute
+from arctune.graph.nodes import attribute, op_of
 from arctune.graph.shape_inference import Inference
 
-RULES = arithmetic_rules.RULES | indexing_rules.RULES
-UNDERSTOOD = frozenset({*RULES, "Constant", "Shape", "Size", "Mod", "ReduceProd"})
-BY_VALUE = UNDERSTOOD - {"Shape", "Size"}
+Rules = Mapping[str, Callable[["Probe", NodeProto, str], Field]]
+"""For each op type, what gives the field of a node's output."""
+
 MOST_NODES = 200
 # Dynamic sizes take these values, which no constant or product of others is likely to have.
 _STAND_INS = (10007, 10009, 10037, 10039, 10061, 10067, 10069, 10079, 10091, 10093)
@@ -68,14 +67,9 @@ def layout_of(
     return Layout(source, axis, label, numbers)
 
 
-def probes(
-    scope: Scope, layout: Layout, names: Sequence[str], kind: str, ignored: int | None = None
-) -> Iterator[Probe]:
-    """One probe; or two if a range 0, 1, 2... could count either the rows or the classes."""
-    probe = Probe(scope, layout, names, kind, ignored, ranges_count_rows=True)
-    yield probe
-    if probe.sites.sizes.count(probe.sites.classes) > 1:
-        yield Probe(scope, layout, names, kind, ignored, ranges_count_rows=False)
+def by_value(rules: Rules) -> frozenset[str]:
+    """The ops through which a probe follows values, rather than only their shapes."""
+    return frozenset({*rules, "Constant", "Mod", "ReduceProd"}) - {"Shape", "Size"}
 
 
 class Probe:
@@ -83,6 +77,7 @@ class Probe:
 
     def __init__(
         self,
+        rules: Rules,
         scope: Scope,
         layout: Layout,
         names: Sequence[str],
@@ -94,14 +89,15 @@ class Probe:
         self.label_uses: set[str] = set()  # of "index", "flat", "one_hot", "equal" and "test"
         self.branches: list[Field] = []  # comparisons, and roundings, that depend on the source
         self.clamps: list[tuple[float, float]] = []
-        self._ranges_count_rows = ranges_count_rows
+        self._rules, self._ranges_count_rows = rules, ranges_count_rows
         self._known = Inference(scope.opsets, scope.tensors)
         self._fields: dict[str, Field | NotUnderstood] = {}
         self._sized: set[str] = set()  # values that follow from a dynamic size
 
         source, axis, label, _ = layout
         self._declare(source)
-        self.nodes = scope.upstream(names, UNDERSTOOD, (source, label or source), MOST_NODES)
+        understood = {*by_value(rules), "Shape", "Size"}
+        self.nodes = scope.upstream(names, understood, (source, label or source), MOST_NODES)
         numbers = {scope.scalar(name) for node in self.nodes for name in filter(None, node.input)}
         constants = sorted(number for number in numbers if number and abs(number) < 1e30)
         self.sites = Sites(self.shape(source), axis, kind, constants)
@@ -193,7 +189,7 @@ class Probe:
     def _intermediates(self, result: str) -> list[str]:
         """The values on the way to `result` that are as large as the source and depend on it."""
         given = (self.layout.source, self.layout.label or "")
-        nodes = self.scope.upstream([result], BY_VALUE, given, MOST_NODES)
+        nodes = self.scope.upstream([result], by_value(self._rules), given, MOST_NODES)
         return [name for node in nodes for name in node.output if self._is_large(name)]
 
     def _is_large(self, name: str) -> bool:
@@ -249,7 +245,7 @@ class Probe:
             try:
                 field = self._of_array(name, entries)
             except NotUnderstood:
-                if op_of(node) not in RULES:
+                if op_of(node) not in self._rules:
                     raise
             else:
                 is_sized = name in self._sized and not field.follows
@@ -258,11 +254,11 @@ class Probe:
             if (array := self.scope.constant(name)) is None:
                 raise NotUnderstood(f"depends on '{name}', which is known only at run time")
             return self._of_array(name, array)
-        if op_of(node) not in RULES:
+        if op_of(node) not in self._rules:
             raise NotUnderstood(f"goes through {node.op_type}")
         if attribute(node, "noop_with_empty_axes") and not any(node.input[1:]):
             raise NotUnderstood(f"goes through {node.op_type}")
-        return RULES[op_of(node)](self, node, name)
+        return self._rules[op_of(node)](self, node, name)
 
     def _of_array(self, name: str, array: np.ndarray) -> Field:
         flat = array.reshape(-1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,17 @@ import onnx
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from arctune import ops
-from arctune.errors import InputError
 from arctune.graph import symbolic
-from arctune.graph.nodes import all_graphs, attribute, constant_tensor, qualified, reads
+from arctune.graph.nodes import (
+    all_graphs,
+    attribute,
+    constant_tensor,
+    needed,
+    op_of,
+    reads,
+    set_nodes,
+)
+from arctune.graph.passes import in_order
 from arctune.graph.shape_inference import Inference, Info, sizes_of
 from arctune.graph.symbolic import Shape
 
@@ -21,7 +29,7 @@ FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProt
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
-Weights = Mapping[str, Callable[[], np.ndarray | None]]
+Weights = Mapping[str, Callable[[], np.ndarray]]
 """Readers of the large initializers, which the graph holds as inputs in their place."""
 
 _SCALAR_OPS: dict[str, Callable[..., Any]] = {
@@ -34,38 +42,12 @@ _SCALAR_OPS: dict[str, Callable[..., Any]] = {
 }
 
 
-def op_of(node: NodeProto | None) -> str:
-    return "" if node is None else qualified(node.op_type, node.domain)
-
-
 def accumulator(element_type: int) -> int:
     return TensorProto.DOUBLE if element_type == TensorProto.DOUBLE else TensorProto.FLOAT
 
 
-def in_order(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
-    """The nodes that `outputs` need, each after those it reads, and otherwise as they came."""
-    position = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    sources = [[position[name] for name in reads(node) if name in position] for node in nodes]
-    wanted: set[int] = set()
-    stack = [position[name] for name in outputs if name in position]
-    while stack:
-        if (index := stack.pop()) not in wanted:
-            wanted.add(index)
-            stack += sources[index]
-    done: dict[int, None] = {}
-    entered: set[int] = set()
-    stack = sorted(wanted, reverse=True)
-    while stack:
-        index = stack[-1]
-        waiting = [source for source in sources[index] if source not in done]
-        if not waiting:
-            done[stack.pop()] = None
-        elif index in entered:
-            raise InputError(f"The graph has a cycle through '{nodes[index].output[0]}'.")
-        else:
-            entered.add(index)
-            stack += waiting
-    return [nodes[index] for index in done]
+def _leading_to(nodes: Mapping[int, NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
+    return needed(in_order(list(nodes.values())), outputs)
 
 
 class Scope:
@@ -192,7 +174,7 @@ class Scope:
             if op_of(node) in through:
                 found[id(node)] = node
                 queue += node.input
-        return in_order(list(found.values()), names)
+        return _leading_to(found, names)
 
     def downstream(self, name: str, through: Collection[str], most: int) -> list[NodeProto]:
         """The nearest nodes of the types `through` that follow from `name`, sorted."""
@@ -203,7 +185,7 @@ class Scope:
                 if key not in found and op_of(node) in through and len(found) < most:
                     found[key] = node
                     queue += filter(None, node.output)
-        return in_order(list(found.values()), queue)
+        return _leading_to(found, queue)
 
     def name(self, hint: str) -> str:
         name, count = f"arctune/{hint}", len(self._taken)
@@ -270,9 +252,7 @@ class Scope:
 
     def store(self) -> None:
         """Writes the nodes back to the graph. The scope is of no use afterwards."""
-        nodes = GraphProto(node=in_order(list(self._nodes.values()), self.outputs)).node
-        del self.graph.node[:]
-        self.graph.node.extend(nodes)
+        set_nodes(self.graph, _leading_to(self._nodes, self.outputs))
 
     def _rename(self, old: str, new: str) -> None:
         node = self._producers[new] = self._producers.pop(old)

@@ -1,21 +1,26 @@
 """A model without its weights, in the one form that the searches expect, and the way back."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 
 import onnx
-import onnx.inliner
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
-from onnx.external_data_helper import uses_external_data
+from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from arctune import ops, runtime
 from arctune.errors import ArctuneError, InputError, SetupError
 from arctune.fusion.adagrad import PREVIEW
-from arctune.fusion.scope import in_order, op_of
-from arctune.graph import opsets
-from arctune.graph.nodes import all_graphs, attribute, reads, subgraphs
-from arctune.graph.weights import is_large
-from arctune.ops.portable.graphs import all_nodes
+from arctune.graph import opsets, passes, storage
+from arctune.graph.nodes import (
+    all_graphs,
+    all_nodes,
+    attribute,
+    keep,
+    needed,
+    op_of,
+    reads,
+    set_nodes,
+    subgraphs,
+)
+from arctune.graph.weights import without_weights
 from arctune.runtime.devices import import_onnxruntime
 
 _OF_INTEREST = (
@@ -34,103 +39,50 @@ def may_hold_patterns(model: ModelProto) -> bool:
     return any(op_of(node) in _OF_INTEREST for node in nodes)
 
 
-def weights_of(model: ModelProto) -> dict[str, TensorProto]:
-    """The constants that the skeleton has as inputs: ONNX's passes take at most 2 GiB."""
-    defaults = {value.name for value in _inputs(model)}
-    return {
-        tensor.name: tensor
-        for tensor in model.graph.initializer
-        if _is_weight(tensor) and tensor.name not in defaults
-    }
+def stripped(model: ModelProto) -> tuple[ModelProto, list[TensorProto]]:
+    """The model, sorted and checked, with its weights as inputs; and those weights.
 
-
-def _is_weight(tensor: TensorProto) -> bool:
-    return is_large(tensor) or uses_external_data(tensor)
-
-
-def _inputs(model: ModelProto) -> list[onnx.ValueInfoProto]:
-    """Before IR version 4 all initializers are listed as inputs, and cannot be overridden."""
-    constants = {tensor.name for tensor in model.graph.initializer if model.ir_version < 4}
-    return [value for value in model.graph.input if value.name not in constants]
-
-
-def stripped(model: ModelProto) -> ModelProto:
-    """The graph and functions of the model, sorted, with weights as inputs."""
-    source = model.graph
-    light = ModelProto(
-        ir_version=max(model.ir_version, 8),
-        opset_import=model.opset_import,
-        functions=model.functions,
-    )
+    The default value of an input is left out: nothing may be concluded from it.
+    """
+    light, weights = without_weights(model, keep_inputs=True)
     graph = light.graph
-    graph.name = source.name or "graph"
-    graph.node.extend(source.node)
-    graph.input.extend(_inputs(model))
-    graph.output.extend(source.output)
-    graph.value_info.extend(source.value_info)
     given = {value.name for value in graph.input}
-    # A default value is left out: nothing may be concluded from it.
-    tensors = [tensor for tensor in source.initializer if tensor.name not in given]
-    graph.initializer.extend(tensor for tensor in tensors if not _is_weight(tensor))
-    described = [(t.name, t.data_type, t.dims) for t in tensors if _is_weight(t)]
-    described += [(s.values.name, s.values.data_type, s.dims) for s in source.sparse_initializer]
-    graph.input.extend(helper.make_tensor_value_info(*d) for d in described if d[0] not in given)
-    for item in (*all_nodes(graph.node), *light.opset_import):
-        if item.domain == "ai.onnx":
-            item.domain = ""
+    graph.input.extend(
+        helper.make_tensor_value_info(sparse.values.name, sparse.values.data_type, sparse.dims)
+        for sparse in graph.sparse_initializer
+        if sparse.values.name not in given
+    )
+    del graph.sparse_initializer[:]
     for inner in reversed(list(all_graphs(graph))):
-        _set_nodes(inner, in_order(list(inner.node), (value.name for value in inner.output)))
-    _check(graph, set(), opsets.version_of(light))
-    return light
+        outputs = [value.name for value in inner.output]
+        set_nodes(inner, needed(passes.in_order(inner.node), outputs))
+    passes.check_defined(graph)
+    _check_nodes(graph, opsets.version_of(light))
+    return light, weights
 
 
-def _check(graph: GraphProto, outer: set[str], version: int) -> None:
+def _check_nodes(graph: GraphProto, version: int) -> None:
     """Less than ONNX's checker asks, as runtimes take many models that it refuses."""
-    defined = outer | {value.name for value in (*graph.input, *graph.initializer)}
-    defined.update(sparse.values.name for sparse in graph.sparse_initializer)
-    for node in graph.node:
-        for name in node.input:
-            if name and name not in defined:
-                raise InputError(f"{node.op_type} reads '{name}', which nothing defines.")
-        if twice := defined.intersection(node.output) - outer:
-            raise InputError(f"The model defines '{twice.pop()}' twice.")
-        for inner in subgraphs(node):
-            _check(inner, defined, version)
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": version}
+    for node in all_nodes(graph.node):
         if not node.domain and not any(subgraphs(node)) and _is_current(node.op_type, version):
-            context = onnx.checker.C.CheckerContext()
-            context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": version}
             try:
                 onnx.checker.check_node(node, context)
             except onnx.checker.ValidationError as error:
                 raise InputError(f"The model is not valid: {error}") from error
-        defined.update(filter(None, node.output))
-    if missing := {value.name for value in graph.output} - defined:
-        raise InputError(f"Nothing defines the output '{missing.pop()}'.")
 
 
 def _is_current(op_type: str, version: int) -> bool:
     return onnx.defs.has(op_type, version) and not onnx.defs.get_schema(op_type, version).deprecated
 
 
-def _set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
-    copies = GraphProto(node=nodes).node
-    del graph.node[:]
-    graph.node.extend(copies)
-
-
 def searchable(light: ModelProto) -> ModelProto:
     """A copy with the model's own functions inlined, at opset 18 or later."""
-    result = ModelProto()
-    result.CopyFrom(light)
-    foreign = [function for function in light.functions if function.domain != ops.DOMAIN]
-    del result.functions[:]
+    result = storage.as_model(light)
+    keep(result.functions, lambda function: function.domain != ops.DOMAIN)
     try:
-        if foreign:
-            imported = {entry.domain: entry for f in foreign for entry in f.opset_import}
-            known = {entry.domain for entry in result.opset_import}
-            result.opset_import.extend(imported[name] for name in sorted(imported.keys() - known))
-            result.functions.extend(foreign)
-            result = onnx.inliner.inline_local_functions(result, convert_version=True)
+        passes.inline(result)
         version = opsets.version_of(result)
         _check_convertible(result, version)
         result = opsets.raised(result)
@@ -154,13 +106,13 @@ def _check_convertible(model: ModelProto, version: int) -> None:
 def restore(model: ModelProto, light: ModelProto) -> None:
     """Gives the model the skeleton's nodes. Its interface, weights and metadata stay."""
     graph, used = model.graph, _used(light.graph)
-    inputs = GraphProto(input=_inputs(model)).input
-    used.update(value.name for value in inputs)
+    if model.ir_version < 4:  # which lists all initializers as inputs
+        constants = {tensor.name for tensor in graph.initializer}
+        keep(graph.input, lambda value: value.name not in constants)
+    used.update(value.name for value in graph.input)
     for inner in all_graphs(light.graph):
         _drop_unused(inner, used)
-    del graph.input[:]
-    graph.input.extend(inputs)
-    _set_nodes(graph, light.graph.node)
+    set_nodes(graph, light.graph.node)
     old = {tensor.name for tensor in graph.initializer}
     graph.initializer.extend(t for t in light.graph.initializer if t.name not in old)
     # The converter states what it inferred, with names of its own for dynamic sizes.
@@ -193,9 +145,7 @@ def _used(graph: GraphProto) -> set[str]:
 
 def _drop_unused(graph: GraphProto, used: set[str]) -> None:
     for values in (graph.initializer, graph.value_info):
-        for index in reversed(range(len(values))):
-            if values[index].name not in used:
-                del values[index]
+        keep(values, lambda value: value.name in used)
 
 
 def check_loads(before: ModelProto, after: ModelProto) -> None:

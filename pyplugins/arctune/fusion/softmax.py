@@ -4,10 +4,11 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from arctune.fusion.findings import Findings
-from arctune.fusion.probe import Probe, layout_of, probes
-from arctune.fusion.scope import FLOATS, RESHAPES, Scope, op_of
+from arctune.fusion.probe import Probe, layout_of
+from arctune.fusion.rules import probes
+from arctune.fusion.scope import FLOATS, RESHAPES, Scope
 from arctune.fusion.sites import NotUnderstood, close
-from arctune.graph.nodes import attribute
+from arctune.graph.nodes import attribute, op_of
 
 WIDE = 1000
 """Float32 rows narrower than this take as long as in ONNX Runtime: see benchmarks/fusion.py."""

@@ -11,11 +11,12 @@ from arctune.fusion.findings import Findings
 from arctune.fusion.loss_nodes import NO_LABEL
 from arctune.fusion.losses import report
 from arctune.fusion.margins import find_margin
-from arctune.fusion.probe import BY_VALUE, MOST_NODES, Probe, layout_of, probes
-from arctune.fusion.scope import FLOATS, Scope, op_of
+from arctune.fusion.probe import MOST_NODES, Probe, layout_of
+from arctune.fusion.rules import BY_VALUE, probes
+from arctune.fusion.scope import FLOATS, Scope
 from arctune.fusion.sites import OTHER, TARGET, NotUnderstood, close
 from arctune.fusion.softmax import exponent_of
-from arctune.graph.nodes import attribute
+from arctune.graph.nodes import attribute, op_of
 
 _SUMS = ("ReduceSum", "ReduceMean")
 _MASKS = {"one_hot", "equal"}  # uses of a label that take any value, as of padding

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnx import NodeProto
+from onnx import ModelProto, NodeProto
 
+from arctune.errors import InputError
 from arctune.graph.symbolic import Entry
 
 TensorType = tuple[int, Sequence[Entry] | None]
@@ -32,3 +33,15 @@ DOMAINS: dict[str, Domain] = {}
 
 def register(name: str, domain: Domain) -> None:
     DOMAINS[name] = domain
+
+
+def add_import(model: ModelProto, name: str) -> None:
+    """Makes a model import a registered domain, and refuses another version of it."""
+    version = DOMAINS[name].version
+    entry = next((entry for entry in model.opset_import if entry.domain == name), None)
+    if entry is None:
+        model.opset_import.add(domain=name, version=version)
+    elif entry.version != version:
+        raise InputError(
+            f"The model imports version {entry.version} of {name}; this release has {version}."
+        )

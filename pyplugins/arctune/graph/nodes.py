@@ -46,8 +46,8 @@ def qualified(op_type: str, domain: str = "") -> str:
     return op_type if domain in ("", "ai.onnx") else f"{domain}.{op_type}"
 
 
-def op_of(node: onnx.NodeProto) -> str:
-    return qualified(node.op_type, node.domain)
+def op_of(node: onnx.NodeProto | None) -> str:
+    return "" if node is None else qualified(node.op_type, node.domain)
 
 
 def described(node: onnx.NodeProto) -> str:

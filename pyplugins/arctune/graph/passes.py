@@ -105,6 +105,20 @@ def inline(model: ModelProto, wanted: Callable[[FunctionProto], bool] = lambda _
     model.opset_import.extend(e for e in light.opset_import if _domain(e.domain) not in imported)
 
 
+def inline_callers(model: ModelProto, domain: str) -> None:
+    """Inlines the functions of other domains that lead to nodes of this one."""
+    callers: set[tuple[str, str]] = set()
+    while found := {
+        (function.domain, function.name)
+        for function in model.functions
+        if function.domain != domain and (function.domain, function.name) not in callers
+        for node in all_nodes(function.node)
+        if node.domain == domain or (node.domain, node.op_type) in callers
+    }:
+        callers |= found
+    inline(model, lambda function: (function.domain, function.name) in callers)
+
+
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 

@@ -69,13 +69,8 @@ def parse(data: bytes, name: str) -> ModelProto:
 def files_of(path: str | os.PathLike[str]) -> list[Path]:
     """The files that loading a model reads: its own, then those of its external data."""
     path = Path(path)
-    return [path, *data_files(_read(path), path)]
-
-
-def data_files(model: ModelProto, source: Path) -> list[Path]:
-    """The files of the tensors that are still external in a model that was read from `source`."""
-    external = filter(is_external, all_tensors(model))
-    return list(dict.fromkeys(locate(tensor, source).file for tensor in external))
+    external = filter(is_external, all_tensors(_read(path)))
+    return [path, *dict.fromkeys(locate(tensor, path).file for tensor in external)]
 
 
 def save(
@@ -88,7 +83,8 @@ def save(
 ) -> None:
     """Writes a model, and a data file if it has external weights or would pass 2 GiB.
 
-    A failure leaves what was there. Afterwards `model` is what was written: it refers to that file.
+    The two change in one step, and a failure leaves what was there. `model` is used up if it needs
+    a data file, whose name is settled only in that step.
 
     Args:
         source: The path that the model was read from, if weights were left in their files. They are
@@ -98,7 +94,7 @@ def save(
     """
     arrays = arrays or {}
     moved = [tensor for tensor in all_tensors(model) if is_external(tensor)]
-    if source and moved and _keeps_data(model, path, source):
+    if source and os.path.realpath(source) == os.path.realpath(path):
         moved = []
     inline = sum(byte_size(tensor) for tensor in all_tensors(model) if not is_external(tensor))
     fits = inline + sum(array.nbytes for array in arrays.values()) <= LARGEST_BYTES
@@ -124,22 +120,6 @@ def save(
 
 def _can_move(tensor: TensorProto) -> bool:
     return is_large(tensor) and not is_external(tensor) and tensor.data_type != TensorProto.STRING
-
-
-def _keeps_data(model: ModelProto, path: Path, source: Path) -> bool:
-    """Whether the new model shares its source's data files, which writing it would replace."""
-    files = data_files(model, source)
-    if any(_same(path, file) for file in files):
-        raise InputError(f"Cannot write {path}: it holds the weights of {source}.")
-    data = Path(f"{path.resolve()}.data")
-    shares = _same(path, source) or any(_same(data, file) for file in files)
-    if shares and not _same(path.parent, source.parent):
-        raise InputError(f"Cannot write {path}: {source} or its weights would be replaced.")
-    return shares
-
-
-def _same(a: Path, b: Path) -> bool:
-    return a.exists() and b.exists() and a.samefile(b)
 
 
 def _read(path: Path, limit: int = 0) -> ModelProto:

@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from arctune.errors import ArctuneError, InputError, SetupError
+from arctune.graph.shape_inference import sizes_of
 from arctune.runtime.devices import count_gpus
 from arctune.tensorrt.model import Model, arctune_nodes, prepare_model
 from arctune.tensorrt.module import (
@@ -112,19 +113,12 @@ def input_dims(graph: onnx.GraphProto) -> dict[str, Dims]:
     for value in graph.input:
         if value.name in weights:
             continue
-        if not value.type.tensor_type.HasField("shape"):
+        if (sizes := sizes_of(value.type)) is None:
             raise InputError(
                 f"TensorRT needs the rank of every input, and {value.name!r} declares no shape."
             )
-        inputs[value.name] = [
-            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _name_of(dim)
-            for dim in value.type.tensor_type.shape.dim
-        ]
+        inputs[value.name] = [None if size == "?" else size for size in sizes]
     return dict(inputs)
-
-
-def _name_of(dim: onnx.TensorShapeProto.Dimension) -> str | None:
-    return None if dim.dim_param in ("", "?") else dim.dim_param
 
 
 def _refuse_shape_inputs(network: Any) -> None:

@@ -1,19 +1,15 @@
 """Rewriting arctune nodes into the form that TensorRT's ONNX parser passes on whole."""
 
-import os
-from pathlib import Path
-
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
 from arctune.errors import InputError
+from arctune.graph import domains, passes, storage
+from arctune.graph.nodes import all_nodes, keep
 from arctune.ops import DOMAIN
-from arctune.ops.portable import _import_domain, _inline_callers
-from arctune.ops.portable.graphs import all_nodes
 from arctune.tensorrt.fields import mask_of, op_table
 
-Model = onnx.ModelProto | bytes | str | os.PathLike[str]
+Model = storage.Model | bytes
 
 
 def prepare_model(model: Model, *, in_place: bool = False) -> onnx.ModelProto:
@@ -21,21 +17,22 @@ def prepare_model(model: Model, *, in_place: bool = False) -> onnx.ModelProto:
 
     The parser takes no skipped tensor, and cuts integer attributes to 32 bits. The copy says in
     attributes which tensors each node has, and gives large integers as text. It is for TensorRT
-    only. Weights in external files stay there.
+    only. Large weights in external files stay there.
 
     Args:
         in_place: The optimiser ops write to their inputs. The builder then needs the preview
             feature ALIASED_PLUGIN_IO_10_03.
     """
-    result = _read(model)
+    if isinstance(model, bytes):
+        result = storage.parse(model, "The data")
+    else:
+        result = storage.as_model(model, weights=False)
     _refuse_float64(result.graph)
-    for position in reversed(range(len(result.functions))):
-        if result.functions[position].domain == DOMAIN:
-            del result.functions[position]
+    keep(result.functions, lambda function: function.domain != DOMAIN)
     # Within a function, the parser takes our Softmax for its own whatever the attributes say.
-    result = _inline_callers(result)
+    passes.inline_callers(result, DOMAIN)
     if nodes := arctune_nodes(result):
-        _import_domain(result)
+        domains.add_import(result, DOMAIN)
     for node in nodes:
         _rewrite(node, in_place)
     return result
@@ -43,30 +40,6 @@ def prepare_model(model: Model, *, in_place: bool = False) -> onnx.ModelProto:
 
 def arctune_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return [node for node in all_nodes(model.graph.node) if node.domain == DOMAIN]
-
-
-def _read(model: Model) -> onnx.ModelProto:
-    result = onnx.ModelProto()
-    if isinstance(model, onnx.ModelProto):
-        result.CopyFrom(model)
-        return result
-    if not isinstance(model, bytes | str | os.PathLike):
-        raise InputError(f"Expected an ONNX model or its path, got {type(model).__name__}")
-    source = "The data" if isinstance(model, bytes) else os.fspath(model)
-    try:
-        result.ParseFromString(model if isinstance(model, bytes) else Path(model).read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {source}: {error.strerror}") from error
-    except DecodeError as error:
-        raise InputError(f"{source} is not an ONNX model, or is cut short.") from error
-    if not result.graph.output:
-        raise InputError(f"{source} is not an ONNX model, or has no outputs.")
-    # Protobuf gives bytes for a name that is not UTF-8.
-    names = [value.name for value in (*result.graph.input, *result.graph.output)]
-    names += [name for node in all_nodes(result.graph.node) for name in (*node.input, *node.output)]
-    if not all(isinstance(name, str) for name in names):
-        raise InputError(f"{source} is damaged: a tensor's name is not UTF-8.")
-    return result
 
 
 def _refuse_float64(graph: onnx.GraphProto) -> None:

@@ -11,11 +11,12 @@ import onnx
 from onnx import helper
 
 from arctune.errors import InputError
+from arctune.graph.storage import Model
 from arctune.validation.demands import Demand, Survey
 from arctune.validation.draws import couple, draw
 from arctune.validation.interpreter import Interpreter, NodeError
 from arctune.validation.sizes import PIXELS, Layout, Shapes, Sizes
-from arctune.validation.subject import Model, Subject, open_subject
+from arctune.validation.subject import Subject, open_subject
 from arctune.validation.tensors import Values, has_nan, is_all_nan
 
 _MOST_ROUNDS = 16  # Each finds at least the demand that the one before broke on.

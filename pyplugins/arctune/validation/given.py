@@ -89,9 +89,9 @@ def _read_file(path: Path, subject: Subject) -> Values:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except _DAMAGE as error:
-        if "allow_pickle" in str(error):
-            raise InputError(f"{path} holds pickled objects, which are never loaded.") from error
-        raise InputError(f"{path} is damaged, or holds no tensors: {error}") from error
+        raise InputError(
+            f"{path} is damaged, or holds no tensors (pickled objects are never loaded): {error}"
+        ) from error
     problem = "is damaged" if suffix in (".npz", ".npy") else "is in no format that holds inputs"
     raise InputError(f"{path} {problem}. Expected {_FORMATS}.")
 

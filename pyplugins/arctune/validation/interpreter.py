@@ -10,10 +10,10 @@ import onnx
 from onnx import helper
 
 from arctune.errors import InputError
-from arctune.graph.nodes import attribute, qualified, reads
+from arctune.graph.nodes import attribute, described, qualified, reads
 from arctune.validation.operators import Operator
 from arctune.validation.rounding import Rounding
-from arctune.validation.subject import Subject, described
+from arctune.validation.subject import Subject
 from arctune.validation.tensors import Values, is_float
 
 Watcher = Callable[[onnx.NodeProto, Mapping[str, Any]], None]

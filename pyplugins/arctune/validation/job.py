@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from arctune.errors import InputError
+from arctune.graph.nodes import described
+from arctune.graph.storage import Model
 from arctune.validation.backends import NAMES, NotRun, open_backend
 from arctune.validation.generation import complete
 from arctune.validation.given import Inputs, Sample, read_samples
@@ -15,7 +17,7 @@ from arctune.validation.judge import Judge
 from arctune.validation.randomness import random_tensors, with_fixed_draws
 from arctune.validation.results import Outcome, Status, Validation
 from arctune.validation.sizes import Shapes
-from arctune.validation.subject import Model, Subject, described, open_subject
+from arctune.validation.subject import Subject, open_subject
 from arctune.validation.tensors import Values, as_array, has_nan, is_float
 
 _VERDICTS = ("agree", "inconclusive", "mismatch")

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from arctune.graph.nodes import needed, qualified, reads, subgraphs
+from arctune.graph.nodes import described, needed, qualified, reads, subgraphs
 from arctune.model.parity import is_quantised
 from arctune.ops import DOMAIN
 from arctune.ops.portable.graphs import all_nodes
@@ -18,7 +18,7 @@ from arctune.validation.interpreter import Interpreter, NodeError
 from arctune.validation.randomness import draws_at_random, random_tensors
 from arctune.validation.results import Difference, Divergence, Outcome
 from arctune.validation.rounding import Rounding
-from arctune.validation.subject import Subject, described
+from arctune.validation.subject import Subject
 from arctune.validation.tensors import (
     HALVES,
     Values,

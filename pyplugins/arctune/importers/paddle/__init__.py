@@ -12,12 +12,13 @@ from pathlib import Path
 import onnx
 
 from arctune.errors import InputError
+from arctune.graph import storage
 from arctune.importers.paddle import launcher
 from arctune.importers.paddle.cutting import cut
 from arctune.importers.paddle.joining import join
 from arctune.importers.paddle.saved import check_weights, find_files, is_json, read_program
 from arctune.ops import make_portable
-from arctune.utils.files import check_destinations, replacing
+from arctune.utils.files import check_destinations
 
 __all__ = ["import_paddle"]
 
@@ -58,6 +59,5 @@ def import_paddle(
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise InputError(f"paddle2onnx made an invalid model of {path}: {error}") from error
     if destination:
-        with replacing(destination) as draft:
-            draft.write_bytes(model.SerializeToString())
+        storage.save(model, destination)
     return model

@@ -1,11 +1,10 @@
 """Closes the cuts of a converted program with arctune nodes."""
 
-from graphlib import TopologicalSorter
-
 import onnx
 from onnx import helper
 
 from arctune.graph.nodes import constant_tensor, needed, reads
+from arctune.graph.passes import in_order
 from arctune.importers.paddle.cutting import Pieces
 from arctune.importers.paddle.nodes import CONVERTERS, Writer
 from arctune.importers.paddle.pir import Value
@@ -36,7 +35,7 @@ def join(rest: onnx.ModelProto, pieces: Pieces) -> onnx.ModelProto:
         if name != value.name:
             w.op("Identity", value.name, out=name)
 
-    nodes = needed(_in_order(nodes + w.nodes), outputs)
+    nodes = needed(in_order(nodes + w.nodes), outputs)
     used = {*outputs, *(name for node in nodes for name in reads(node))}
     state = [value for name, value in pieces.weights.items() if name in pieces.updated]
     graph = helper.make_graph(
@@ -69,12 +68,3 @@ def _cut_values(pieces: Pieces) -> list[Value]:
 
 def _declared(name: str, value: Value) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, value.element_type, value.shape)
-
-
-def _in_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    makers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
-    before = {
-        place: [makers[name] for name in reads(node) if name in makers]
-        for place, node in enumerate(nodes)
-    }
-    return [nodes[place] for place in TopologicalSorter(before).static_order()]

@@ -15,6 +15,7 @@ from typing import Any
 import onnx
 
 from arctune.errors import InputError, SetupError
+from arctune.graph import storage
 from arctune.importers.paddle import pir
 
 _WORKER = Path(__file__).with_name("worker.py")
@@ -54,7 +55,7 @@ def export(
         for op in pir.outer_block(document)["ops"][int((folder / "blamed").read_text()) :]:
             raise InputError(f"Cannot convert {shown}. {_refusal(op)}") from error
         raise
-    return onnx.load(result)
+    return storage.load(result)
 
 
 def _run(python: str, shown: Path, folder: Path, *arguments: str | Path) -> None:
