@@ -141,7 +141,7 @@ def test_bad_flags(run, tmp_path, flags, message):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("y = Neg(z)", "reads 'z', which nothing gives it"),
+        ("y = Neg(z)", "reads 'z', which nothing defines"),
         ("y = ai.arctune.Nothing(x)", "no op 'Nothing'"),
         ("y = ai.arctune.Adagrad(x, x, x, x)", "Adagrad"),
         ("i = Cast<to = 6>(x) p = ai.arctune.Softmax(i) y = Cast<to = 1>(p)", "got int32"),

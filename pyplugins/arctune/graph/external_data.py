@@ -82,7 +82,7 @@ def as_ir(tensor: TensorProto, source: Path | None) -> "onnx_ir.TensorProtocol":
     import onnx_ir as ir
 
     if not is_external(tensor):
-        return ir.from_proto(tensor)
+        return ir.serde.deserialize_tensor(tensor)
     if source is None:
         raise InputError(f"The data of '{tensor.name}' is not loaded: give the model's path.")
     # With no base folder, onnx-ir does not apply its own rule, which refuses the hub's links.

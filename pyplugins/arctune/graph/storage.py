@@ -39,12 +39,14 @@ def load(path: str | os.PathLike[str], *, weights: bool = True, limit: int = 0) 
     return model
 
 
-def as_model(model: Model, name: str = "model", *, weights: bool = True) -> ModelProto:
+def as_model(model: Model, name: str = "the model", *, weights: bool = True) -> ModelProto:
     """A model that the caller may change: a copy, or what `load` reads from a path."""
     if isinstance(model, str | os.PathLike):
         return load(model, weights=weights)
     if not isinstance(model, ModelProto):
-        raise InputError(f"{name}: expected an ONNX model or its path, got {type(model).__name__}")
+        raise InputError(
+            f"Expected an ONNX model or its path for {name}, got {type(model).__name__}"
+        )
     copy = ModelProto()
     copy.CopyFrom(model)
     return copy
@@ -55,14 +57,16 @@ def parse(data: bytes, name: str) -> ModelProto:
     try:
         model = ModelProto.FromString(data)
     except (DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{name} is not a whole ONNX model: {error}") from error
+        raise InputError(
+            f"{name} is not a whole ONNX model: it is cut short, or not an ONNX model at all."
+        ) from error
     if not model.graph.output:
         raise InputError(f"{name} is not an ONNX model: it has no outputs.")
     for graph in all_graphs(model.graph):
         names = [value.name for value in (*graph.input, *graph.output, *graph.initializer)]
         names += [name for node in graph.node for name in (*node.input, *node.output)]
         if bytes in set(map(type, names)):  # what Protobuf gives for text that does not decode
-            raise InputError(f"{name} is not a valid ONNX model: a tensor's name is not UTF-8.")
+            raise InputError(f"{name} is not a valid ONNX model: a name is damaged, and not UTF-8.")
     return model
 
 
