@@ -93,6 +93,50 @@ def test_saved_forms_give_the_same_features(read, content):
     assert names(data) == ["oak", "elm", "oak"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("rows_before", [0, 9000])
+def test_listed_encodings_read_wherever_the_accents_start(read, encoding, rows_before):
+    texts = ["é", "jäääär ½ €5 “x”", "¿Qué? ÉÀÇ", "þýðingu", "Maß 5 m³"]
+    content = "text,label\n" + "plain,a\n" * rows_before + "".join(f"{t},b\n" for t in texts)
+    assert read(content.encode(encoding)).inputs(slice(-5, None)) == texts
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_long_file_is_not_judged_by_half_a_character(read, encoding, shift):
+    text = "a" * shift + "😀中" * 12_000
+    assert read(f"\ufefftext,label\n{text},a\n".encode(encoding)).inputs([0]) == [text]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Где моя карта"),
+        ("cp1250", "opłata za kartę"),
+        ("gbk", "我的卡在哪里"),
+        ("shift_jis", "カードはどこ"),
+        ("mac_roman", "un café"),
+    ],
+)
+def test_other_encodings_are_refused_until_they_are_named(read, encoding, text):
+    content = f"text,label\n{text},a\n".encode(encoding)
+    with pytest.raises(InputError, match=r"line 2 is not utf-8.*--encoding"):
+        read(content)
+    assert read(content, encoding=encoding).inputs([0]) == [text]
+
+
+@pytest.mark.parametrize("mark", ",; ")
+def test_a_wide_table_is_refused_before_its_second_row(read, mark):
+    row = f"1{mark}" * (2**20 + 1) + "a\n"
+    with pytest.raises(InputError, match="past the limit of 1,048,576 features"):
+        read(row.encode() + b"\x81\n")
+
+
+def test_a_quoted_vector_may_be_longer_than_a_text(read):
+    vector = [0.123456789012] * 70_000
+    assert read(f'x,label\n"{vector}",a\n').row_shape == (70_000,)
+
+
 def test_a_stray_quote_swallows_no_rows(read):
     data = read('text\tlabel\n"Open quote\ta\n"Hi" she said\tb\n5" nail\ta\n', "data.tsv")
     assert data.inputs(slice(None)) == ['"Open quote', '"Hi" she said', '5" nail']
@@ -121,6 +165,7 @@ def test_labels_keep_their_spelling_but_for_whole_numbers(read):
         (CLEAN + "a" * (2**20 + 1) + ",fee\n", "line 8: the text is past the limit"),
         (CLEAN + "a," + "b" * 1001, "line 8: the label 'bbb.* is longer"),
         (CLEAN.encode() + b"caf\xe9,fee\n", "line 8 is not utf-8"),
+        (CLEAN + '"' + "a,\n" * 2**19 + '",fee', "line 8: the text is past the limit"),
         (CLEAN.encode("utf-16-le"), "line 1 is not utf-8 text.*--encoding"),
         ("text,label,intent\na,b,c\n", "more than one column fits.*--label-column"),
         ("Frage,Absicht\n" + BODY, "is the first row .* a header"),

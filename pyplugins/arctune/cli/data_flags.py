@@ -31,6 +31,15 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
         metavar="A,B",
         help="columns that are not features",
     )
+    add(
+        "--keep-columns",
+        type=_names,
+        action="extend",
+        default=[],
+        metavar="A,B",
+        help="columns that are features, though they look like ids, times or the label",
+    )
+    add("--whole-labels", action="store_true", help="labels such as 'a, b' are names, not lists")
     add("--labels-file", metavar="FILE", help="labels of an .npy file: .npy, or one a line")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the columns have names")
     add("--delimiter", metavar="CHAR", help="one character, or 'tab'")

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from arctune.data.labels import clean_name
-from arctune.data.readers.columns import column_order
+from arctune.data.column_names import column_order
+from arctune.data.labels import clean_name, list_items
 from arctune.data.storage import row_indices
 from arctune.errors import InputError
 
@@ -27,6 +27,15 @@ def _identity(path: str | Path) -> tuple[int, int] | None:
     except (OSError, ValueError):
         return None
     return status.st_dev, status.st_ino
+
+
+@dataclass(frozen=True)
+class TableColumns:
+    """Where the features of a table came from: all of its columns, and those that were read."""
+
+    names: Sequence[str]
+    positions: Sequence[int]
+    label: str = ""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -55,6 +64,9 @@ class Dataset:
     _read: Callable[[np.ndarray], Any]
     _place: Callable[[int], str]
     _read_soft: Callable[[np.ndarray], np.ndarray] | None = None
+    _table: TableColumns | None = None
+    # Which of the columns that `_read` gives are features; None for all.
+    _taken: Sequence[int] | None = None
     # Groups of paths. A group may be long, and is then kept on disk.
     _files: tuple[Iterable[str | Path], ...] = ()
 
@@ -71,7 +83,8 @@ class Dataset:
 
     def inputs(self, rows: Rows) -> Any:
         """Read the given rows, in the given order."""
-        return self._read(row_indices(rows, len(self)))
+        values = self._read(row_indices(rows, len(self)))
+        return values if self._taken is None else values.take(self._taken, axis=1)
 
     def soft_labels(self, rows: Rows) -> np.ndarray:
         """Read the rows' class probabilities as float32 [rows, classes]; one-hot if hard."""
@@ -113,6 +126,23 @@ class Dataset:
             _read_soft=None if read_soft is None else lambda rows: read_soft(kept[rows]),
         )
 
+    def _columns_read(self) -> list[str]:
+        if self._table is None or not self.columns:
+            return []
+        return [self._table.names[i] for i in self._table.positions]
+
+    def _taking(self, taken: Sequence[int]) -> Dataset:
+        names = self._columns_read()
+        columns = tuple(names[i] for i in taken)
+        return replace(self, row_shape=(len(taken),), columns=columns, _taken=taken)
+
+    def _with_columns(self, wanted: Sequence[str]) -> Dataset:
+        """Take the features of these names, even those that were left out as ids."""
+        if not self.columns or not wanted or self.columns == tuple(wanted):
+            return self
+        order = column_order(self._columns_read(), list(wanted), self.source)
+        return replace(self._taking(order or range(len(wanted))), columns=tuple(wanted))
+
     def _without_empty_classes(self) -> Dataset:
         """Drop the classes that have no rows, as after `subset`. Soft labels keep them all."""
         if self.labels is None or self.has_soft_labels:
@@ -131,11 +161,17 @@ class Dataset:
         if self.labels is None:
             return self
         own = {name: number for number, name in enumerate(self.classes)}
-        mapping = np.empty(len(own), np.int64)
+        mapping, unmatched = np.empty(len(own), np.int64), []
         for number, name in enumerate(classes):
             found = own.pop(name if name in own else clean_name(name), None)
             if found is not None:
                 mapping[found] = number
+            else:
+                unmatched.append(number)
+        for number in unmatched if own else ():  # a model may have a class named "['cat']"
+            items = list_items(classes[number])
+            if len(items) == 1 and items[0] in own:
+                mapping[own.pop(items[0])] = number
         mapping[list(own.values())] = len(classes) + np.arange(len(own))
         merged, read_soft = [*classes, *own], self._read_soft
 
@@ -153,16 +189,10 @@ class Dataset:
         )
 
     def like(self, other: Dataset) -> Dataset:
-        """Match the training data: its classes, and the order of its feature columns."""
-        data, read = self, self._read
-        order = column_order(self.columns, other.columns, self.source)
-        if order is not None:
-            data = replace(
-                self,
-                row_shape=other.row_shape,
-                columns=other.columns,
-                _read=lambda rows: read(rows).take(order, axis=1),
-            )
+        """Match the training data: its classes, and its choice and order of feature columns."""
+        data = self._with_columns(other.columns)
+        if not other.columns and data.row_shape != other.row_shape and data._taken is not None:
+            data = data._taking(range(len(data._columns_read())))
         if (data.kind, data.row_shape) != (other.kind, other.row_shape):
             held = [
                 f"{d.kind} of shape {d.row_shape}" if d.row_shape else d.kind for d in (data, other)

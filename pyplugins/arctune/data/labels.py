@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import re
 import unicodedata
+import warnings
 from array import array
 from collections.abc import Sequence
 
@@ -15,6 +17,9 @@ from arctune.errors import InputError
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u2060\ufeff"))
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_ITEM = re.compile(rf"(?:np\.\w+\()?({_QUOTED}|-?[\d.]+)\)?(?:[ ,;]+|$)")
+_LIST = re.compile(r"\[(.*)\]|(?:c|set)?\((.*)\)|\{(.*)\}|frozenset\(\{(.*)\}\)")
 
 
 def clean_name(name: str) -> str:
@@ -25,6 +30,29 @@ def clean_name(name: str) -> str:
     name = " ".join(name.split())
     whole = _WHOLE_NUMBER.fullmatch(name)
     return whole[1] if whole else name
+
+
+def list_items(name: str) -> list[str]:
+    """The names in a list, tuple or set that was printed; any other name is its own one item."""
+    match = _LIST.fullmatch(name)
+    if match is None:
+        return [name]
+    inside = match[match.lastindex or 0].strip()
+    if not _ITEM.sub("", inside) and not (name[0] == "(" and inside.isdecimal()):
+        items = [_unquoted(item) for item in _ITEM.findall(inside)]
+    elif "," in inside and not re.search(r"[][(){}]", inside):
+        items = inside.split(",")
+    else:
+        return [name]  # such as [UNK] or (other)
+    return list(dict.fromkeys(filter(None, map(clean_name, items))))
+
+
+def _unquoted(item: str) -> str:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(item) if item[0] in "'\"" else item
+    except (SyntaxError, ValueError):
+        return item[1:-1]
 
 
 def shown(value: object, limit: int = 40) -> str:

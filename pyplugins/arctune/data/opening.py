@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,14 +13,22 @@ from typing import Any
 
 import numpy as np
 
-from arctune.data.dataset import Dataset, Kind
+from arctune.data.dataset import Dataset, Kind, TableColumns
+from arctune.data.label_lists import with_single_labels
 from arctune.data.labels import shown
+from arctune.data.leakage import without_leaks
 from arctune.data.options import ReadOptions
 from arctune.data.readers import arrays, columns
-from arctune.data.readers.delimited import has_known_header, read_delimited
+from arctune.data.readers.delimited import (
+    has_known_header,
+    read_delimited,
+    single_cells,
+    within_width,
+)
 from arctune.data.readers.images import IMAGE_SUFFIXES, read_images
 from arctune.data.readers.json_lines import read_json
-from arctune.data.readers.lines import FALLBACK_ENCODING, find_encoding, numbered_lines
+from arctune.data.readers.lines import WINDOWS_1252, find_encoding, numbered_lines
+from arctune.data.readers.nested import HOW_TO_SAVE
 from arctune.data.readers.npy import open_npy
 from arctune.data.readers.table import Table, take_sample
 from arctune.data.readers.tabular import checked_text, table_dataset
@@ -29,7 +38,11 @@ _NPY, _ZIP = b"\x93NUMPY", b"PK"
 _SPREADSHEET = "a spreadsheet; save it as CSV"
 _ARCHIVE = "an archive; unpack it first"
 _PICKLE = "a pickle, which is never loaded; save the arrays with numpy.savez"
+_YAML = f"YAML, which is not read; save it as JSON Lines: {HOW_TO_SAVE}"
+_RASA = f"a Rasa file of intents, which is read only as JSON; or save it with {HOW_TO_SAVE}"
+_RASA_LINE = re.compile(r"nlu:\s*$|\s*- intent: |## intent:")
 _UNREAD_FORMATS = {
+    **dict.fromkeys((".yaml", ".yml"), _YAML),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods", ".numbers"), _SPREADSHEET),
     **dict.fromkeys((".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".tar", ".7z"), _ARCHIVE),
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth", ".joblib"), _PICKLE),
@@ -44,6 +57,7 @@ def open_dataset(
     kind: Kind | None = None,
     labelled: bool = True,
     options: ReadOptions | None = None,
+    like: Dataset | None = None,
 ) -> Dataset:
     """Open and check a user's data, without holding it in memory.
 
@@ -53,28 +67,37 @@ def open_dataset(
         kind: What the inputs must be. By default it is found from the data.
         labelled: False reads the inputs alone, for prediction.
         options: Settles what the file leaves open.
+        like: The training data, whose kind, classes and choice of columns this data follows.
 
     Raises:
         InputError: The data is missing, damaged or ambiguous. The message names the row.
     """
-    return open_for_features(source, kind, labelled, options or ReadOptions(), ())
+    options = options or ReadOptions()
+    if like is not None:
+        return open_for_features(source, like.kind, labelled, options, like.columns).like(like)
+    data = open_for_features(source, kind, labelled, options, ())
+    return data if isinstance(source, Dataset) else without_leaks(data, options)
 
 
 def open_for_features(
     source: Any, kind: Kind | None, labelled: bool, options: ReadOptions, features: Sequence[str]
 ) -> Dataset:
-    """As `open_dataset`. In a table that has all of `features`, they alone are the inputs."""
+    """As `open_dataset`, but for a trained model: no column is judged to be an id or a copy.
+
+    In a table that has all of `features`, they alone are the inputs.
+    """
     if isinstance(source, Dataset):
-        data = source._without_empty_classes()
+        data = source._without_empty_classes()._with_columns(features)
     elif isinstance(source, str | PathLike):
         try:
             path = Path(source).expanduser()
             data = _read_path(path, kind, labelled, options, features)._reading(path)
         except OSError as error:
             raise InputError(f"cannot read {error.filename or source}: {error.strerror}") from error
+        data = data if path.is_dir() else with_single_labels(data, options)
         data = replace(data, notes=(*data.notes, *_label_notes(data)))
     else:
-        data = _from_memory(source, kind, labelled)
+        data = with_single_labels(_from_memory(source, kind, labelled, options), options)
     if kind not in (None, data.kind):
         raise InputError(f"{data.source} holds {data.kind}, but the model takes {kind}")
     if labelled and data.labels is None:
@@ -101,24 +124,27 @@ def _read_path(
     if start != _NPY and suffix in (".npz", ".npy") and start.startswith(_ZIP):
         return arrays.read_npz(path, labelled, options)
     if start == _NPY or suffix in (".npz", ".npy"):
-        data = arrays.features_dataset(open_npy(path), str(path))
+        data = arrays.features_dataset(open_npy(path, features=True), str(path))
         return _with_labels_file(data, path, options) if labelled else data
     if options.labels_file is not None and labelled:
         data = _read_path(path, kind, False, options, features)
         return _with_labels_file(data, path, options)
 
     encoding = find_encoding(path, options.encoding)
-    lines = numbered_lines(path, encoding)
+    lines = numbered_lines(path, encoding, guessed=options.encoding is None)
+    lines = within_width(lines, str(path), options)
     sample = take_sample(lines)
-    opening = "".join(line for _, line in sample).lstrip()[:2]
+    opening = "".join("".join(line[:99] for _, line in sample[:99]).split())[:3]
     lines = chain(sample, lines)
-    if suffix in (".jsonl", ".ndjson", ".json") or opening == '{"':
+    if labelled and any(_RASA_LINE.match(line) for _, line in sample[:5]):
+        raise InputError(f"{path} is {_RASA}")
+    if suffix in (".jsonl", ".ndjson", ".json") or opening.startswith(('{"', '[{"')):
         table = read_json(lines, str(path))
     elif suffix == ".txt" and not labelled and kind != "features" and _is_plain(sample, options):
         table = _one_column(lines, str(path), "image" if kind == "images" else "text")
     else:
         table = read_delimited(lines, str(path), options)
-    if encoding == FALLBACK_ENCODING and options.encoding is None:
+    if encoding == WINDOWS_1252 and options.encoding is None:
         table.notes.append(f"{path} is not UTF-8; read it as Windows-1252 (see --encoding).")
     return table_dataset(table, kind, labelled, options, features)
 
@@ -160,14 +186,14 @@ def _read_labels(file: Path, options: ReadOptions) -> arrays.Array:
     """Read an `.npy`, or text with one label a line."""
     if file.suffix.lower() == ".npy":
         return open_npy(file)
-    lines = numbered_lines(file, find_encoding(file, options.encoding))
-    names = [line.strip().strip('"') for _, line in lines if line.strip()]
+    encoding = find_encoding(file, options.encoding)
+    names = list(single_cells(numbered_lines(file, encoding, guessed=options.encoding is None)))
     if names and columns.is_named(names[0], columns.LABEL_NAMES) and names.count(names[0]) == 1:
         del names[0]
     return np.array(names, np.dtypes.StringDType())
 
 
-def _from_memory(source: Any, kind: Kind | None, labelled: bool) -> Dataset:
+def _from_memory(source: Any, kind: Kind | None, labelled: bool, options: ReadOptions) -> Dataset:
     pair = isinstance(source, tuple) and len(source) == 2
     x, y = source if pair and not isinstance(source[0], str | PathLike) else (source, None)
     x = list(x) if isinstance(x, Iterator) else x
@@ -194,8 +220,12 @@ def _from_memory(source: Any, kind: Kind | None, labelled: bool) -> Dataset:
     else:
         data = arrays.features_dataset(arrays.as_array(x, "x"), "the data")
         names = tuple(getattr(x, "columns", ()))
-        if all(isinstance(name, str) for name in names):
-            data = replace(data, columns=names)
+        if names and all(isinstance(name, str) for name in names):
+            ignored = {columns.named_column(names, n, "the data") for n in options.ignore_columns}
+            table = TableColumns(names, range(len(names)), str(getattr(y, "name", None) or ""))
+            data = replace(data, columns=names, _table=table)
+            if ignored:
+                data = data._taking([i for i in table.positions if i not in ignored])
     return arrays.with_labels(data, arrays.as_array(y, "y")) if labelled and y is not None else data
 
 

@@ -24,3 +24,5 @@ class ReadOptions:
     decimal: str | None = None
     encoding: str | None = None
     skip_bad_rows: bool = False
+    keep_columns: Sequence[str] = ()
+    whole_labels: bool = False

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from arctune.data.column_names import column_key
 from arctune.data.dataset import Dataset
 from arctune.data.labels import LabelCollector, clean_name, listed, shown
-from arctune.data.limits import MAX_FEATURES, MAX_ROWS
+from arctune.data.limits import MAX_LABEL_CHARACTERS, check_shape
 from arctune.data.options import ReadOptions
 from arctune.data.readers import columns
 from arctune.data.readers.npy import npz_names, open_npz_array
@@ -71,11 +72,7 @@ def features_dataset(x: Array, source: str) -> Dataset:
             "with at least one of each"
         )
     width = math.prod(x.shape[1:])
-    if len(x) > MAX_ROWS or width > MAX_FEATURES:
-        raise InputError(
-            f"{source}: the shape {x.shape} is past the limit of {MAX_ROWS:,} rows "
-            f"of {MAX_FEATURES:,} features"
-        )
+    check_shape(x.shape, source)
     place = index_place(source)
     for start, chunk in _chunks(x) if x.dtype.kind not in "biu" else ():
         with np.errstate(over="ignore"):
@@ -120,6 +117,11 @@ def _class_names(names: Sequence[Any], source: str) -> list[str]:
     for name in cleaned:
         if name in seen or not name:
             raise InputError(f"{source}: the class name {shown(name)} is repeated or empty")
+        if len(name) > MAX_LABEL_CHARACTERS:
+            raise InputError(
+                f"{source}: the class name {shown(name)} is longer than "
+                f"{MAX_LABEL_CHARACTERS:,} characters"
+            )
         seen.add(name)
     return cleaned
 
@@ -195,7 +197,7 @@ def _with_soft_labels(data: Dataset, y: Array, names: Sequence[str] | None) -> D
 
 def read_npz(path: Path, labelled: bool, options: ReadOptions) -> Dataset:
     names, source = npz_names(path), str(path)
-    class_array = next((n for n in names if columns.column_key(n) in _CLASS_NAME_ARRAYS), None)
+    class_array = next((n for n in names if column_key(n) in _CLASS_NAME_ARRAYS), None)
     free = [i for i, name in enumerate(names) if name != class_array]
 
     def choose(wanted: str | None, usual: Sequence[frozenset[str]], flag: str) -> int | None:
@@ -219,7 +221,7 @@ def read_npz(path: Path, labelled: bool, options: ReadOptions) -> Dataset:
             f"{path} holds {listed(names) or 'no arrays'}; expected {wanted}. "
             "Name other arrays with --input-column and --label-column."
         )
-    data = features_dataset(open_npz_array(path, names[x]), source)
+    data = features_dataset(open_npz_array(path, names[x], features=True), source)
     if not labelled or y is None:
         return data
     class_names = open_npz_array(path, class_array)[:].ravel().tolist() if class_array else None

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
-import unicodedata
 from collections.abc import Sequence
 
+from arctune.data.column_names import column_key, column_order
 from arctune.data.labels import clean_name, listed, shown
 from arctune.errors import InputError
 
@@ -33,11 +32,6 @@ VECTOR_NAMES = _tiers(
     "data inputs input images",
 )
 ID_NAMES = _tiers("id index idx row rowid unnamed0 uuid")
-
-
-def column_key(name: str) -> str:
-    """Drop what people vary in a header: case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def is_named(name: str, tiers: Sequence[frozenset[str]]) -> bool:
@@ -79,15 +73,9 @@ def obvious_column(
     return None
 
 
-def column_order(names: Sequence[str], wanted: Sequence[str], source: str) -> list[int] | None:
-    """Where each wanted feature is among `names`; None if position is all there is to go by."""
-    if not names or not wanted or names == wanted:
-        return None
-    missing = list(wanted)
-    for key in (clean_name, column_key):
-        positions = {key(name): i for i, name in enumerate(names)}
-        if len(positions) == len(names):
-            missing = [name for name in wanted if key(name) not in positions]
-            if not missing:
-                return [positions[key(name)] for name in wanted]
-    raise InputError(f"{source} lacks feature columns of the training data: {listed(missing)}")
+def known_columns(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """Find the columns that a model was trained on; none if any of them is missing."""
+    try:
+        return column_order(names, wanted, "") or list(range(len(wanted)))
+    except InputError:
+        return []

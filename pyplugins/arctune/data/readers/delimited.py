@@ -6,10 +6,12 @@ import csv
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 
+from arctune.data.column_names import column_key
 from arctune.data.labels import listed, shown
-from arctune.data.limits import MAX_TEXT_CHARACTERS
+from arctune.data.limits import MAX_FEATURES, MAX_LINE_CHARACTERS, MAX_TEXT_CHARACTERS, check_width
 from arctune.data.options import ReadOptions
 from arctune.data.readers import columns
 from arctune.data.readers.numbers import is_number, mostly_numbers
@@ -23,6 +25,8 @@ _DELIMITERS = "\t;|,"
 _ONE_COLUMN = "\x1f"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 _TITLE_ROWS = 20
+# A quote that is still open after this many characters opened no cell.
+_QUOTED_CHARACTERS = 4 * MAX_TEXT_CHARACTERS
 _INPUT_NAMES = (*columns.TEXT_NAMES, *columns.IMAGE_NAMES, *columns.VECTOR_NAMES)
 
 
@@ -31,10 +35,10 @@ def _records(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Recor
 
     A quote that opens no well-formed cell is plain text, so it cannot swallow the rows below.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_CHARACTERS + 1))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    parse = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
     mark = re.escape(delimiter)
-    cell = rf'(?: *+"(?:[^"]++|"")*+"[^\S\n{mark}]*+|(?! *")[^{mark}\n]*+)'
-    well_formed = re.compile(rf"{cell}(?:{mark}{cell})*+\n?")
+    padding = re.compile(rf'(?<=")[^\S\n{mark}]++(?=[{mark}\n]|$)')
     source = iter(lines)
     put_back: deque[tuple[int, str]] = deque()
 
@@ -42,38 +46,60 @@ def _records(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Recor
         return put_back.popleft() if put_back else next(source, None)
 
     def feed(taken: list[tuple[int, str]]) -> Iterator[str]:
-        yield taken[0][1]
-        for more in iter(pull, None):
+        """The lines of one record, without the spaces after quotes that strict parsing refuses."""
+        size = 0
+        yield padding.sub("", taken[0][1])
+        while size <= _QUOTED_CHARACTERS and (more := pull()):
             taken.append(more)
-            yield more[1]
+            size += len(more[1])
+            yield padding.sub("", more[1])
 
-    for number, line in iter(pull, None):
-        cells = line.split(delimiter)
-        if '"' in line:
-            taken = [(number, line)]
+    for first in iter(pull, None):
+        taken, quoted = [first], True
+        if '"' in first[1]:
             try:
-                quoted = next(csv.reader(feed(taken), delimiter=delimiter, skipinitialspace=True))
+                next(parse(feed(taken), strict=True))
             except csv.Error:
-                quoted = None
-            if quoted is not None and well_formed.fullmatch("".join(text for _, text in taken)):
-                cells = quoted
-            else:
                 put_back.extendleft(reversed(taken[1:]))
-        cells = [text.strip() for text in cells]
+                taken, quoted = [first], False
+        texts = (text for _, text in taken)
+        reader = parse(texts, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
+        cells = [cell.strip() for cell in next(reader, ())]
         if any(cells):
-            yield number, cells
+            yield first[0], cells
+
+
+def single_cells(lines: Iterable[tuple[int, str]]) -> Iterator[str]:
+    """The cells of a table that has one column."""
+    return (" ".join(cells) for _, cells in _records(lines, _ONE_COLUMN))
+
+
+def within_width(
+    lines: Iterable[tuple[int, str]], source: str, options: ReadOptions
+) -> Iterator[tuple[int, str]]:
+    """Pass lines on, but refuse a table that is too wide before its columns are looked into."""
+    for number, line in lines:
+        if number <= _TITLE_ROWS and len(line) > MAX_FEATURES:
+            for mark in options.delimiter or _DELIMITERS + " ":
+                cells = line.strip().split(mark)
+                middle = [cell.strip('" ') for cell in cells[len(cells) // 2 :][:9]]
+                if len(cells) > MAX_FEATURES and mostly_numbers(middle):
+                    label = options.labels_file is None
+                    others = label + len(options.ignore_columns) + cells.count("")
+                    check_width(len(cells) - others, source)
+        yield number, line
 
 
 def _roles(cells: Sequence[str], options: ReadOptions) -> list[int]:
     """The cells that name an input column and a label column: none, one or both."""
-    keys = [columns.column_key(cell) for cell in cells]
+    keys = [column_key(cell) for cell in cells]
     found = []
     for wanted, tiers in (
         (options.input_column, _INPUT_NAMES),
         (options.label_column, columns.LABEL_NAMES),
     ):
         by_name = wanted is not None and not wanted.isdecimal()
-        names = {columns.column_key(wanted or "")} if by_name else frozenset().union(*tiers)
+        names = {column_key(wanted or "")} if by_name else frozenset().union(*tiers)
         found += [i for i, key in enumerate(keys) if key in names][:1]
     return found
 

@@ -1,25 +1,21 @@
-"""Image files: decoding them as a viewer shows them, and folders of them by class."""
+"""Folders of image files, by class."""
 
 from __future__ import annotations
 
 import os
-import struct
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from arctune.data.dataset import Dataset
-from arctune.data.labels import LabelCollector, listed, shown
-from arctune.data.limits import MAX_IMAGE_PIXELS
+from arctune.data.decoding import check_image
+from arctune.data.labels import LabelCollector, shown
 from arctune.data.options import ReadOptions
+from arctune.data.readers.splits import check_class_folders
 from arctune.data.readers.table import BadRows
 from arctune.data.storage import DiskStrings
 from arctune.errors import InputError
-from arctune.utils.extras import import_extra
 
 IMAGE_SUFFIXES = frozenset(
     f".{suffix}"
@@ -29,81 +25,7 @@ IMAGE_SUFFIXES = frozenset(
     )
     for suffix in suffixes.split()
 )
-# Pillow reads more, among them EPS, for which it runs another program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _SYSTEM_FILES = frozenset({"__macosx", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin"})
-_ORIENTATION_TAG = 0x0112
-_TURNS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
-_SPLITS = frozenset({"train", "training", "test", "testing", "val", "valid", "validation", "eval"})
-
-
-def pillow(module: str = "Image") -> Any:
-    return import_extra(f"PIL.{module}", "image", "Reading images")
-
-
-@contextmanager
-def _opened(path: Path | str) -> Iterator[Any]:
-    library = pillow()
-    library.init()
-    too_large = f"the image is past the limit of {MAX_IMAGE_PIXELS:,} pixels"
-    try:
-        with library.open(path, formats=[f for f in _FORMATS if f in library.OPEN]) as image:
-            if image.width * image.height > MAX_IMAGE_PIXELS:
-                raise InputError(too_large)
-            yield image
-    except library.DecompressionBombError:
-        raise InputError(too_large) from None
-    except library.UnidentifiedImageError:
-        formats = ", ".join(_FORMATS)
-        raise InputError(f"the file is damaged, or in none of the formats {formats}") from None
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # Pillow's decoders raise errors of many types
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"the image cannot be read ({reason})") from None
-
-
-def check_image(path: Path | str, decode: bool) -> None:
-    """Check the header, and with `decode` the pixels too."""
-    with warnings.catch_warnings(action="ignore"):
-        if decode:
-            load_image(path, "RGB")
-        else:
-            with _opened(path):
-                pass
-
-
-def _upright(image: Any) -> Any:
-    """As in a viewer, EXIF data that is damaged turns nothing, and does not spoil the pixels."""
-    image.load()
-    try:
-        turn = _TURNS.get(image.getexif().get(_ORIENTATION_TAG))
-    except (SyntaxError, ValueError, TypeError, struct.error):
-        turn = None
-    return image if turn is None else image.transpose(pillow().Transpose[turn])
-
-
-def load_image(path: Path | str, mode: str) -> Any:
-    """Decode an image upright, over white, with 8 bits a channel, in mode "RGB" or "L"."""
-    library = pillow()
-    with _opened(path) as stored:
-        image = _upright(stored)
-        if image.mode.startswith("I") or image.mode == "F":
-            white = 1.0 if image.mode == "F" else 65535.0
-            levels = np.nan_to_num(np.asarray(image, np.float32)) * (255 / white)
-            image = library.fromarray(levels.round().clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            backdrop = library.new("RGBA", image.size, "white")
-            image = library.alpha_composite(backdrop, image.convert("RGBA"))
-        return image.convert(mode)
 
 
 def _visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -153,9 +75,7 @@ def read_images(source: Path, labelled: bool, options: ReadOptions) -> Dataset:
     if not len(paths):
         raise InputError(" ".join([f"{source} holds no usable images.", *notes]))
     classes, labels = collector.finish()
-    tops = sorted({name.partition("/")[0] for name in classes})
-    if len(tops) > 1 and {top.lower() for top in tops} <= _SPLITS and "/" in classes[0]:
-        raise InputError(f"{source} holds the splits {listed(tops)}; give one of those folders")
+    check_class_folders(source, classes)
     return Dataset(
         source=str(source),
         kind="images",

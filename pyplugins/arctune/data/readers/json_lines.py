@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON files that hold a list of objects."""
+"""JSON Lines, and JSON documents."""
 
 from __future__ import annotations
 
@@ -8,33 +8,43 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from arctune.data.limits import MAX_LINE_CHARACTERS
-from arctune.data.readers.columns import column_key
+from arctune.data.column_names import column_key
+from arctune.data.limits import MAX_LINE_CHARACTERS, check_width
+from arctune.data.readers.nested import examples_of, items_of
 from arctune.data.readers.table import Row, Table, take_sample
 from arctune.errors import InputError
 
 Parsed = tuple[int, dict[str, Any] | InputError]
 
 
-def _as_object(value: Any) -> dict[str, Any] | InputError:
-    if isinstance(value, str):
-        return {"text": value}
-    if isinstance(value, dict):
-        return value
-    return InputError('expected an object, such as {"text": "...", "label": "..."}')
+def _examples(number: int, item: Any) -> Iterator[Parsed]:
+    return ((number, example) for example in examples_of(item))
 
 
 def _parse_lines(lines: Iterable[tuple[int, str]]) -> Iterator[Parsed]:
     for number, line in lines:
         try:
             if line.strip():
-                yield number, _as_object(json.loads(line.strip().rstrip(","), strict=False))
+                yield from _examples(number, json.loads(line.strip().rstrip(","), strict=False))
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "too deep or too long")
             yield number, InputError(f"this is not one whole JSON object ({reason})")
 
 
-def _parse_list(lines: Iterable[tuple[int, str]], source: str) -> list[Parsed]:
+def _is_document(sample: list[tuple[int, str]]) -> bool:
+    """Whether these lines are one JSON value, or its start, and not a value each."""
+    lines = [line.strip() for _, line in sample if line.strip()]
+    text = "\n".join(lines)
+    try:
+        end = json.JSONDecoder(strict=False).raw_decode(text)[1]
+    except json.JSONDecodeError as error:
+        return text.startswith("[") or error.pos >= len(text) or lines[0].endswith(("{", "["))
+    except (ValueError, RecursionError):
+        return text.startswith("[")
+    return end == len(text) or end > len(lines[0]) or text.startswith("[{")
+
+
+def _parse_document(lines: Iterable[tuple[int, str]], source: str) -> list[Parsed]:
     parts, size = [], 0
     for _, line in lines:
         parts.append(line)
@@ -42,13 +52,14 @@ def _parse_list(lines: Iterable[tuple[int, str]], source: str) -> list[Parsed]:
         if size > MAX_LINE_CHARACTERS:
             raise InputError(
                 f"{source} is past the limit of {MAX_LINE_CHARACTERS:,} characters for one JSON "
-                "list. Save it as JSON Lines, one object a line, which has no such limit."
+                "document. Save it as JSON Lines, one object a line, which has no such limit."
             )
     try:
-        items = json.loads("".join(parts), strict=False)
+        document = json.loads("".join(parts), strict=False)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{source} is neither JSON Lines nor a JSON list: {error}") from None
-    return [(number, _as_object(item)) for number, item in enumerate(items, 1)]
+        raise InputError(f"{source} is neither JSON Lines nor JSON: {error}") from None
+    items = enumerate(items_of(document, source), 1)
+    return [parsed for number, item in items for parsed in _examples(number, item)]
 
 
 def _cell(value: Any) -> Any:
@@ -59,18 +70,20 @@ def _cell(value: Any) -> Any:
 
 def read_json(lines: Iterator[tuple[int, str]], source: str) -> Table:
     sample = take_sample(lines)
-    is_list = "".join(line for _, line in sample).lstrip().startswith("[")
-    if is_list:
-        items = _parse_list(chain(sample, lines), source)
+    is_document = _is_document(sample)
+    if is_document:
+        items = _parse_document(chain(sample, lines), source)
         head, rest = items[:1000], iter(items[1000:])
     else:
         head, rest = list(_parse_lines(sample)), _parse_lines(lines)
     key = lru_cache(maxsize=2**16)(lambda name: column_key(name) or name)
     names: dict[str, str] = {}
     for _, item in head:
+        check_width(len(item) - 1 if isinstance(item, dict) else 0, source)
         for name in item if isinstance(item, dict) else ():
             names.setdefault(key(name), name)
-    unit = "item" if is_list else "line"
+    lone_line = len(sample) == 1 and len(head) == 1 and sample[0][1].startswith("{")
+    unit = "item" if is_document and not lone_line else "line"
     if not names:
         problem = f", {unit} {head[0][0]}: {head[0][1] or 'it is empty'}" if head else " is empty"
         raise InputError(source + problem)

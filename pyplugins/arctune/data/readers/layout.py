@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from arctune.data.column_names import column_key
 from arctune.data.dataset import Kind
 from arctune.data.labels import listed, shown
 from arctune.data.options import ReadOptions
@@ -47,6 +47,7 @@ class _Finder:
     def __init__(self, table: Table, options: ReadOptions) -> None:
         self.table = table
         ignored = {self.named(name) for name in options.ignore_columns}
+        self.kept = {self.named(name) for name in options.keep_columns}
         self.free = [
             i
             for i, name in enumerate(table.names)
@@ -63,11 +64,7 @@ class _Finder:
 
     def take_all(self, wanted: Sequence[str]) -> list[int]:
         """Take the columns of these names, or none if any of them is not to be had."""
-        found: list[int] = []
-        if wanted and self.table.has_header:
-            with suppress(InputError):
-                order = columns.column_order(self.table.names, wanted, self.table.source)
-                found = order or list(range(len(wanted)))
+        found = columns.known_columns(self.table.names, wanted) if self.table.has_header else []
         taken = set(found)
         if not taken.issubset(self.free):
             return []
@@ -88,7 +85,7 @@ class _Finder:
 
     def is_id(self, index: int) -> bool:
         name = self.table.names[index]
-        return not name or columns.is_named(name, columns.ID_NAMES)
+        return index not in self.kept and (not name or columns.is_named(name, columns.ID_NAMES))
 
     def guess_label(self, inputs_settled: bool) -> int | None:
         """The one column that is left, or the one whose values repeat."""
@@ -154,8 +151,9 @@ def find_layout(
         raise InputError(f"{table.source}: the inputs and the labels cannot be the same column")
     if label is None:
         usual = [i for i in finder.free if columns.is_named(names[i], columns.LABEL_NAMES)]
-        if {"x", "y"} <= {columns.column_key(names[i]) for i in finder.numeric()}:
-            usual = [i for i in usual if columns.column_key(names[i]) != "y"]  # a coordinate
+        usual = [i for i in usual if i not in finder.kept]
+        if {"x", "y"} <= {column_key(names[i]) for i in finder.numeric()}:
+            usual = [i for i in usual if column_key(names[i]) != "y"]  # a coordinate
         if labelled:
             label = finder.obvious(usual, columns.LABEL_NAMES, "--label-column")
         else:
@@ -183,6 +181,7 @@ def find_layout(
             kind = "features" if packed else "images" if finder.holding(_is_image) else "text"
         return Layout(kind, [single], label, packed)
     numeric = set(finder.numeric())
+    numeric |= finder.kept
     inputs = [i for i in finder.free if i in numeric and not finder.is_id(i)]
     if not inputs:
         raise InputError(

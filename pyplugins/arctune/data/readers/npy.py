@@ -14,14 +14,18 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy_format
 
-from arctune.data.limits import CHUNK_BYTES
+from arctune.data.limits import CHUNK_BYTES, check_shape
 from arctune.data.storage import DiskArray, chunk_slices, temporary_space
 from arctune.errors import InputError
 
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
 
 
-def open_npy(path: Path) -> DiskArray:
+def open_npy(path: Path, features: bool = False) -> DiskArray:
+    """With `features`, a shape past the limits is refused before any row is read."""
+    if features:
+        with path.open("rb") as file:
+            check_shape(_read_header(file, str(path))[0], str(path))
     return _open_array(path.open("rb", buffering=0), 0, path.stat().st_size, str(path))
 
 
@@ -40,7 +44,7 @@ def npz_names(path: Path) -> list[str]:
         raise InputError(f"{path} is damaged or is not an .npz file: {error!s:.200}") from error
 
 
-def open_npz_array(path: Path, name: str) -> DiskArray:
+def open_npz_array(path: Path, name: str, features: bool = False) -> DiskArray:
     """Open one array where it lies, or from a temporary copy if it is compressed."""
     what = f"{path}: array {name!r}"
     try:
@@ -48,7 +52,9 @@ def open_npz_array(path: Path, name: str) -> DiskArray:
             entry = archive.getinfo(name + ".npy")
             stored = entry.compress_type == zipfile.ZIP_STORED
             with archive.open(entry) as member:
-                _read_header(member, what)
+                shape = _read_header(member, what)[0]
+                if features:
+                    check_shape(shape, what)
                 member.seek(0)
                 file = path.open("rb", buffering=0) if stored else _temporary_file()
                 try:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from arctune.data.dataset import Dataset, Kind
+from arctune.data.dataset import Dataset, Kind, TableColumns
+from arctune.data.decoding import check_image
 from arctune.data.labels import LabelCollector, shown
-from arctune.data.limits import CHUNK_BYTES, MAX_FEATURES, MAX_TEXT_CHARACTERS
+from arctune.data.limits import CHUNK_BYTES, MAX_ROWS, MAX_TEXT_CHARACTERS, check_width
 from arctune.data.options import ReadOptions
-from arctune.data.readers.images import check_image
 from arctune.data.readers.layout import Layout, find_layout, vector_items
 from arctune.data.readers.numbers import NumberReader
 from arctune.data.readers.table import BadRows, Table
@@ -35,6 +35,8 @@ def checked_text(cell: Any, allow_empty: bool) -> str:
 def label_of(cell: Any) -> str:
     if isinstance(cell, list) and len(cell) == 1:
         cell = cell[0]
+    if isinstance(cell, list) and cell:
+        raise InputError(f"expected one label, but {shown(cell)} is a list of several labels")
     if isinstance(cell, list | dict) or cell is None:
         raise InputError(f"expected one label, not {shown(cell)}")
     return str(cell)
@@ -80,9 +82,11 @@ class _Features:
         if layout.packed:
             lengths = [len(vector_items(cell) or ()) for cell in table.column(layout.inputs[0])]
             width = max(set(lengths), key=lengths.count)
-            self._names = [f"{self._names[0]}[{i}]" for i in range(min(width, MAX_FEATURES + 1))]
-        if len(self._names) > MAX_FEATURES:
-            raise InputError(f"{table.source} is past the limit of {MAX_FEATURES:,} features")
+            check_width(width, table.source)
+            self._names = [f"{self._names[0]}[{i}]" for i in range(width)]
+        check_width(len(self._names), table.source)
+        label = table.names[layout.label] if layout.label is not None and table.has_header else ""
+        self._table = None if layout.packed else TableColumns(table.names, layout.inputs, label)
         decimal = "." if layout.packed else options.decimal
         self._numbers = NumberReader(decimal, sample, table.delimiter)
         self._store = DiskArray(np.float32, (len(self._names),))
@@ -111,7 +115,12 @@ class _Features:
     def finish(self) -> dict[str, Any]:
         self._flush()
         store = self._store
-        return {"_read": store.__getitem__, "row_shape": store.row_shape, "columns": self._columns}
+        return {
+            "_read": store.__getitem__,
+            "row_shape": store.row_shape,
+            "columns": self._columns,
+            "_table": self._table,
+        }
 
 
 def table_dataset(
@@ -142,6 +151,8 @@ def table_dataset(
             continue
         inputs.add(value)
         line_numbers.append(number)
+        if len(line_numbers) > MAX_ROWS:
+            raise InputError(f"{source} is past the limit of {MAX_ROWS:,} rows")
     if not line_numbers:
         raise InputError(" ".join([f"{source} has no usable rows.", *bad.notes()]))
     classes, labels = collector.finish()
