@@ -28,3 +28,14 @@ def test_a_replaced_model_keeps_its_permissions(tmp_path):
     path.chmod(0o640)
     export.save_classifier(path, identity_model((2,)), np.eye(2, dtype="f"), ["a", "b"], {})
     assert path.stat().st_size and path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_classifier_can_be_the_backbone_of_another_again_and_again(tmp_path):
+    path, embedder = tmp_path / "m.onnx", identity_model((2,))
+    for _ in range(3):
+        export.save_classifier(path, embedder, np.array([[1, 0], [1, 1]], "f"), ["a", "b"], {})
+        embedder = onnx.load(path)
+        del embedder.graph.output[0]  # which leaves the scores
+    onnx.checker.check_model(path, full_check=True)
+    parts = export.read_parts(path, export.read_header(path))
+    assert [node.op_type for node in parts.embedder.graph.node].count("Gemm") == 2

@@ -66,8 +66,6 @@ class Snapshot:
 
     def _open(self, path: Path) -> bool:
         """False if the file was replaced meanwhile."""
-        if not path.is_file():
-            raise InputError(f"Cannot read {path}: there is no such file.")
         self._files: dict[Path, tuple[IO[bytes], tuple[int, ...]]] = {}
         try:
             self._hold(path)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from arctune.data import PreprocessOptions, find_backbone
+from arctune.data.backbone_files import FilesBeside
 from arctune.errors import InputError
 from arctune.importers.heads import conventions
 from arctune.importers.heads.class_names import class_names
@@ -60,7 +61,9 @@ def import_head(
     if backbone is None and embedding:
         raise InputError("embedding needs a backbone.")
     found = find_centres(path, key)
-    sources = [*found.paths, classes, backbone and find_backbone(backbone)]
+    file = None if backbone is None else find_backbone(backbone)
+    tokenizer = preprocess.tokenizer if preprocess else None
+    sources = [*found.paths, classes, file, tokenizer, FilesBeside(file), FilesBeside(tokenizer)]
     check_destinations([destination], sources)
 
     given = {"margin": margin, "scale": scale, "temperature": temperature}
