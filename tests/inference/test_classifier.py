@@ -166,7 +166,7 @@ def test_a_text_model_needs_only_its_own_file(tmp_path, capsys):
 
 def test_the_models_columns_are_features_whatever_their_names(tmp_path):
     train, new, out = (tmp_path / name for name in ("train.csv", "new.csv", "m.onnx"))
-    train.write_text("class,fare,survived\n" + "1,80,1\n3,7,0\n1,71,1\n3,8,0\n")
+    train.write_text("class,fare,survived\n" + "1,80,1\n3,7,0\n1,71,1\n3,8,0\n2,60,1\n2,9,0\n")
     new.write_text("Fare,survived,cabin,class\n7,,4,3\n80,1,,1\n")
     arctune.finetune(train, out, epochs=1, read=arctune.data.ReadOptions(label_column="survived"))
     found = Classifier(out).predict(new)
