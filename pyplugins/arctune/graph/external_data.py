@@ -33,8 +33,10 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
         yield from [attr.t] if attr.HasField("t") else attr.tensors
 
 
-def locate(tensor: TensorProto, source: Path) -> Place:
+def locate(tensor: TensorProto, source: Path | None) -> Place:
     """Where the values of an external tensor are, given the path of its model."""
+    if source is None:
+        raise InputError(f"The data of '{tensor.name}' is not loaded: give the model's path.")
     entries = {entry.key: entry.value for entry in tensor.external_data}
     file = _file(source, entries.get("location", ""))
     if file is None:
@@ -77,14 +79,12 @@ def _file(source: Path, location: str) -> Path | None:
     return file if any(map(Path(os.path.realpath(file)).is_relative_to, roots)) else None
 
 
-def as_ir(tensor: TensorProto, source: Path | None) -> "onnx_ir.TensorProtocol":
+def _as_ir(tensor: TensorProto, source: Path | None) -> "onnx_ir.TensorProtocol":
     """The tensor as onnx-ir reads and copies it, a piece at a time."""
     import onnx_ir as ir
 
     if not is_external(tensor):
         return ir.serde.deserialize_tensor(tensor)
-    if source is None:
-        raise InputError(f"The data of '{tensor.name}' is not loaded: give the model's path.")
     # With no base folder, onnx-ir does not apply its own rule, which refuses the hub's links.
     place, shape = locate(tensor, source), ir.Shape(tensor.dims)
     return ir.ExternalTensor(*place, ir.DataType(tensor.data_type), shape=shape, name=tensor.name)
@@ -92,13 +92,16 @@ def as_ir(tensor: TensorProto, source: Path | None) -> "onnx_ir.TensorProtocol":
 
 def values(tensor: TensorProto, source: Path | None) -> np.ndarray:
     """A tensor's values, mapped from its file if it has one."""
-    return as_ir(tensor, source).numpy() if is_external(tensor) else numpy_helper.to_array(tensor)
+    return _as_ir(tensor, source).numpy() if is_external(tensor) else numpy_helper.to_array(tensor)
 
 
 def internalize(tensor: TensorProto, source: Path | None) -> None:
     """Reads an external tensor's values into the message."""
     if is_external(tensor):
-        tensor.raw_data = as_ir(tensor, source).tobytes()
+        file, offset, length = locate(tensor, source)
+        with file.open("rb") as handle:  # quicker than importing onnx-ir, which predicting avoids
+            handle.seek(offset)
+            tensor.raw_data = handle.read(length)
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
 
@@ -109,7 +112,7 @@ def externalize(
     """Writes each tensor's values, or the array given with it, to `file`, and points it there."""
     import onnx_ir as ir
 
-    contents = [as_ir(t, source) if a is None else ir.Tensor(a, name=t.name) for t, a in tensors]
+    contents = [_as_ir(t, source) if a is None else ir.Tensor(a, name=t.name) for t, a in tensors]
     written = ir.external_data.convert_tensors_to_external(
         contents, file.parent, file.name, alignment=4096, align_threshold=0
     )
