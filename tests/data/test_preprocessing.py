@@ -1,6 +1,8 @@
 """Tokenizers, backbones' files, and the record that an exported model keeps."""
 
+import json
 import sys
+from fnmatch import fnmatch
 from types import SimpleNamespace
 
 import numpy as np
@@ -93,24 +95,106 @@ def test_what_is_missing_or_mismatched_is_named(folder, monkeypatch):
 
 
 def test_a_hub_id_fetches_the_model_its_data_and_its_tokenizer(folder, monkeypatch):
-    fetched = []
-    files = [
-        "onnx/model_quantized.onnx",
-        "onnx/model.onnx",
-        "onnx/model.onnx_data",
-        "tokenizer.json",
-    ]
-    hub = SimpleNamespace(
-        list_repo_files=lambda repository: {"owner/name": files}[repository],
-        hf_hub_download=lambda _, name: fetched.append(name) or folder / name,
-    )
+    fetched, cache = set(), folder / "cache"
+    files = ["onnx/model_quantized.onnx", "onnx/model.onnx", "onnx/model.onnx_data"]
+
+    def snapshot_download(repository, allow_patterns, tqdm_class):
+        for name in [*files, "tokenizer.json", "model.safetensors"]:
+            if any(fnmatch(name, pattern) for pattern in allow_patterns):
+                fetched.add(name)
+                (cache / name).parent.mkdir(parents=True, exist_ok=True)
+                (cache / name).write_text(TOKENIZER)
+        return cache
+
+    hub = SimpleNamespace(snapshot_download=snapshot_download, list_repo_files=lambda _: files)
     monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
-    assert find_backbone("owner/name") == folder / "onnx" / "model.onnx"
+    assert find_backbone("owner/name") == cache / "onnx" / "model.onnx"
     make_preprocessor(model("input_ids"), TEXTS, backbone="owner/name")
-    assert fetched == ["onnx/model.onnx_data", "onnx/model.onnx", "tokenizer.json"]
-    assert find_backbone("owner/name/" + files[0]) == folder / files[0]
+    assert fetched == {"onnx/model.onnx_data", "onnx/model.onnx", "tokenizer.json"}
+    assert find_backbone("owner/name/" + files[0]) == cache / files[0]
+    files[:], cache = ["encoder.onnx"], folder / "other"
+    assert find_backbone("owner/other") == cache / "encoder.onnx"
     with pytest.raises(InputError, match="is not a file, a folder or"):
         find_backbone("models/missing.onnx")
+
+
+@pytest.mark.parametrize(
+    ("files", "length"),
+    [
+        ({}, 16),
+        ({"tokenizer_config": {"model_max_length": 1e30}}, 16),
+        ({"tokenizer_config": {"model_max_length": 8192}}, 8192),
+        (
+            {
+                "sentence_bert_config": {"max_seq_length": 64},
+                "tokenizer_config": {"model_max_length": 99},
+            },
+            64,
+        ),
+        (
+            {
+                "sentence_bert_config": {"max_seq_length": 64},
+                "config": {"max_position_embeddings": 40},
+            },
+            40,
+        ),
+        (
+            {
+                "tokenizer_config": {"model_max_length": 64},
+                "config": {"max_position_embeddings": 40, "model_type": "mpnet"},
+            },
+            38,
+        ),
+    ],
+    ids=str,
+)
+def test_the_length_is_the_publishers_within_the_models_positions(folder, files, length):
+    cut = {"max_length": 16, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    for name, settings in {
+        "tokenizer": json.loads(TOKENIZER) | {"truncation": cut},
+        **files,
+    }.items():
+        (folder / f"{name}.json").write_text(json.dumps(settings))
+    assert make_preprocessor(model("input_ids"), TEXTS, backbone=folder).max_length == length
+
+
+def test_a_prompt_lower_case_and_shifted_positions_are_recorded(folder):
+    def made(**options):
+        network = model("input_ids", "position_ids")
+        options = PreprocessOptions(**options)
+        return make_preprocessor(network, texts, backbone=folder, options=options).metadata()
+
+    def fed(metadata):
+        return lists(load_preprocessor(model("x", **metadata)).feeds(texts, [0]))
+
+    texts = open_dataset(["C"], labelled=False)
+    assert json.loads(made()["preprocessing"])["version"] == 1
+    prompts = {"prompts": {"query": "b ", "other": "a "}, "default_prompt_name": "query"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    (folder / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    (folder / "config.json").write_text('{"model_type": "roberta"}')
+    assert json.loads(made()["preprocessing"])["version"] == 2
+    assert fed(made()) == {"input_ids": [[2, 3]], "position_ids": [[2, 3]]}
+    assert fed(made(prefix="c a "))["input_ids"] == [[3, 0, 3]]
+    assert fed(made(prefix=""))["input_ids"] == [[3]]
+    with pytest.raises(InputError, match="leaves no room"):
+        made(prefix="c a ", max_length=2)
+
+
+def test_format_2_of_the_record_still_opens():
+    text = (
+        '{"version": 2, "kind": "text", "inputs": {"at": {"role": "positions", "dtype": "int64"}}, '
+        '"max_length": 3, "fixed_length": false, "pad_id": 1, "prefix": "b ", "first_position": 2}'
+    )
+    loaded = load_preprocessor(model("at", preprocessing=text, tokenizer=TOKENIZER))
+    assert lists(loaded.feeds(TEXTS, [1])) == {"at": [[2, 3]]}
+    features = (
+        '{"version": 2, "kind": "features", "input": "x", "dtype": "float32", "shape": [null, 1], '
+        '"columns": [], "masks": {"mask": "int64"}, "counts": {"length": "int32"}}'
+    )
+    rows = open_dataset(np.ones((1, 2, 1)), labelled=False)
+    feeds = lists(load_preprocessor(model("x", preprocessing=features)).feeds(rows, [0]))
+    assert feeds == {"x": [[[1], [1]]], "mask": [[1, 1]], "length": [2]}
 
 
 def test_format_1_of_the_record_still_opens(tmp_path):
@@ -143,4 +227,4 @@ def test_format_1_of_the_record_still_opens(tmp_path):
     assert lists(loaded.feeds(image, [0])) == {"x": [[[[-1, 1]]]]}
 
     with pytest.raises(InputError, match="upgrade arctune"):
-        load_preprocessor(model("x", preprocessing=images.replace('n": 1', 'n": 2')))
+        load_preprocessor(model("x", preprocessing=images.replace('sion": 1', 'sion": 3')))

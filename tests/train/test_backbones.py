@@ -202,8 +202,11 @@ def test_bad_backbones_are_named(tmp_path, out):
         arctune.finetune(stripes(), path, backbone=path)
     with (tmp_path / "cnn.data").open("r+b") as file:
         file.truncate(2**31)
-    with pytest.raises(arctune.InputError, match="limit is 2 GiB"):
-        arctune.finetune(stripes(), out, backbone=path)
+    huge = onnx.load(path, load_external_data=False)
+    tensor = huge.graph.initializer.add(name="huge", data_type=1, dims=[2**29], data_location=1)
+    tensor.external_data.add(key="location", value="cnn.data")
+    with pytest.raises(arctune.InputError, match="limit is 2"):
+        arctune.finetune(stripes(), out, backbone=saved(huge, tmp_path / "huge.onnx"))
     (tmp_path / "cnn.data").unlink()
     with pytest.raises(arctune.InputError, match=r"cnn\.data: No such file"):
         arctune.finetune(stripes(), out, backbone=path)

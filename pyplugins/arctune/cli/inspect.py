@@ -15,22 +15,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="ONNX file, folder or Hugging Face id")
     add("--embedding", metavar="NAME", help="the tensor to use as the embedding")
     add("--batch-size", type=int, default=32, metavar="N", help="for the memory figures (32)")
-    add("--length", type=int, metavar="N", help="of other dynamic axes (64 tokens, 224 pixels)")
+    add("--length", type=int, metavar="N", help="of other dynamic axes (64, 224 pixels, or more)")
     add("--weights", action="store_true", help="list every weight")
     add("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
     with blaming(path := find_backbone(args.model)):
-        found = inspect_backbone(path, args.embedding, args.batch_size, args.length)
+        found = inspect_backbone(path, args.model, args.embedding, args.batch_size, args.length)
     if args.json:
         print(json.dumps(found))
         return
     _table("Inputs", [[v["name"], v["type"], v["shape"]] for v in found["inputs"]])
+    steps = [" + ".join(found["pooling"]), *found["layers"]]
+    chosen = ", ".join(filter(None, ["chosen", *steps]))
     _table(
         "--embedding",
         [
-            [v["name"], v["shape"], "chosen" if v["name"] == found["embedding"] else ""]
+            [v["name"], v["shape"], chosen if v["name"] == found["embedding"] else ""]
             for v in found["embeddings"]
         ],
     )

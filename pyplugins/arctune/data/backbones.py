@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import re
+from fnmatch import fnmatchcase
+from functools import cached_property
 from os import PathLike
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from arctune.data.labels import listed
 from arctune.errors import InputError
@@ -17,6 +22,7 @@ Location = str | PathLike[str]
 # owner/name, then optionally a file in the repository.
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.onnx))?", re.ASCII)
 _USUAL_MODELS = ("onnx/model.onnx", "model.onnx")
+_SETTINGS = ("*config*.json", "*modules.json", "*tokenizer.json")  # fetched together
 
 
 class ModelFiles:
@@ -27,7 +33,6 @@ class ModelFiles:
         self._path = Path(location).expanduser()
         self._repository: str | None = None
         self._file: str | None = None
-        self._listing: list[str] | None = None
         if self._path.exists():
             return
         hub_id = _HUB_ID.fullmatch(self.name) if isinstance(location, str) else None
@@ -43,20 +48,19 @@ class ModelFiles:
 
     def model(self) -> Path:
         """The ONNX file, with its external data beside it."""
-        if self._path.is_file():
-            return self._path
         if self._repository is None:
+            if self._path.is_file():
+                return self._path
             found = [*self._path.glob("*.onnx"), *self._path.glob("onnx/*.onnx")]
-            names = sorted(path.relative_to(self._path).as_posix() for path in found)
-            return self._path / self._choose_model(names)
-        listing = self._hub_listing()
-        name = self._file or self._choose_model([n for n in listing if n.endswith(".onnx")])
-        if name not in listing:
-            raise InputError(f"{self._repository} has no file {name}")
-        for data in listing:
-            if data != name and data.startswith(name):  # model.onnx_data, model.onnx.data
-                self._download(data)
-        return self._download(name)
+            return self._path / self._choose_model(_names(self._path, found))
+        for name in [self._file] if self._file else _USUAL_MODELS:
+            if (path := self._fetch_model(name)).is_file():
+                return path
+        if self._file:
+            raise InputError(f"{self._repository} has no file {self._file}")
+        names = _names(self._snapshot, list(self._snapshot.rglob("*.onnx")))
+        names = names or [name for name in self._hub("list_repo_files") if name.endswith(".onnx")]
+        return self._fetch_model(self._choose_model(names))
 
     def _choose_model(self, names: list[str]) -> str:
         usual = [name for name in _USUAL_MODELS if name in names]
@@ -71,67 +75,62 @@ class ModelFiles:
 
     def find(self, name: str) -> Path | None:
         """A file beside the model, or above its `onnx` folder."""
-        if self._repository is not None:
-            near = (
-                (PurePosixPath(self._file or "").with_name(name).as_posix(),) if self._file else ()
-            )
-            found = [n for n in (*near, name, f"onnx/{name}") if n in self._hub_listing()]
-            return self._download(found[0]) if found else None
-        folder = (self._path if self._path.is_dir() else self._path.parent).absolute()
-        folders = [folder, folder.parent if folder.name == "onnx" else folder / "onnx"]
+        if self._repository is None:
+            folder = (self._path if self._path.is_dir() else self._path.parent).absolute()
+            folders = [folder, folder.parent if folder.name == "onnx" else folder / "onnx"]
+        else:
+            root = self._snapshot
+            if not any(fnmatchcase(name, pattern) for pattern in _SETTINGS):
+                root = self._fetch(f"*{glob.escape(name)}")
+            folders = [(root / (self._file or "model.onnx")).parent, root, root / "onnx"]
         return next((f / name for f in folders if (f / name).is_file()), None)
+
+    def read_json(self, name: str) -> Any:
+        """The contents of a JSON file; None if there is none."""
+        path = self.find(name)
+        try:
+            return None if path is None else json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {path}: {error}") from error
 
     def config(self, name: str) -> dict[str, Any]:
         """A JSON settings file; empty if there is none."""
-        path = self.find(name)
-        try:
-            settings = {} if path is None else json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot read {path}: {error}") from error
+        settings = self.read_json(name)
         return settings if isinstance(settings, dict) else {}
 
-    def _hub(self) -> Any:
-        return import_extra("huggingface_hub", "text", f"Fetching {self.name}")
+    @cached_property
+    def _snapshot(self) -> Path:
+        return self._fetch()
 
-    def _hub_listing(self) -> list[str]:
-        if self._listing is None:
-            hub = self._hub()
-            try:
-                self._listing = list(hub.list_repo_files(self._repository))
-            except Exception as error:  # the client's errors share no base class
-                self._listing = self._cached_listing(hub)
-                if not self._listing:
-                    raise self._unreachable(error) from error
-        return self._listing
+    def _fetch_model(self, name: str) -> Path:
+        return self._fetch(f"{glob.escape(name)}*") / name  # with model.onnx_data, model.onnx.data
 
-    def _cached_listing(self, hub: Any) -> list[str]:
-        """Without a connection, the files that were fetched before."""
+    def _fetch(self, *patterns: str) -> Path:
+        """The repository's folder in the Hub's cache, which also serves without a connection."""
+        wanted = [*_SETTINGS, *patterns]
+        return Path(self._hub("snapshot_download", allow_patterns=wanted, tqdm_class=_LateBar))
+
+    def _hub(self, function: str, **arguments: Any) -> Any:
+        hub = import_extra("huggingface_hub", "text", f"Fetching {self.name}")
         try:
-            repositories = hub.scan_cache_dir().repos
-        except hub.errors.CacheNotFound:
-            return []
-        return [
-            file.file_path.relative_to(revision.snapshot_path).as_posix()
-            for repository in repositories
-            if repository.repo_id == self._repository and repository.repo_type == "model"
-            for revision in repository.revisions
-            if "main" in revision.refs
-            for file in revision.files
-        ]
+            return getattr(hub, function)(self._repository, **arguments)
+        except Exception as error:  # the client's errors share no base class
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            raise InputError(
+                f"{self.name} is not a file or folder here, and fetching it from the Hugging Face "
+                f"Hub failed: {reason}"
+            ) from error
 
-    def _download(self, name: str) -> Path:
-        hub = self._hub()
-        try:
-            return Path(hub.hf_hub_download(self._repository, name))
-        except Exception as error:
-            raise self._unreachable(error) from error
 
-    def _unreachable(self, error: Exception) -> InputError:
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        return InputError(
-            f"{self.name} is not a file or folder here, and fetching it from the Hugging Face Hub "
-            f"failed: {reason}"
-        )
+class _LateBar(tqdm):
+    """Shows on a terminal, and only once a download takes time."""
+
+    def __init__(self, *arguments: Any, name: str = "", **settings: Any) -> None:
+        super().__init__(*arguments, **settings | {"disable": None, "delay": 1})
+
+
+def _names(folder: Path, files: list[Path]) -> list[str]:
+    return sorted(file.relative_to(folder).as_posix() for file in files)
 
 
 def find_backbone(location: Location) -> Path:

@@ -6,11 +6,13 @@ import numpy as np
 import onnx
 
 from arctune.data.dataset import Dataset
+from arctune.data.modalities.text import TextPreprocessor
 from arctune.data.model_inputs import mask_input, quantises_by_batch
 from arctune.data.preprocessor import Preprocessor
 
 _FORWARD_ROWS = {"features": 1024, "images": 32, "text": 32}
 _FORWARD_VALUES = 2**22
+_FORWARD_TOKEN_PAIRS = 32 * 512**2  # attention's memory grows with the square of the length
 
 
 class Inputs:
@@ -22,6 +24,16 @@ class Inputs:
             self.lengths = None
         self.sees_padding = self.lengths is not None and not mask_input(model)
         self._most_rows = 1 if quantises_by_batch(model) else _FORWARD_ROWS[data.kind]
+
+    def notes(self) -> list[str]:
+        """Says how many texts were cut."""
+        text, count = self.preprocessor, len(self.data)
+        if not isinstance(text, TextPreprocessor):
+            return []
+        full = np.ones(count) if self.lengths is None else self.lengths == text.max_length
+        cut = text.count_cut(self.data, np.flatnonzero(full))
+        note = f"{cut:,} of the {count:,} texts of {self.data.source} were cut"
+        return [f"{note} to {text.max_length} tokens (--max-length)."] if cut else []
 
     def feeds(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return self.preprocessor.feeds(self.data, rows)
@@ -39,4 +51,9 @@ class Inputs:
             groups = np.split(rows, ends) if self.sees_padding else [rows]
         values = int(np.prod(self.data.row_shape))
         size = max(1, min(self._most_rows, most, _FORWARD_VALUES // values))
-        return (group[i : i + size] for group in groups for i in range(0, len(group), size))
+        for group in groups:
+            for start in range(0, len(group), size):
+                batch = group[start : start + size]
+                longest = 1 if self.lengths is None else int(self.lengths[batch[-1]])
+                fitting = max(1, _FORWARD_TOKEN_PAIRS // longest**2)
+                yield from np.split(batch, range(fitting, len(batch), fitting))

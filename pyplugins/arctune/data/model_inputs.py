@@ -37,6 +37,12 @@ def model_inputs(model: onnx.ModelProto) -> list[ModelInput]:
     return inputs
 
 
+def is_companion(value: ModelInput) -> bool:
+    """A mask, or a length for each row, says how much of another input is padding."""
+    name, rank = value.name.lower(), len(value.shape or ())
+    return "mask" in name or ("len" in name and rank == 1)
+
+
 def only_input(model: onnx.ModelProto, kind: str) -> ModelInput:
     inputs = model_inputs(model)
     if len(inputs) > 1:
@@ -47,6 +53,15 @@ def only_input(model: onnx.ModelProto, kind: str) -> ModelInput:
 
 def mask_input(model: onnx.ModelProto) -> str | None:
     return next((value.name for value in model.graph.input if "mask" in value.name.lower()), None)
+
+
+def token_mask(model: onnx.ModelProto) -> str | None:
+    """The input that marks a text's tokens. A mask of samples does not fit the frames they make."""
+    inputs = model_inputs(model)
+    if any(value.dtype.kind == "f" and not is_companion(value) for value in inputs):
+        return None
+    mask = mask_input(model)
+    return next((v.name for v in inputs if v.name == mask and len(v.shape or ()) == 2), None)
 
 
 def quantises_by_batch(model: onnx.ModelProto) -> bool:

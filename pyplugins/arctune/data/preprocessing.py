@@ -12,8 +12,8 @@ from arctune.data.dataset import Dataset, Kind
 from arctune.data.modalities.features import FeaturePreprocessor
 from arctune.data.modalities.images import ImagePreprocessor
 from arctune.data.modalities.options import PreprocessOptions
-from arctune.data.modalities.text import TOKENIZER_KEY, TextPreprocessor, input_role
-from arctune.data.model_inputs import model_inputs
+from arctune.data.modalities.text import TOKENIZER_KEY, TextPreprocessor, input_role, tokenizer_file
+from arctune.data.model_inputs import is_companion, model_inputs
 from arctune.data.preprocessor import FORMAT_VERSION, METADATA_KEY, Preprocessor
 from arctune.data.records import check_record
 from arctune.errors import InputError
@@ -27,12 +27,25 @@ def backbone_kind(model: onnx.ModelProto) -> Kind:
     """Say what a model most likely takes. An image model also takes arrays of its input's shape."""
     inputs = model_inputs(model)
     shape = inputs[0].shape or ()
-    if len(inputs) == 1 and len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
+    sides = {shape[1], shape[3]} if len(inputs) == 1 and len(shape) == 4 else set()
+    if sides & {1, 3} or sides == {None}:
         return "images"
-    wide_integers = [v for v in inputs if v.dtype.kind in "iu" and v.dtype.itemsize >= 4]
-    if any(len(inputs) == 1 or input_role(v.name) in ("ids", None) for v in wide_integers):
-        return "text"
-    return "features"
+    main = [value for value in inputs if not is_companion(value)]
+    whole = all(value.dtype.kind in "iu" and value.dtype.itemsize >= 4 for value in main)
+    tokens = any(input_role(v.name) in ("ids", None) and len(v.shape or "nt") == 2 for v in main)
+    return "text" if whole and tokens else "features"
+
+
+def takes_text(
+    model: onnx.ModelProto, backbone: Location | None, options: PreprocessOptions | None
+) -> bool:
+    """Whether integer inputs are surely tokens. They may also be codes, counts or samples."""
+    if recorded := _recorded(model):
+        return recorded.kind == "text"
+    if backbone_kind(model) != "text":
+        return False
+    named = any(value.name == "input_ids" for value in model_inputs(model))
+    return named or tokenizer_file(backbone, options.tokenizer if options else None) is not None
 
 
 def make_preprocessor(
@@ -58,16 +71,23 @@ def make_preprocessor(
             raise InputError(f"{data.source} holds {data.kind}; give a --backbone that embeds them")
         return FeaturePreprocessor(input_name, "float32", data.row_shape, data.columns)
     recorded = _recorded(model)
+    if options.prefix and data.kind != "text":
+        raise InputError(f"--prefix is for texts, and {data.source} holds {data.kind}")
     if data.kind == "features":
-        if backbone_kind(model) == "text":
+        if takes_text(model, backbone, options):
             raise InputError(f"{data.source} holds features, but the model takes text")
         columns = recorded.columns if isinstance(recorded, FeaturePreprocessor) else ()
         return FeaturePreprocessor.for_model(model, columns or data.columns)
     if data.kind == "images":
         return ImagePreprocessor.for_model(model, backbone, options, recorded)
-    if isinstance(recorded, TextPreprocessor) and options.tokenizer is None:
-        return replace(recorded, max_length=options.max_length or recorded.max_length)
-    return TextPreprocessor.for_model(model, backbone, options)
+    if not isinstance(recorded, TextPreprocessor):
+        return TextPreprocessor.for_model(model, backbone, options)
+    prefix = recorded.prefix if options.prefix is None else options.prefix
+    if options.tokenizer is None:
+        return replace(
+            recorded, max_length=options.max_length or recorded.max_length, prefix=prefix
+        )
+    return TextPreprocessor.for_model(model, backbone, replace(options, prefix=prefix))
 
 
 def load_preprocessor(model: onnx.ModelProto) -> Preprocessor:
@@ -92,10 +112,10 @@ def _recorded(model: onnx.ModelProto) -> Preprocessor | None:
         version, kind = description.pop("version"), description.pop("kind")
     except (KeyError, ValueError, TypeError, AttributeError):
         return None  # absent, or another tool's use of the key
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"the model's preprocessing is in format {version!r}, and this release reads format "
-            f"{FORMAT_VERSION}; upgrade arctune"
+            f"the model's preprocessing is in format {version!r}, and this release reads up to "
+            f"format {FORMAT_VERSION}; upgrade arctune"
         )
     try:
         cls = _PREPROCESSORS[kind]

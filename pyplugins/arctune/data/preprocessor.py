@@ -12,7 +12,12 @@ from arctune.data.dataset import Dataset, Kind, Rows
 from arctune.errors import InputError
 
 METADATA_KEY = "preprocessing"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# A record with no other fields is written as version 1, which every release reads.
+_VERSION_1_FIELDS = {
+    *("input", "dtype", "shape", "columns", "inputs", "max_length", "fixed_length", "pad_id"),
+    *("layout", "height", "width", "channels", "fit", "crop_fraction", "resample", "mean", "std"),
+}
 
 
 class Preprocessor(ABC):
@@ -38,8 +43,9 @@ class Preprocessor(ABC):
 
     def metadata(self) -> dict[str, str]:
         """Return the model metadata from which `load_preprocessor` rebuilds this."""
-        description = {"version": FORMAT_VERSION, "kind": self.kind, **self._description()}
-        return {METADATA_KEY: json.dumps(description)}
+        fields = self._description()
+        version = 1 if fields.keys() <= _VERSION_1_FIELDS else FORMAT_VERSION
+        return {METADATA_KEY: json.dumps({"version": version, "kind": self.kind, **fields})}
 
     def _input_types(self) -> dict[str, str]:
         description = self._description()

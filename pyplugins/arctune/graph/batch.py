@@ -1,4 +1,6 @@
-"""Freeing the batch size of a model that was exported for one sample."""
+"""Fixing and freeing the batch size of a model that was exported for one size."""
+
+from collections import Counter
 
 import onnx
 
@@ -7,6 +9,30 @@ from arctune.graph.builder import Builder
 from arctune.graph.nodes import attribute, attributes, qualified
 from arctune.graph.shape_inference import sizes_of
 from arctune.graph.symbolic import Shape
+
+_LARGEST_TRACED_BATCH = 256
+
+
+def traced_batch_sizes(model: onnx.ModelProto) -> list[int]:
+    """The sizes that a graph may hold: 1, then the commonest that its reshapes begin with."""
+    targets = {node.input[1] for node in model.graph.node if node.op_type == "Reshape"}
+    firsts = Counter(
+        int(size)
+        for tensor in model.graph.initializer
+        if tensor.name in targets
+        for size in onnx.numpy_helper.to_array(tensor).flat[:1]
+        if 1 < size <= _LARGEST_TRACED_BATCH
+    )
+    return [1, *(size for size, _ in firsts.most_common(2))]
+
+
+def fix_batch(model: onnx.ModelProto, size: int) -> onnx.ModelProto:
+    """A copy whose inputs state this batch size."""
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    for value in result.graph.input:
+        value.type.tensor_type.shape.dim[0].dim_value = size
+    return result
 
 
 def free_batch(model: onnx.ModelProto, size: str = "batch") -> onnx.ModelProto:

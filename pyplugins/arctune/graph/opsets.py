@@ -6,11 +6,12 @@ from onnx import helper
 
 from arctune.errors import InputError
 from arctune.graph.builder import OPSET
-from arctune.graph.nodes import attribute, subgraphs
+from arctune.graph.nodes import all_graphs, attribute, subgraphs
 
 # Ops whose meaning changed after opset 18, and attribute values that came after it.
 _CHANGED = ("DFT", "GridSample", "GroupNormalization")
 _NEWER_VALUES = (b"wrap", b"half_pixel_symmetric")
+_SET_ASIDE = "arctune.unconverted"
 
 
 def version_of(model: onnx.ModelProto) -> int:
@@ -24,7 +25,7 @@ def raised(model: onnx.ModelProto) -> onnx.ModelProto:
         model.opset_import.append(helper.make_opsetid("", OPSET))
     elif version < OPSET:
         try:
-            return onnx.version_converter.convert_version(model, OPSET)
+            return _converted(model, version)
         except (
             RuntimeError,
             onnx.version_converter.ConvertError,
@@ -32,6 +33,27 @@ def raised(model: onnx.ModelProto) -> onnx.ModelProto:
         ) as error:
             raise InputError(f"cannot convert opset {version} to {OPSET}: {error}") from error
     return model
+
+
+def _converted(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
+    """ONNX Runtime's optimiser puts norms of its own in the standard domain, at any opset.
+
+    The converter refuses those, and passes over the ops of other domains.
+    """
+    for node in _nodes(model):
+        if not node.domain and not onnx.defs.has(node.op_type, version):
+            node.domain = _SET_ASIDE
+    model.opset_import.append(helper.make_opsetid(_SET_ASIDE, 1))
+    result = onnx.version_converter.convert_version(model, OPSET)
+    for node in _nodes(result):
+        if node.domain == _SET_ASIDE:
+            node.domain = ""
+    result.opset_import.remove(helper.make_opsetid(_SET_ASIDE, 1))
+    return result
+
+
+def _nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for graph in all_graphs(model.graph) for node in graph.node]
 
 
 def lowered(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -1,25 +1,30 @@
 """A user's ONNX model, made into a function from a batch to embeddings."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from arctune import runtime
-from arctune.data.model_inputs import mask_input
+from arctune.data.model_inputs import quantises_by_batch, token_mask
 from arctune.errors import InputError
-from arctune.graph.batch import free_batch
+from arctune.graph.batch import fix_batch, free_batch, traced_batch_sizes
 from arctune.graph.builder import Builder
+from arctune.graph.edits import with_weights
 from arctune.graph.normalize import normalize
+from arctune.graph.storage import LARGEST_BYTES, load
+from arctune.model.channels import feature_axis
+from arctune.model.embedding import choose_pooling, choose_tensor
+from arctune.model.pooling import Pooling
+from arctune.model.publisher import Publisher
 from arctune.runtime.rows import run_rows
 
-LARGEST_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB
-_EMBEDDING_OUTPUTS = ("embedding", "sentence_embedding", "last_hidden_state", "token_embeddings")
-_AFTER_A_CLASSIFIER = {"Add", "Flatten", "Identity", "LogSoftmax", "Reshape", "Softmax"}
+Feeds = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Backbone:
     pooled: onnx.ModelProto
     tensor: str
     feature_axis: int
+    pooling: Pooling
 
     @property
     def output(self) -> str:
@@ -46,26 +52,9 @@ class Backbone:
 
 def read_model(path: Path) -> onnx.ModelProto:
     """Loads a model and its external data, in the form that the gradient rules expect."""
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        files = {
-            path.parent / entry.value
-            for tensor in model.graph.initializer
-            for entry in tensor.external_data
-            if entry.key == "location"
-        }
-        size = sum(file.stat().st_size for file in (path, *files))
-        if size <= LARGEST_BYTES:
-            onnx.load_external_data_for_model(model, str(path.parent))
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
-    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
-        raise InputError(f"{path} is not a whole ONNX model: {error}") from error
-    if size > LARGEST_BYTES:
-        raise InputError(f"{path} has {size / 2**30:.1f} GiB of weights. The limit is 2 GiB.")
-    if not model.graph.input or not model.graph.output:
-        raise InputError(f"{path} is not an ONNX model: it has no inputs or no outputs.")
-    model = normalize(model)
+    model = normalize(load(path, limit=LARGEST_BYTES))
+    if not model.graph.input:
+        raise InputError(f"{path} cannot be a backbone: it has no inputs.")
     for value in model.graph.input:
         if not value.type.tensor_type.shape.dim:
             raise InputError(
@@ -89,93 +78,123 @@ def fixed_batch(model: onnx.ModelProto) -> int | None:
 def open_backbone(
     model: onnx.ModelProto,
     tensor: str | None = None,
-    pooling: str = "mean",
-    sample: Mapping[str, np.ndarray] | None = None,
+    mode: str | None = None,
+    sample: Feeds | None = None,
+    publisher: Publisher | None = None,
 ) -> Backbone:
-    """Chooses the embedding. With a `sample` batch, a fixed batch size is freed where it can be."""
-    tensor = tensor or _usual_embedding(model)
-    backbone = _pool(model, tensor, pooling)
-    if backbone.fixed_batch != 1 or sample is None:
-        return backbone
-    expected = probe(backbone, sample)
-    try:
-        freed = _pool(free_batch(model), tensor, pooling)
-        got = probe(freed, sample)
-    except InputError:
-        return backbone
-    same = got.shape == expected.shape and abs(got - expected).max() <= 1e-4 * abs(expected).max()
-    return freed if same else backbone
+    """Chooses the embedding, where the user's `tensor` and pooling `mode` leave it open.
 
-
-def probe(backbone: Backbone, sample: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Embeds a few rows, so that a model that does not fit the data is refused at once."""
-    ort = runtime.import_onnxruntime()
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    try:
-        session = runtime.create_session(backbone.pooled, options=options)
-        embeddings = run_rows(session, sample)[0]
-    except Exception as error:  # ONNX Runtime's errors have no common base
-        raise InputError(f"The backbone does not run on this data: {error}") from error
-    rows = len(next(iter(sample.values())))
-    if len(embeddings) != rows:
-        raise InputError(
-            f"'{backbone.tensor}' has {len(embeddings)} rows for a batch of {rows}, so it is not "
-            "an embedding. `arctune inspect` lists the choices for --embedding."
-        )
-    return embeddings
-
-
-def classifier_input(model: onnx.ModelProto) -> str | None:
-    """The value that enters the model's last matrix product, if that ends the model."""
-    tail = _tail(model)
-    return tail[-1].input[0] if tail and tail[-1].op_type in ("Gemm", "MatMul") else None
-
-
-def _tail(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """From the first output back to the nearest node that is not a bias, softmax or reshape."""
-    producers = {name: node for node in model.graph.node for name in node.output}
-    tail: list[onnx.NodeProto] = []
-    sources = [model.graph.output[0].name]
-    while node := next((producers[name] for name in sources if name in producers), None):
-        tail.append(node)
-        sources = list(node.input) if node.op_type in _AFTER_A_CLASSIFIER else []
-    return tail if tail and tail[-1].input[0] in producers else []
-
-
-def _usual_embedding(model: onnx.ModelProto) -> str:
-    outputs = [value.name for value in model.graph.output]
-    if known := next((name for name in _EMBEDDING_OUTPUTS if name in outputs), None):
-        return known
-    classifies = "logits" in outputs[0] or any("Softmax" in node.op_type for node in _tail(model))
-    return (classifies and classifier_input(model)) or outputs[0]
-
-
-def _pool(model: onnx.ModelProto, tensor: str, pooling: str) -> Backbone:
+    With a `sample` batch, it also finds the batch sizes that the model really takes.
+    """
+    b, named = Builder(model), tensor is not None
+    tensor = tensor or choose_tensor(model, b, mode, publisher)
     values = [name for node in model.graph.node for name in node.output]
     if tensor not in values:
         close = difflib.get_close_matches(tensor, values, 3)
         hint = f"Close names: {', '.join(close)}." if close else "`arctune inspect` lists choices."
         raise InputError(f"The backbone computes no tensor named '{tensor}'. {hint}")
-    b = Builder(model)
+    if sample is not None and not all(b.info(tensor)):
+        model = _with_observed_type(model, tensor, sample)
+        b = Builder(model)
     if b.dtype(tensor).kind != "f" or b.rank(tensor) < 2:
         raise InputError(
             f"'{tensor}' is {b.dtype(tensor)} {list(b.shape(tensor))}, and an embedding is "
             "floating point with a batch axis and a feature axis."
         )
-    x, rank = b.cast(tensor, np.float32), b.rank(tensor)
-    mask = mask_input(model)
-    if rank == 3 and pooling == "first":
-        x = b.op("Gather", x, b.const(0, np.int64), axis=1)
-    elif rank == 3 and mask and b.rank(mask) == 2:
-        present = b.op("Unsqueeze", b.cast(mask, np.float32), [2])
-        count = b.op("Max", b.op("ReduceSum", present, [1], keepdims=0), 1.0)
-        x = b.op("Div", b.op("ReduceSum", b.op("Mul", x, present), [1], keepdims=0), count)
-    elif rank == 3:
-        x = b.op("ReduceMean", x, [1], keepdims=0)
-    elif rank > 3 and pooling == "first":
-        raise InputError(f"First-token pooling needs [batch, tokens, width]; '{tensor}' is a map.")
-    elif rank > 3:
-        x = b.op("ReduceMean", x, list(range(2, rank)), keepdims=0)
-    return Backbone(model, b.to_model([x]), tensor, feature_axis=2 if rank == 3 else 1)
+    pooling = Pooling((mode,)) if mode else choose_pooling(model, b, tensor, publisher, named)
+    pool = partial(pooled, tensor=tensor, axis=feature_axis(model, b, tensor), pooling=pooling)
+    return pool(model) if sample is None else _with_true_batch(model, pool, sample)
+
+
+def pooled(model: onnx.ModelProto, tensor: str, axis: int, pooling: Pooling) -> Backbone:
+    b = Builder(model)
+    output = pooling.add(b, tensor, axis, token_mask(model))
+    return Backbone(model, b.to_model([output]), tensor, axis, pooling)
+
+
+def probe(backbone: Backbone, sample: Feeds) -> np.ndarray:
+    """Embeds a few rows, so that a model that does not fit the data is refused at once."""
+    return _embed(backbone, sample)[0]
+
+
+def _embed(backbone: Backbone, *batches: Feeds) -> list[np.ndarray]:
+    results = _run(backbone.pooled, backbone.output, *batches)
+    for embeddings, batch in zip(results, batches, strict=True):
+        if len(embeddings) != (rows := len(next(iter(batch.values())))):
+            raise InputError(
+                f"'{backbone.tensor}' has {len(embeddings)} rows for a batch of {rows}, so it is "
+                "not an embedding. `arctune inspect` lists the choices for --embedding."
+            )
+    return results
+
+
+def _run(model: onnx.ModelProto, output: str, *batches: Feeds) -> list[np.ndarray]:
+    ort = runtime.import_onnxruntime()
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = runtime.create_session(model, options=options)
+        return [run_rows(session, batch, [output])[0] for batch in batches]
+    except Exception as error:  # ONNX Runtime's errors have no common base
+        raise InputError(f"The backbone does not run on this data: {error}") from error
+
+
+def _last_row(sample: Feeds) -> Feeds:
+    return {name: values[-1:] for name, values in sample.items()}
+
+
+def _with_observed_type(model: onnx.ModelProto, tensor: str, sample: Feeds) -> onnx.ModelProto:
+    """Shape inference stops at a runtime's own ops. One run shows the type and the rank."""
+    model = with_weights(model, {})
+    graph, count = model.graph, len(model.graph.output)
+    stated = next((value for value in graph.output if value.name == tensor), None)
+    if stated is None:
+        graph.output.add(name=tensor)
+    (result,) = _run(model, tensor, _last_row(sample))
+    del graph.output[count:]
+    element_type = onnx.helper.np_dtype_to_tensor_dtype(result.dtype)
+    observed = onnx.helper.make_tensor_value_info(tensor, element_type, [None] * result.ndim)
+    (graph.value_info.add() if stated is None else stated).CopyFrom(observed)
+    return model
+
+
+def _with_true_batch(
+    model: onnx.ModelProto, pool: Callable[[onnx.ModelProto], Backbone], sample: Feeds
+) -> Backbone:
+    """Fixes a batch size that only the inputs leave open, and frees a size of 1 if it can."""
+    backbone = pool(model)
+    if backbone.fixed_batch is None:
+        backbone = _fixed_if_need_be(backbone, pool, sample)
+    if backbone.fixed_batch == 1:
+        expected = probe(backbone, sample)
+        with suppress(InputError):
+            freed = pool(free_batch(backbone.whole))
+            if _agree(probe(freed, sample), expected, 1e-4):
+                return freed
+    return backbone
+
+
+def _fixed_if_need_be(
+    backbone: Backbone, pool: Callable[[onnx.ModelProto], Backbone], sample: Feeds
+) -> Backbone:
+    """A graph that holds its batch size fails on another, or mixes the rows."""
+    model = backbone.whole
+    try:
+        together, alone = _embed(backbone, sample, _last_row(sample))
+    except InputError:
+        for size in traced_batch_sizes(model):
+            with suppress(InputError):
+                fixed = pool(fix_batch(model, size))
+                rows = np.arange(size) % len(next(iter(sample.values())))
+                probe(fixed, {name: values[rows] for name, values in sample.items()})
+                return fixed
+        raise
+    independent = _agree(together[-1:], alone, 1e-2) or not np.isfinite(together).all()
+    return backbone if independent or quantises_by_batch(model) else pool(fix_batch(model, 1))
+
+
+def _agree(got: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    return got.shape == expected.shape and bool(
+        abs(got - expected).max() <= tolerance * abs(expected).max()
+    )

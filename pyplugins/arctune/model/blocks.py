@@ -1,6 +1,7 @@
 """Finds a backbone's blocks from its structure, and chooses the weights that train."""
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -9,11 +10,16 @@ import onnx
 
 from arctune.autodiff import coverage
 from arctune.errors import InputError
+from arctune.graph.builder import Builder
 from arctune.graph.nodes import reads
 
 SHAPE_OPS = {"Shape", "Size"}
 _PRODUCTS = {"Conv", "Gather", "Gemm", "MatMul", "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN"}
 _INTEGER_PRODUCTS = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
+_FUSED_PRODUCTS = {"FusedConv", "FusedGemm", "FusedMatMul", "Attention", "MatMulNBits"}
+_ALL_PRODUCTS = _PRODUCTS | _INTEGER_PRODUCTS | _FUSED_PRODUCTS
+_ATTENTION = {"Softmax", "Attention", "MultiHeadAttention"}
+_NEVER_WEIGHTS = (onnx.TensorProto.BOOL, onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 
 
 @dataclass
@@ -26,7 +32,7 @@ class Block:
 
     @property
     def products(self) -> set[str]:
-        return (_PRODUCTS | _INTEGER_PRODUCTS).intersection(self.ops) if self.weights else set()
+        return _ALL_PRODUCTS.intersection(self.ops) if self.weights else set()
 
 
 def sizes(model: onnx.ModelProto) -> dict[str, int]:
@@ -39,7 +45,7 @@ def activations(model: onnx.ModelProto) -> dict[str, None]:
     from_weight = {
         tensor.name
         for tensor in model.graph.initializer
-        if tensor.data_type != onnx.TensorProto.INT64 and math.prod(tensor.dims) > 1
+        if tensor.data_type not in _NEVER_WEIGHTS and math.prod(tensor.dims) > 1
     }
     found: dict[str, None] = {}
     for node in model.graph.node:
@@ -79,7 +85,7 @@ def find_blocks(model: onnx.ModelProto, weights: Collection[str]) -> list[Block]
         alive = {name for name in (*alive, *node.output) if last_use.get(name, -1) > index}
         if len(alive - shared) == 1:
             stretches.append(Block())
-    return _join(stretches)
+    return _with_heads_joined(_join(stretches), Builder(model))
 
 
 def choose_weights(model: onnx.ModelProto, tune: str, patterns: Collection[str]) -> list[str]:
@@ -126,10 +132,38 @@ def _matching(model: onnx.ModelProto, candidates: list[str], pattern: str) -> li
 
 
 def _shared_by_layers(nodes: list[onnx.NodeProto]) -> set[str]:
-    """Values, such as a position bias, that reach the scores of several attention layers."""
-    scores = {node.input[0] for node in nodes if node.op_type == "Softmax"}
-    terms = [name for node in nodes if node.output[0] in scores for name in node.input]
-    return {name for name in terms if terms.count(name) > 1}
+    """Masks and position biases: values that reach the scores of several attention layers.
+
+    A layer may reshape or select from them first, so its own copies count too.
+    """
+    producers = {name: node for node in nodes for name in node.output}
+    layers = Counter[str]()
+    for softmax in (node for node in nodes if node.op_type == "Softmax"):
+        terms, pending = set[str](), [softmax.input[0]]
+        while pending:
+            if (name := pending.pop()) in producers and name not in terms:
+                terms.add(name)
+                if producers[name].op_type not in _ALL_PRODUCTS:
+                    pending += producers[name].input
+        layers.update(terms)
+    shared = {name for name, count in layers.items() if count > 1}
+    for node in nodes:
+        sources = {name for name in node.input if name in producers}
+        if node.output[0] in layers and sources and sources <= shared:
+            shared.add(node.output[0])
+    return shared
+
+
+def _with_heads_joined(blocks: list[Block], b: Builder) -> list[Block]:
+    """The dense layers after a transformer's pooling belong to its last layer."""
+    for index, block in enumerate(blocks):
+        if "Softmax" in block.ops and len(b.info(block.output).shape or ()) == 2:
+            rest = blocks[index:]
+            weights = [name for one in rest for name in one.weights]
+            ops = [op for one in rest for op in one.ops]
+            if ops.count("Softmax") == block.ops.count("Softmax"):
+                return [*blocks[:index], Block(weights, ops, rest[-1].output)]
+    return blocks
 
 
 def _join(stretches: list[Block]) -> list[Block]:
@@ -142,7 +176,7 @@ def _join(stretches: list[Block]) -> list[Block]:
         if not blocks or (before and stretch.products and not (after_attention or both_tables)):
             blocks.append(Block())
         if stretch.products:
-            after_attention = "Softmax" in stretch.ops
+            after_attention = not _ATTENTION.isdisjoint(stretch.ops)
         blocks[-1].weights += stretch.weights
         blocks[-1].ops += stretch.ops
         blocks[-1].output = stretch.output or blocks[-1].output

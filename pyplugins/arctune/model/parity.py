@@ -8,7 +8,7 @@ import onnx
 
 from arctune import runtime
 from arctune.errors import ArctuneError
-from arctune.model.backbone import Backbone, open_backbone, probe
+from arctune.model.backbone import Backbone, open_backbone, pooled, probe
 from arctune.model.export import row_norms
 from arctune.runtime.rows import run_rows
 
@@ -48,7 +48,10 @@ def check_drop_in(
 ) -> float:
     """Pools the embedding-only model as its user would, and compares directions."""
     added = model.graph.output[len(trained.whole.graph.output) :]
-    got = probe(open_backbone(model, added[0].name if added else trained.tensor, pooling), feeds)
+    if added:
+        got = probe(open_backbone(model, added[0].name), feeds)
+    else:
+        got = probe(pooled(model, trained.tensor, trained.feature_axis, trained.pooling), feeds)
     return _largest(got / row_norms(got)[:, None] - embeddings, tolerance)
 
 

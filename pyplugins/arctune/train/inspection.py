@@ -1,38 +1,45 @@
 """What can train in a backbone, and the memory that each choice takes."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from arctune.autodiff import Builder, coverage
 from arctune.data import backbone_kind
+from arctune.data.backbones import Location, ModelFiles
+from arctune.data.model_inputs import ModelInput, is_companion, model_inputs
 from arctune.errors import InputError
 from arctune.graph.nodes import reads
-from arctune.model.backbone import classifier_input, open_backbone, read_model
+from arctune.model.backbone import Backbone, open_backbone, probe, read_model
 from arctune.model.blocks import activations, find_blocks, sizes
+from arctune.model.embedding import classifier_input
 from arctune.model.projection import usual_width
+from arctune.model.publisher import Publisher
 from arctune.train.frozen import downstream
 
 _STATE_BYTES = 12  # a weight, its gradient and its moment
+_LENGTHS = {"images": (224, 518), "text": (64, 16), "features": (64, 224)}
+_SOUND_SAMPLES = 16000
 
 
 def inspect_backbone(
-    path: Path, embedding: str | None, batch_size: int, length: int | None
+    path: Path, location: Location, embedding: str | None, batch_size: int, length: int | None
 ) -> dict[str, Any]:
     if batch_size < 1 or (length is not None and length < 1):
         raise InputError("The batch size and the length must be at least 1.")
     whole = read_model(path)
-    backbone = open_backbone(whole, embedding)
-    model, stated, b = backbone.pooled, Builder(whole), Builder()
-    length = length or (224 if backbone_kind(whole) == "images" else 64)
+    publisher = Publisher(ModelFiles(location), takes_text=backbone_kind(whole) == "text")
+    backbone, sample, width = _open(whole, embedding, publisher, length)
+    model, stated, b = backbone.pooled, Builder(backbone.whole), Builder()
+    rows = backbone.fixed_batch or 1
     for name in stated.inputs:
-        first, *rest = stated.shape(name)
-        shape = [size if isinstance(size, int) else length for size in rest]
-        b.input(name, stated.dtype(name), [first if isinstance(first, int) else 1, *shape])
+        shape = sample[name].shape if sample else stated.shape(name)
+        b.input(name, stated.dtype(name), [rows, *shape[1:]])
     b.include(model)
-    rows = int(b.shape(b.inputs[0])[0])
 
     def row_bytes(name: str) -> int:
         element_type, shape = b.info(name)
@@ -44,7 +51,7 @@ def inspect_backbone(
 
     found, size, active = coverage(model), sizes(model), activations(model)
     blocks = find_blocks(model, [*found.blocked, *found.trainable])
-    width = row_bytes(backbone.output) // np.dtype(np.float32).itemsize
+    embedding_bytes = width * np.dtype(np.float32).itemsize
 
     def choice(tune: str, weights: list[str]) -> dict[str, Any]:
         live = downstream(model, weights)
@@ -57,7 +64,7 @@ def inspect_backbone(
             "weights": count,
             "state_bytes": _STATE_BYTES * count,
             "activation_bytes": batch_size * sum(row_bytes(n) for n in active if n in live),
-            "cache_bytes": sum(map(row_bytes, cached if weights else [backbone.output])),
+            "cache_bytes": sum(map(row_bytes, cached)) if weights else embedding_bytes,
             "possible": set(found.blocked).isdisjoint(weights),
         }
 
@@ -74,6 +81,8 @@ def inspect_backbone(
             for name in stated.inputs
         ],
         "embedding": backbone.tensor,
+        "pooling": [*backbone.pooling.modes] if stated.rank(backbone.tensor) > 2 else [],
+        "layers": [type(layer).__name__ for layer in backbone.pooling.layers],
         "embeddings": [{"name": n, "shape": shown(n)} for n in dict.fromkeys(candidates) if n],
         "sizes": [batch_size, *b.shape(b.inputs[0])[1:]],
         "choices": choices,
@@ -90,3 +99,37 @@ def inspect_backbone(
             for name in block.weights
         ],
     }
+
+
+def _open(
+    model: onnx.ModelProto, embedding: str | None, publisher: Publisher, length: int | None
+) -> tuple[Backbone, dict[str, np.ndarray], int]:
+    """The backbone, a batch on which it runs, and its width. Sound needs more values than text."""
+    inputs = model_inputs(model)
+
+    def tried(length: int) -> tuple[Backbone, dict[str, np.ndarray], int]:
+        sample = {value.name: _rows(value, length) for value in inputs}
+        backbone = open_backbone(model, embedding, None, sample, publisher)
+        return backbone, sample, probe(backbone, sample).shape[1]
+
+    if length is not None:
+        return tried(length)
+    kind = backbone_kind(model)
+    flat = kind == "features" and all(len(value.shape or ()) <= 2 for value in inputs)
+    for usual in (64, _SOUND_SAMPLES) if flat else _LENGTHS[kind]:
+        with suppress(InputError):
+            return tried(usual)
+    # Only data could tell the sizes that this model needs, so they stay open.
+    backbone = open_backbone(model, embedding, publisher=publisher)
+    width = Builder(backbone.pooled).shape(backbone.output)[1]
+    return backbone, {}, width if isinstance(width, int) else 0
+
+
+def _rows(value: ModelInput, length: int) -> np.ndarray:
+    stated = list(value.shape or ())[1:]
+    if len(stated) == 3 and stated[0] is None and stated[2] not in (1, 3):
+        stated[0] = 3  # an image's channels, which some exporters leave open
+    shape = [2, *(size or length for size in stated)]
+    if is_companion(value):
+        return np.full(shape, 1 if stated else length, value.dtype)
+    return np.random.default_rng(0).random(shape).astype(value.dtype)

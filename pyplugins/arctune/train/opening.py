@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from arctune import data as reading
-from arctune.data import PreprocessOptions, ReadOptions
+from arctune.data import PreprocessOptions, ReadOptions, sentence_files
+from arctune.data.backbones import ModelFiles
 from arctune.data.inputs import Inputs
+from arctune.data.modalities.text import tokenizer_file
+from arctune.data.preprocessing import takes_text
 from arctune.errors import InputError
+from arctune.graph.storage import files_of
 from arctune.model.backbone import (
     Backbone,
     identity_model,
@@ -17,10 +21,31 @@ from arctune.model.backbone import (
     probe,
     read_model,
 )
+from arctune.model.publisher import WEIGHTS_FILE, Publisher
+from arctune.train.former import former_options, former_tensor
 from arctune.train.settings import Settings
 from arctune.train.start import Start
 
 Location = str | PathLike[str]
+
+_SETTINGS_FILES = (
+    *("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json"),
+    *sentence_files.SETTINGS_FILES,
+)
+
+
+def backbone_files(location: Location | None, options: PreprocessOptions | None) -> list[Path]:
+    """The files here that opening a backbone may read. One on the Hub is fetched."""
+    tokenizer = options.tokenizer if options else None
+    found = [tokenizer_file(location, tokenizer)]
+    if location is not None:
+        found += files_of(reading.find_backbone(location))
+    for files in map(ModelFiles, filter(None, (location, tokenizer))):
+        found += map(files.find, _SETTINGS_FILES)
+        for module in sentence_files.modules(files):
+            weights = [WEIGHTS_FILE] if module.kind == "Dense" else []
+            found += (files.find(module.file(name)) for name in (*_SETTINGS_FILES, *weights))
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def open_inputs(
@@ -31,16 +56,24 @@ def open_inputs(
     settings: Settings,
     read: ReadOptions | None,
     preprocess: PreprocessOptions | None,
+    former_defaults: bool = False,
 ) -> tuple[Backbone, Inputs, int]:
-    """The backbone, the training data as its inputs, and the width of its embedding."""
+    """The backbone, the training data as its inputs, and the width of its embedding.
+
+    `former_defaults` reads the backbone as the runs in checkpoints of formats 1 and 2 did.
+    """
     if location is None and start is None and (settings.trains_backbone or settings.embedding):
         raise InputError("tune=last, tune=all, tune_weights and embedding need a backbone.")
     model, tensor = None if file is None else read_model(file), settings.embedding
     if start and model is None:
         model = start.embedder
         tensor = tensor or model.graph.output[0].name
-    takes_text = model is not None and reading.backbone_kind(model) == "text"
-    data = reading.open_dataset(train, kind="text" if takes_text else None, options=read)
+    text = model is not None and takes_text(model, location, preprocess)
+    mode = settings.pooling
+    if former_defaults and model is not None:
+        tensor, mode = tensor or former_tensor(model), mode or "mean"
+        preprocess = former_options(model, location, preprocess) if text else preprocess
+    data = reading.open_dataset(train, kind="text" if text else None, options=read)
     data = start.relabelled(data) if start else data
     if len(data.classes) < 2:
         raise InputError(
@@ -50,5 +83,7 @@ def open_inputs(
     model = model or identity_model(data.row_shape)
     inputs = Inputs(data, preprocessor, model)
     sample = inputs.feeds(np.arange(min(3, len(data))))
-    backbone = open_backbone(model, tensor, settings.pooling or "mean", sample)
+    publisher = None if location is None else Publisher.of(location, preprocessor)
+    backbone = open_backbone(model, tensor, mode, sample, publisher)
+    preprocessor.notes = (*preprocessor.notes, *inputs.notes())
     return backbone, inputs, probe(backbone, sample).shape[1]

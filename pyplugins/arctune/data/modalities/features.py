@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx
 
-from arctune.data.dataset import Dataset, Rows
-from arctune.data.model_inputs import only_input
+from arctune.data.dataset import Dataset, Rows, row_indices
+from arctune.data.model_inputs import is_companion, model_inputs, only_input
 from arctune.data.preprocessor import Preprocessor
 from arctune.data.readers.columns import column_order
 from arctune.errors import InputError
@@ -19,17 +19,29 @@ from arctune.errors import InputError
 
 @dataclass
 class FeaturePreprocessor(Preprocessor):
+    """`masks` and `counts` map the inputs that describe padding to their types. There is none."""
+
     kind = "features"
 
     input: str
     dtype: str
     shape: Sequence[int | None] | None
     columns: Sequence[str] = ()
+    masks: dict[str, str] = field(default_factory=dict)
+    counts: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def for_model(cls, model: onnx.ModelProto, columns: Sequence[str]) -> FeaturePreprocessor:
-        value = only_input(model, "features")
-        return cls(value.name, value.dtype.name, value.shape and value.shape[1:], columns)
+        inputs = model_inputs(model)
+        main = [value for value in inputs if not is_companion(value)]
+        value = main[0] if len(main) == 1 else only_input(model, "features")
+        masks: dict[str, str] = {}
+        counts: dict[str, str] = {}
+        for other in inputs:
+            if other is not value:
+                (counts if len(other.shape or ()) == 1 else masks)[other.name] = other.dtype.name
+        shape = value.shape and value.shape[1:]
+        return cls(value.name, value.dtype.name, shape, columns, masks, counts)
 
     def _feeds(self, data: Dataset, rows: Rows, length: int | None) -> dict[str, np.ndarray]:
         values = data.inputs(rows)
@@ -47,10 +59,32 @@ class FeaturePreprocessor(Preprocessor):
                     f"[{', '.join(str(size or 'any') for size in wanted)}]"
                 )
             values = values.reshape(len(values), *sizes)
-        return {self.input: values.astype(self.dtype, copy=False)}
+        feeds = {self.input: self._typed(values, data, rows)}
+        if self.masks or self.counts:
+            # Frames lie along the axis that the model leaves open.
+            axis = 1 + list(wanted).index(None) if wanted and None in wanted else -1
+            count, frames = len(values), values.shape[axis]
+            feeds |= {name: np.ones((count, frames), dtype) for name, dtype in self.masks.items()}
+            feeds |= {name: np.full(count, frames, dtype) for name, dtype in self.counts.items()}
+        return feeds
+
+    def _typed(self, values: np.ndarray, data: Dataset, rows: Rows) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            typed = values.astype(self.dtype, copy=False)
+        if typed.dtype.kind in "iu" and (changed := np.argwhere(typed != values)).size:
+            first = tuple(changed[0])
+            place = data.place(row_indices(rows, len(data))[first[0]])
+            raise InputError(
+                f"{place} holds {values[first]:g}, but "
+                f"the model's input {self.input!r} takes whole numbers ({self.dtype})"
+            )
+        return typed
+
+    def _input_types(self) -> dict[str, str]:
+        return {self.input: self.dtype, **self.masks, **self.counts}
 
     def _description(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if value != {}}
 
 
 def _fits(found: Sequence[int], wanted: Sequence[int | None]) -> bool:

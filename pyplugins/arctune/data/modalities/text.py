@@ -10,17 +10,24 @@ from typing import Any
 import numpy as np
 import onnx
 
+from arctune.data import sentence_files
 from arctune.data.backbones import Location, ModelFiles
 from arctune.data.dataset import Dataset, Rows
 from arctune.data.modalities.options import PreprocessOptions
 from arctune.data.model_inputs import model_inputs
 from arctune.data.preprocessor import Preprocessor
+from arctune.data.sentence_files import encoder_file, positive
 from arctune.errors import InputError
 from arctune.utils.extras import import_extra
 
 TOKENIZER_KEY = "tokenizer"
 _USUAL_MAX_LENGTH = 512
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
+# These families number their positions from the padding token's id + 1.
+_OFFSET_POSITIONS = {
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "xmod"),
+    *("mpnet", "longformer", "data2vec-text", "ibert", "luke", "esm"),
+}
 # The first word that an input's name holds gives its role.
 _ROLES = {
     "mask": "mask",
@@ -55,55 +62,91 @@ class TextPreprocessor(Preprocessor):
     fixed_length: bool
     pad_id: int
     tokenizer: str = field(repr=False)
+    prefix: str = ""
+    first_position: int = 0
 
     def __post_init__(self) -> None:
         for name, entry in self.inputs.items():
             if entry.keys() != {"role", "dtype"} or entry["role"] not in _ROLES.values():
                 raise InputError(f"the input {name!r} has no known role and type")
-        if self.max_length < 1 or self.pad_id < 0:
+        if self.max_length < 1 or min(self.pad_id, self.first_position) < 0:
             raise InputError(
                 f"cannot cut texts to {self.max_length} tokens, padded with {self.pad_id}"
             )
         self._tokenizer = _load_tokenizer(self.tokenizer, "the model's tokenizer")
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self.max_length)
+        if self.prefix and len(self._encodings([""])[0].ids) >= self.max_length:
+            raise InputError(
+                f"the prefix {self.prefix!r:.80} leaves no room for text in {self.max_length} "
+                "tokens; see --prefix and --max-length"
+            )
 
     @classmethod
     def for_model(
         cls, model: onnx.ModelProto, backbone: Location | None, options: PreprocessOptions
     ) -> TextPreprocessor:
         inputs, fixed = _text_inputs(model)
-        files, path = _find_tokenizer(backbone, options.tokenizer)
+        location, path = options.tokenizer or backbone, tokenizer_file(backbone, options.tokenizer)
+        if location is None or path is None:
+            raise InputError(
+                f"found no tokenizer.json with {location or 'the model'}. Give its file, its "
+                "folder or a Hugging Face id with --tokenizer."
+            )
+        files = ModelFiles(location)
         try:
             tokenizer = _load_tokenizer(path.read_bytes().decode("utf-8-sig", "replace"), path)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
         _check_vocabulary(model, inputs, tokenizer, path)
-        settings = files.config("tokenizer_config.json")
-        limits = [
-            settings.get("model_max_length"),
-            files.config("config.json").get("max_position_embeddings"),
-        ]
-        limit = fixed or min((n for n in limits if isinstance(n, int) and 0 < n < 2**20), default=0)
-        usual = (tokenizer.truncation or {}).get("max_length", _USUAL_MAX_LENGTH)
-        length = fixed or min(usual, limit or usual)
+        own = files if backbone is None or options.tokenizer is None else ModelFiles(backbone)
+        settings = files.config(encoder_file(files, "tokenizer_config.json"))
+        sentence, pad_id = sentence_files.encoder_settings(own), _pad_id(tokenizer, settings)
+        config = own.config(encoder_file(own, "config.json")) or files.config("config.json")
+        first_position, positions = _positions(model, config, pad_id)
+
+        trained = positive(sentence.get("max_seq_length"))
+        stated = positive(settings.get("model_max_length"))
+        limit = fixed or positions or (stated and max(stated, trained or 0))
+        cut = (tokenizer.truncation or {}).get("max_length")
+        usual = (trained, stated, cut, limit, _USUAL_MAX_LENGTH)
+        length = next(filter(None, usual))
+        length = fixed or min(length, limit or length)
         if options.max_length is not None:
             length, least = options.max_length, tokenizer.num_special_tokens_to_add(False) + 1
             if length < least or length > (limit or length) or length != (fixed or length):
                 allowed = f"from {least} to {limit}" if limit else f"at least {least}"
                 raise InputError(f"--max-length must be {fixed or allowed}, not {length}")
-        pad_id = _pad_id(tokenizer, settings)
+        if sentence.get("do_lower_case"):
+            _lower_case(tokenizer)
         tokenizer.no_padding()
         tokenizer.enable_truncation(length)
-        return cls(inputs, length, fixed is not None, pad_id, tokenizer.to_str())
+        prefix = sentence_files.default_prompt(own) if options.prefix is None else options.prefix
+        if all(entry["role"] != "positions" for entry in inputs.values()):
+            first_position = 0  # the model numbers them itself
+        text = tokenizer.to_str()
+        return cls(inputs, length, fixed is not None, pad_id, text, prefix, first_position)
+
+    def _encodings(self, texts: Sequence[str]) -> list[Any]:
+        try:
+            return self._tokenizer.encode_batch_fast([self.prefix + text for text in texts])
+        except Exception as error:  # the library raises bare Exception
+            raise InputError(f"the model's tokenizer does not work: {error}") from error
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         # A text of no tokens would leave nothing to pool.
-        try:
-            encodings = self._tokenizer.encode_batch_fast(texts)
-        except Exception as error:  # the library raises bare Exception
-            raise InputError(f"the model's tokenizer does not work: {error}") from error
-        return [encoding.ids or [self.pad_id] for encoding in encodings]
+        return [encoding.ids or [self.pad_id] for encoding in self._encodings(texts)]
+
+    @property
+    def prefix_tokens(self) -> int:
+        """The tokens up to the end of the prefix, an opening special token included."""
+        special = self._encodings([""])[0].special_tokens_mask if self.prefix else []
+        return len(special) - sum(special[-1:])
+
+    def count_cut(self, data: Dataset, rows: np.ndarray) -> int:
+        """How many of these rows lose their end."""
+        blocks = (data.inputs(rows[start : start + 256]) for start in range(0, len(rows), 256))
+        return sum(bool(one.overflowing) for texts in blocks for one in self._encodings(texts))
 
     def lengths(self, data: Dataset) -> np.ndarray:
         lengths = np.full(len(data), self.max_length, np.int32)
@@ -124,7 +167,7 @@ class TextPreprocessor(Preprocessor):
             "ids": ids,
             "mask": mask,
             "type_ids": np.zeros_like(ids),
-            "positions": np.broadcast_to(np.arange(width), mask.shape),
+            "positions": np.broadcast_to(np.arange(width) + self.first_position, mask.shape),
         }
         return {
             name: np.ascontiguousarray(values[entry["role"]], entry["dtype"])
@@ -135,7 +178,8 @@ class TextPreprocessor(Preprocessor):
         return {name: entry["dtype"] for name, entry in self.inputs.items()}
 
     def _description(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "tokenizer"}
+        unused = [key for key in ("prefix", "first_position") if not getattr(self, key)]
+        return {k: value for k, value in asdict(self).items() if k not in ("tokenizer", *unused)}
 
     def metadata(self) -> dict[str, str]:
         return {**super().metadata(), TOKENIZER_KEY: self.tokenizer}
@@ -161,18 +205,34 @@ def _text_inputs(model: onnx.ModelProto) -> tuple[dict[str, dict[str, str]], int
     return inputs, ids.shape[-1] if ids.shape else None
 
 
-def _find_tokenizer(backbone: Location | None, given: Location | None) -> tuple[ModelFiles, Path]:
-    location = given or backbone
-    if location is not None:
-        files = ModelFiles(location)
-        is_file = given is not None and Path(given).expanduser().is_file()
-        path = Path(location).expanduser() if is_file else files.find("tokenizer.json")
-        if path is not None:
-            return files, path
-    raise InputError(
-        f"found no tokenizer.json with {location or 'the model'}. Give its file, its folder or a "
-        "Hugging Face id with --tokenizer."
-    )
+def _positions(
+    model: onnx.ModelProto, config: dict[str, Any], pad_id: int
+) -> tuple[int, int | None]:
+    """The first position's number, and the count of tokens that the model has positions for."""
+    rows = positive(config.get("max_position_embeddings") or config.get("n_positions"))
+    shifted = str(config.get("model_type")) in _OFFSET_POSITIONS
+    for table in model.graph.initializer:
+        if table.name.endswith("position_embeddings.weight") and len(table.dims) == 2:
+            rows = rows or table.dims[0]
+            # They are the ones that find positions by counting the tokens that are not padding.
+            shifted |= not config and any(node.op_type == "CumSum" for node in model.graph.node)
+    first = pad_id + 1 if shifted else 0
+    return first, rows and rows - first
+
+
+def _lower_case(tokenizer: Any) -> None:
+    normalizers = import_extra("tokenizers", "text", "Reading text").normalizers
+    rest = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
+
+
+def tokenizer_file(backbone: Location | None, given: Location | None) -> Path | None:
+    if given is not None and Path(given).expanduser().is_file():
+        return Path(given).expanduser()
+    if (location := given or backbone) is None:
+        return None
+    files = ModelFiles(location)
+    return files.find(encoder_file(files, "tokenizer.json"))
 
 
 def _pad_id(tokenizer: Any, settings: dict[str, Any]) -> int:
