@@ -212,6 +212,18 @@ def test_a_models_own_embedding_comes_first(outputs, mode, tensor, pooling):
     assert pooling is None or backbone.pooling.modes == (pooling,)
 
 
+def test_a_model_of_images_and_texts_embeds_either(encoder):
+    b, images = Builder(read_model(encoder)), stripes(12)
+    texts = unit(np.array([x[0] for x in states(encoder)]))
+    b.op("Gather", "last_hidden_state", np.array(0), axis=1, out="text_embeds")
+    pixels = b.input("pixel_values", "f", ["m", 3, 8, 8])
+    b.op("ReduceMean", pixels, [2, 3], keepdims=0, out="image_embeds")
+    saved(b.to_model(["text_embeds", "image_embeds"]), encoder)
+    np.testing.assert_allclose(embedded(encoder), texts, atol=1e-5)
+    got = embedded(encoder, images, images[0])
+    np.testing.assert_allclose(got, unit(images[0].mean((2, 3))), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "steps",
     [

@@ -6,6 +6,7 @@ import onnx
 
 from arctune.data.preprocessor import METADATA_KEY
 from arctune.graph.builder import Builder
+from arctune.graph.edits import part
 from arctune.graph.nodes import attribute, needed, reads
 from arctune.model.pooling import Pooling
 from arctune.model.publisher import Publisher
@@ -14,8 +15,16 @@ _EMBEDDINGS = ("embedding", "sentence_embedding")
 _EMBEDDING_NAME = re.compile(r"embed|(^|_)embs?$", re.IGNORECASE)  # image_embeds, embs
 _HIDDEN_STATES = ("last_hidden_state", "token_embeddings")
 _POOLER = "pooler_output"
+_TOWERS = {"images": "image_embeds", "text": "text_embeds"}
 _AFTER_A_CLASSIFIER = {"Add", "Flatten", "Identity", "LogSoftmax", "Reshape", "Softmax"}
 _PRODUCTS = re.compile("MatMul|Gemm")  # with their fused and quantised forms
+
+
+def tower(model: onnx.ModelProto, kind: str) -> onnx.ModelProto:
+    """The half of a model of both images and texts, such as CLIP, that embeds this kind of data."""
+    if not {value.name for value in model.graph.output} >= set(_TOWERS.values()):
+        return model
+    return part(model, Builder(model), [_TOWERS.get(kind, _TOWERS["images"])])
 
 
 def choose_tensor(
@@ -28,12 +37,10 @@ def choose_tensor(
     own += [name for name in outputs if _EMBEDDING_NAME.search(name) and ranks[name] == 2]
     states = [name for name in _HIDDEN_STATES if name in outputs]
     # BERT's and ViT's pooler, a dense layer and tanh, was never trained for similarity.
-    for name in dict.fromkeys(outputs[:1] + [_POOLER] * (_POOLER in outputs)):
-        tokens = _tanh_pooler_input(model, b, name)
-        if tokens and (name == _POOLER or tokens in outputs):
-            states.append(tokens)
-        elif name == _POOLER and not (publisher and publisher.modules and states):
-            own.append(name)
+    if _POOLER in outputs and (tokens := _tanh_pooler_input(model, b, _POOLER)):
+        states.append(tokens)
+    elif _POOLER in outputs and not (publisher and publisher.modules and states):
+        own.append(_POOLER)
     return next(iter(states + own if mode else own + states), None) or unnamed_embedding(model)
 
 

@@ -16,7 +16,7 @@ from arctune.errors import InputError
 from arctune.graph.nodes import reads
 from arctune.model.backbone import Backbone, open_backbone, probe, read_model
 from arctune.model.blocks import activations, find_blocks, sizes
-from arctune.model.embedding import classifier_input
+from arctune.model.embedding import classifier_input, tower
 from arctune.model.projection import usual_width
 from arctune.model.publisher import Publisher
 from arctune.train.frozen import downstream
@@ -31,7 +31,7 @@ def inspect_backbone(
 ) -> dict[str, Any]:
     if batch_size < 1 or (length is not None and length < 1):
         raise InputError("The batch size and the length must be at least 1.")
-    whole = read_model(path)
+    whole = tower(read_model(path), "text" if embedding == "text_embeds" else "images")
     publisher = Publisher(ModelFiles(location), takes_text=backbone_kind(whole) == "text")
     backbone, sample, width = _open(whole, embedding, publisher, length)
     model, stated, b = backbone.pooled, Builder(backbone.whole), Builder()

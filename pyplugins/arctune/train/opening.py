@@ -21,6 +21,7 @@ from arctune.model.backbone import (
     probe,
     read_model,
 )
+from arctune.model.embedding import tower
 from arctune.model.publisher import WEIGHTS_FILE, Publisher
 from arctune.train.former import former_options, former_tensor
 from arctune.train.settings import Settings
@@ -79,6 +80,7 @@ def open_inputs(
         raise InputError(
             f"Training needs two classes or more. {data.source} has {len(data.classes)}."
         )
+    model = model and tower(model, data.kind)
     preprocessor = reading.make_preprocessor(model, data, backbone=location, options=preprocess)
     model = model or identity_model(data.row_shape)
     inputs = Inputs(data, preprocessor, model)
