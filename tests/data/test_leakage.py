@@ -114,6 +114,22 @@ def test_published_tables_keep_every_column(tmp_path, name):
         assert data.columns == tuple(columns)
 
 
+def test_four_rows_are_too_few_to_show_a_copy(tmp_path):
+    columns = {"class": [1, 3, 1, 3], "fare": [80, 7, 71, 8], "survived": [1, 0, 1, 0]}
+    options = ReadOptions(label_column="survived")
+    assert open_dataset(write(tmp_path / "t.csv", columns), options=options).row_shape == (2,)
+
+
+def test_a_data_frame_is_judged_like_a_file():
+    class Frame(np.ndarray):
+        columns = ("n", "a", "b")
+
+    frame = np.c_[ROW, X].view(Frame)
+    assert open_dataset((frame, Y)).columns == ("a", "b")
+    data = open_dataset((frame, Y), options=ReadOptions(ignore_columns=["a"]))
+    assert np.array_equal(data.inputs(ROW), X[:, 1:].astype(np.float32))
+
+
 def test_without_a_header_the_column_is_refused_by_position(tmp_path):
     path = table(tmp_path / "t.csv", {"v": ROW}, header=False)
     with pytest.raises(InputError, match="--ignore-columns '1'"):
@@ -136,6 +152,6 @@ def test_a_model_that_was_trained_on_an_id_still_gets_it(tmp_path):
     path, out = table(tmp_path / "t.csv", {"sample_id": ROW}), tmp_path / "m.onnx"
     arctune.finetune(path, out, read=ReadOptions(keep_columns=["sample_id"]), epochs=1)
     model = arctune.Classifier(out)
-    wanted = model.embed(np.c_[ROW, X])
-    assert np.array_equal(model.embed(path), wanted)
-    assert np.array_equal(model.embed(open_dataset(path)), wanted)
+    wanted = [one.scores for one in model.predict(np.c_[ROW, X])]
+    for source in (path, open_dataset(path)):
+        assert [one.scores for one in model.predict(source)] == wanted

@@ -101,6 +101,7 @@ COLUMNS = dict(zip(("text", "label"), zip(*PAIRS, strict=True), strict=True))
     [
         GROUPS,
         PAIRS,
+        [pair[::-1] for pair in PAIRS],
         INTENTS,
         COLUMNS,
         {name: dict(enumerate(cells)) for name, cells in COLUMNS.items()},
@@ -120,6 +121,11 @@ def test_nested_intents_are_read(tmp_path, document, indent):
     assert list(map(list, zip(data.inputs(slice(None)), names(data), strict=True))) == PAIRS
 
 
+def test_a_list_of_numbers_is_one_example_whatever_its_key(tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"samples": [1, 2], "label": "a"}\n' * 2)
+    assert open_dataset(tmp_path / "t.jsonl").inputs([1]).tolist() == [[1, 2]]
+
+
 RASA = 'version: "3.1"\nnlu:\n- intent: greet\n  examples: |\n    - hi\n'
 
 
@@ -132,6 +138,7 @@ RASA = 'version: "3.1"\nnlu:\n- intent: greet\n  examples: |\n    - hi\n'
             "the splits 'train', 'val', 'test'. Save each",
         ),
         ("t.json", json.dumps({"a": {"b": [{}]}, "c": {"d": 1}}), "nested JSON.*'a', 'c'"),
+        ("t.json", "// ours\n" + json.dumps(GROUPS, indent=1), "nor JSON: .*line 1"),
         ("nlu.yml", RASA, "is YAML.*JSON Lines"),
         ("nlu.txt", RASA, "a Rasa file"),
         ("nlu.md", "## intent:greet\n- hi\n", "a Rasa file"),

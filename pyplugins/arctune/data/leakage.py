@@ -141,7 +141,8 @@ def _copies(s: _Sample, label_column: str, class_names: Sequence[str]) -> Iterat
     of_label = s.named(lambda words: label and label.issubset(words))
     coded = s.named(lambda w: _CODE_WORDS.intersection(w) or is_named(w[0], LABEL_NAMES))
     of_class = s.named(lambda words: classes.intersection(["".join(words), "".join(words[1:])]))
-    yield "a copy of the label", True, fixed & (of_label | coded)
+    # A name lowers the evidence that is needed.
+    yield "a copy of the label", True, fixed & (of_label | (coded & (ways >= _EVIDENCE / 2)))
     if ways < s.evidence:
         return
 

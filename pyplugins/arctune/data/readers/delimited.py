@@ -80,7 +80,7 @@ def within_width(
     """Pass lines on, but refuse a table that is too wide before its columns are looked into."""
     for number, line in lines:
         if number <= _TITLE_ROWS and len(line) > MAX_FEATURES:
-            for mark in options.delimiter or _DELIMITERS + " ":
+            for mark in {*_DELIMITERS, " ", options.delimiter or " "}:
                 cells = line.strip().split(mark)
                 middle = [cell.strip('" ') for cell in cells[len(cells) // 2 :][:9]]
                 if len(cells) > MAX_FEATURES and mostly_numbers(middle):

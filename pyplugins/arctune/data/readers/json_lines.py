@@ -38,7 +38,8 @@ def _is_document(sample: list[tuple[int, str]]) -> bool:
     try:
         end = json.JSONDecoder(strict=False).raw_decode(text)[1]
     except json.JSONDecodeError as error:
-        return text.startswith("[") or error.pos >= len(text) or lines[0].endswith(("{", "["))
+        opens = any(line.endswith(("{", "[")) for line in lines[:3])
+        return opens or text.startswith("[") or error.pos >= len(text)
     except (ValueError, RecursionError):
         return text.startswith("[")
     return end == len(text) or end > len(lines[0]) or text.startswith("[{")

@@ -25,7 +25,9 @@ def _grouped(item: dict[str, Any]) -> list[Any] | None:
     # Elsewhere a list under "text" is one text, cut into words.
     keys = (*_EXAMPLES, "text") if "responses" in lists else _EXAMPLES
     texts = next((lists[key] for key in keys if key in lists), None)
-    return None if texts is None or _is_example(item) else texts
+    if texts is None or _is_example(item) or not all(isinstance(t, str | dict) for t in texts):
+        return None
+    return texts
 
 
 def _is_example(item: dict[str, Any]) -> bool:
@@ -39,11 +41,11 @@ def _labelled(texts: list[Any], label: Any) -> Iterator[dict[str, Any]]:
 
 
 def examples_of(item: Any) -> Iterator[dict[str, Any] | InputError]:
-    """The examples in one item: a text, a text and its label, an object, or a class's texts."""
+    """The examples in one item: a text, a pair, an object, or a class's texts."""
     if isinstance(item, str):
         yield {"text": item}
     elif isinstance(item, list) and len(item) == 2 and isinstance(item[0], str):
-        yield {"text": item[0], "label": item[1]}
+        yield {"column 1": item[0], "column 2": item[1]}
     elif not isinstance(item, dict):
         yield InputError('expected an object, such as {"text": "...", "label": "..."}')
     elif (texts := _grouped(item)) is None:
