@@ -3,22 +3,23 @@
 import sys
 from pathlib import Path
 
-from arctune.ops.signatures import SIGNATURES
-from arctune.runtime import import_onnxruntime
+from onnx import helper
 
-FLOATS = ["float32", "float64", "float16", "bfloat16"]
+from arctune.ops.description import resolved
+from arctune.ops.table import OPS
+from arctune.runtime import import_onnxruntime
 
 
 def data_types(op: str) -> list[str]:
-    if op.startswith(("MarginHead", "AllReduce")):
-        return ["float32"]
-    return [*FLOATS, "int32", "int64"] if op.startswith("Shuffle") else FLOATS
+    """What the op's first input may hold."""
+    first = next(iter(OPS[op].inputs.values()))
+    return [helper.tensor_dtype_to_np_dtype(resolved(kind, {})).name for kind in first.types]
 
 
 subject, argument = sys.argv[1:]
 if subject == "calls":
     calls = Path(argument).read_text().splitlines()
-    kernels = {f"{op} {dtype}" for op in SIGNATURES for dtype in data_types(op)}
+    kernels = {f"{op} {dtype}" for op in OPS for dtype in data_types(op)}
     if missing := kernels - set(calls):
         sys.exit(f"The emulator never ran: {', '.join(sorted(missing))}")
     print(f"The emulator ran {len(calls)} calls, of all {len(kernels)} pairs of op and type.")

@@ -25,7 +25,8 @@ typedef union ArctuneAttribute {
   double real;
 } ArctuneAttribute;
 
-/* One call of an op. Each array has one entry for every input, output or attribute of the op. */
+/* One call of an op. Each array has one entry for every input, output or attribute that
+ * arctune_op_info_for lists. */
 typedef struct ArctuneCall {
   int32_t op; /* position in the table */
   const ArctuneTensor* inputs;
@@ -33,16 +34,38 @@ typedef struct ArctuneCall {
   const ArctuneAttribute* attributes;
 } ArctuneCall;
 
-/* An output's type: that of input 0, its accumulator type, or int64. */
-enum { ARCTUNE_TYPE_DATA, ARCTUNE_TYPE_ACCUMULATOR, ARCTUNE_TYPE_INT64 };
+/* An output's type: that of input 0, its accumulator type, int64, or as arctune_infer_types says.
+ */
+enum { ARCTUNE_TYPE_DATA, ARCTUNE_TYPE_ACCUMULATOR, ARCTUNE_TYPE_INT64, ARCTUNE_TYPE_OTHER };
 
 /* An output's shape, from the shape [..., W] of input 0. */
 enum {
   ARCTUNE_SHAPE_SAME,      /* [..., W] */
   ARCTUNE_SHAPE_LEADING,   /* [...] */
   ARCTUNE_SHAPE_ROW_COUNT, /* [product of ...], or [W] when input 0 has rank 1 */
-  ARCTUNE_SHAPE_ONE        /* [1] */
+  ARCTUNE_SHAPE_ONE,       /* [1] */
+  ARCTUNE_SHAPE_OTHER      /* only its ArctuneShapeInfo tells */
 };
+
+/* What a part of an output's shape is, and what its `source` means. */
+enum {
+  ARCTUNE_PART_AXES,      /* that input's dimensions [begin, end); negatives count from the back */
+  ARCTUNE_PART_ROWS,      /* the product of that input's dimensions but the last, or its only one */
+  ARCTUNE_PART_ATTRIBUTE, /* that attribute's value */
+  ARCTUNE_PART_CONSTANT   /* the number itself */
+};
+
+enum { ARCTUNE_ALL_AXES = INT32_MAX }; /* as `end`: the input's rank */
+
+typedef struct ArctuneShapePart {
+  int32_t kind, source, begin, end;
+} ArctuneShapePart;
+
+/* An output's shape: its parts, one after another. */
+typedef struct ArctuneShapeInfo {
+  int32_t part_count;
+  const ArctuneShapePart* parts;
+} ArctuneShapeInfo;
 
 typedef struct ArctuneInputInfo {
   const char* name;
@@ -70,21 +93,32 @@ typedef struct ArctuneOpInfo {
   const ArctuneInputInfo* inputs;
   const ArctuneOutputInfo* outputs;
   const ArctuneAttributeInfo* attributes;
+  const ArctuneShapeInfo* shapes; /* one for each output */
+  int32_t group_attribute;        /* the attribute that counts a variadic op's groups, or -1 */
 } ArctuneOpInfo;
 
 ARCTUNE_EXPORT int32_t arctune_op_count(void);
 ARCTUNE_EXPORT const ArctuneOpInfo* arctune_op_info(int32_t op);
+
+/* Checks the attributes, and gives the op as they make it: a variadic op's group of tensors is
+ * listed once for each group. Any other op is as arctune_op_info gives it. It is never freed. */
+ARCTUNE_EXPORT const char* arctune_op_info_for(int32_t op, const ArctuneAttribute* attributes,
+                                               const ArctuneOpInfo** info);
 
 /* The table, the instruction sets, the CUDA build and the dispatch thresholds, as JSON. */
 ARCTUNE_EXPORT const char* arctune_describe(void);
 
 ARCTUNE_EXPORT const char* arctune_check_attributes(int32_t op, const ArctuneAttribute* attributes);
 
+/* Checks the types of the first `count` inputs. If they pass, some types suit the others. */
+ARCTUNE_EXPORT const char* arctune_check_types(const ArctuneCall* call, int32_t count);
+
 /* Checks the inputs' types alone, and sets the type of every output. */
 ARCTUNE_EXPORT const char* arctune_infer_types(const ArctuneCall* call);
 
 /* Checks attributes and inputs, and sets type, rank and shape of every output. Each output's
- * shape must have room for max(1, rank of input 0) entries. Reads no data. */
+ * shape must have room for its rank, which is at most max(1, rank of input 0) unless its rule is
+ * ARCTUNE_SHAPE_OTHER. Reads no data. */
 ARCTUNE_EXPORT const char* arctune_infer(const ArctuneCall* call);
 
 /* Runs on host memory with up to `threads` threads; 0 means one for each core. */

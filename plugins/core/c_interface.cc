@@ -26,13 +26,12 @@ const char* guarded(Body body) noexcept {
   }
 }
 
-Call call_with_attributes(int32_t op, const ArctuneAttribute* attributes) {
-  if (op < 0 || op >= arctune_op_count()) fail("arctune: there is no op number ", op);
-  Call call;
-  call.op = &op_table()[op];
-  std::copy_n(attributes, call.op->attributes.size(), call.attributes.begin());
-  check_attributes(call);
-  return call;
+Call call_with_attributes(int32_t number, const ArctuneAttribute* given) {
+  if (number < 0 || number >= arctune_op_count()) fail("arctune: there is no op number ", number);
+  const Op& op = op_table()[number];
+  Attributes attributes{};
+  std::copy_n(given, op.attributes.size(), attributes.begin());
+  return call_of(op, attributes);
 }
 
 Tensor view(const ArctuneTensor& tensor) {
@@ -41,49 +40,31 @@ Tensor view(const ArctuneTensor& tensor) {
   return {tensor.data, static_cast<DType>(tensor.type), {tensor.shape, tensor.rank}};
 }
 
+Tensors views(const ArctuneTensor* given, size_t count) {
+  Tensors tensors;
+  tensors.reserve(count);
+  for (size_t i = 0; i < count; ++i) tensors.push_back(view(given[i]));
+  return tensors;
+}
+
 Call call_with_inputs(const ArctuneCall& given) {
   Call call = call_with_attributes(given.op, given.attributes);
-  std::transform(given.inputs, given.inputs + call.op->inputs.size(), call.in.begin(), view);
+  call.in = views(given.inputs, call.op->inputs.size());
   return call;
 }
 
 Call checked_call(const ArctuneCall& given) {
   Call call = call_with_inputs(given);
   check_inputs(call);
-  std::transform(given.outputs, given.outputs + call.op->outputs.size(), call.out.begin(), view);
+  call.out = views(given.outputs, call.op->outputs.size());
   check_outputs(call);
   return call;
 }
 
 void set_output_types(const Call& call, ArctuneTensor* outputs) {
   for (const Output& output : call.op->outputs) {
-    (outputs++)->type = static_cast<int32_t>(output_type(output, call.in[0].type));
+    (outputs++)->type = static_cast<int32_t>(output_type(call, output));
   }
-}
-
-struct PublicOp {
-  std::vector<ArctuneInputInfo> inputs;
-  std::vector<ArctuneAttributeInfo> attributes;
-  ArctuneOpInfo info;
-};
-
-std::vector<PublicOp> public_table() {
-  std::vector<PublicOp> table(op_table().size());
-  for (size_t i = 0; i < table.size(); ++i) {
-    const Op& op = op_table()[i];
-    auto& [inputs, attributes, info] = table[i];
-    for (const Input& input : op.inputs) inputs.push_back({input.name, input.presence});
-    for (const Attribute& attribute : op.attributes) attributes.push_back(attribute.info);
-    info = {op.name,
-            static_cast<int32_t>(inputs.size()),
-            static_cast<int32_t>(op.outputs.size()),
-            static_cast<int32_t>(attributes.size()),
-            op.updates_state,
-            inputs.data(),
-            op.outputs.data(),
-            attributes.data()};
-  }
-  return table;
 }
 
 }  // namespace
@@ -94,8 +75,12 @@ using namespace arctune;
 int32_t arctune_op_count() { return static_cast<int32_t>(op_table().size()); }
 
 const ArctuneOpInfo* arctune_op_info(int32_t op) {
-  static const std::vector<PublicOp> table = public_table();
-  return op >= 0 && op < arctune_op_count() ? &table[op].info : nullptr;
+  return op >= 0 && op < arctune_op_count() ? &info_of(op_table()[op]) : nullptr;
+}
+
+const char* arctune_op_info_for(int32_t op, const ArctuneAttribute* attributes,
+                                const ArctuneOpInfo** info) {
+  return guarded([&] { *info = &info_of(*call_with_attributes(op, attributes).op); });
 }
 
 const char* arctune_describe() {
@@ -104,6 +89,10 @@ const char* arctune_describe() {
 
 const char* arctune_check_attributes(int32_t op, const ArctuneAttribute* attributes) {
   return guarded([&] { call_with_attributes(op, attributes); });
+}
+
+const char* arctune_check_types(const ArctuneCall* given, int32_t count) {
+  return guarded([&] { check_input_types(call_with_inputs(*given), std::max(count, 0)); });
 }
 
 const char* arctune_infer_types(const ArctuneCall* given) {
@@ -120,7 +109,7 @@ const char* arctune_infer(const ArctuneCall* given) {
     check_inputs(call);
     set_output_types(call, given->outputs);
     for (size_t i = 0; i < call.op->outputs.size(); ++i) {
-      const std::vector<int64_t> dims = output_shape(call.op->outputs[i], call.in[0].shape);
+      const std::vector<int64_t> dims = output_shape(call, call.op->outputs[i]);
       given->outputs[i].rank = static_cast<int32_t>(dims.size());
       std::copy(dims.begin(), dims.end(), given->outputs[i].shape);
     }

@@ -1,33 +1,64 @@
 #include "core/checks.h"
 
+#include <algorithm>
 #include <cmath>
+
+#include "core/shape_parts.h"
 
 namespace arctune {
 namespace {
 
-// What the input should have held, or nothing if `type` will do.
-std::string unmet_type(Accepts accepts, DType type, DType data) {
-  switch (accepts) {
-    case Accepts::kFloat:
-      return is_float(type) ? "" : "float32, float64, float16 or bfloat16";
-    case Accepts::kFloat32:
-      return type == DType::kFloat32 ? "" : "float32";
-    case Accepts::kFloatOrIndex:
-      if (is_float(type) || is_index(type)) return "";
-      return "float32, float64, float16, bfloat16, int32 or int64";
-    case Accepts::kData:
-      return type == data ? "" : type_name(data);
-    case Accepts::kAccumulator:
-      return type == accumulator_of(data) ? "" : type_name(accumulator_of(data));
-    case Accepts::kIndex:
-      return is_index(type) ? "" : "int32 or int64";
-    case Accepts::kInt64:
-      return type == DType::kInt64 ? "" : "int64";
-    case Accepts::kDataOrIndex:
-      return type == data || is_index(type) ? "" : type_name(data) + ", int32 or int64";
-  }
-  return "";
+template <class Items, class Item>
+bool contains(const Items& items, const Item& item) {
+  return std::find(items.begin(), items.end(), item) != items.end();
 }
+
+DType followed_type(const Types& types, DType like) {
+  return types.widened ? accumulator_of(like) : like;
+}
+
+void check_input_type(const Call& call, const Input& input, DType type) {
+  const bool follows = input.types.like != kNone;
+  const DType followed = followed_type(input.types, call.in[input.types.like].type);
+  if ((follows && type == followed) || contains(input.types.listed, type)) return;
+  std::vector<DType> accepted = input.types.listed;
+  if (follows) accepted.insert(accepted.begin(), followed);
+  std::string expected = type_name(accepted[0]);
+  for (size_t i = 1; i < accepted.size(); ++i) {
+    expected += (i + 1 < accepted.size() ? ", " : " or ") + type_name(accepted[i]);
+  }
+  reject(call, input.name, expected, type_name(type));
+}
+
+void check_attribute(const Call& call, int index) {
+  const auto& [info, expected, least, most, choices] = call.op->attributes[index];
+  if (info.is_real) {
+    const double value = call.real(index);
+    if (!std::isfinite(static_cast<float>(value))) {
+      reject(call, info.name, "a finite number", text(value));
+    }
+    if ((least != INT64_MIN && value < least) || (most != INT64_MAX && value > most)) {
+      reject(call, info.name, expected, text(value));
+    }
+    return;
+  }
+  const int64_t value = call.integer(index);
+  if (value < least || value > most || !(choices.empty() || contains(choices, value))) {
+    reject(call, info.name, expected, text(value));
+  }
+}
+
+struct Numbers {
+  const Call& call;
+
+  std::vector<int64_t> dims(int input) const {
+    const Shape shape = call.in[input].shape;
+    return {shape.dims, shape.dims + shape.rank};
+  }
+  const char* name(int input) const { return call.op->inputs[input].name; }
+  int64_t constant(int64_t number) const { return number; }
+  int64_t times(int64_t a, int64_t b) const { return a * b; }
+};
 
 // Keeps every product of dimensions, and its size in bytes, within int64.
 void check_extent(const Call& call, const char* name, Shape shape) {
@@ -51,27 +82,45 @@ void check_address(const Call& call, const char* name, const Tensor& tensor) {
   }
 }
 
-bool overlap(const Tensor& a, const Tensor& b) {
-  const auto a_begin = reinterpret_cast<uintptr_t>(a.data);
-  const auto b_begin = reinterpret_cast<uintptr_t>(b.data);
-  return a.size() && b.size() && a_begin < b_begin + b.bytes() && b_begin < a_begin + a.bytes();
+// The bytes of an input or an output.
+struct Span {
+  uintptr_t begin, end;
+  bool is_output;
+  int position;
+};
+
+// `a` is an output, and `b` an input or an earlier output.
+void check_overlap(const Call& call, const Span& a, const Span& b) {
+  const Op& op = *call.op;
+  const Output& output = op.outputs[a.position];
+  if (!b.is_output && b.position == output.may_share && a.begin == b.begin) return;
+  std::string expected = "a buffer of its own";
+  if (output.may_share != kNone) expected += text(" or that of ", op.inputs[output.may_share].name);
+  const char* other = b.is_output ? op.outputs[b.position].name : op.inputs[b.position].name;
+  reject(call, output.name, expected, text("one that overlaps ", other));
 }
 
-void check_overlaps(const Call& call, int index) {
-  const Op& op = *call.op;
-  const Output& output = op.outputs[index];
-  const Tensor& tensor = call.out[index];
-  const auto refuse = [&](const char* other) {
-    std::string expected = "a buffer of its own";
-    if (output.may_share >= 0) expected += text(" or that of ", op.inputs[output.may_share].name);
-    reject(call, output.name, expected, text("one that overlaps ", other));
-  };
-  for (int i = 0; i < static_cast<int>(op.inputs.size()); ++i) {
-    const bool shared = i == output.may_share && tensor.data == call.in[i].data;
-    if (!shared && overlap(tensor, call.in[i])) refuse(op.inputs[i].name);
+// In order of address, since a variadic op may have too many tensors to try every pair.
+void check_overlaps(const Call& call) {
+  std::vector<Span> spans;
+  spans.reserve(call.op->inputs.size() + call.op->outputs.size());
+  for (const bool is_output : {false, true}) {
+    int position = 0;
+    for (const Tensor& tensor : is_output ? call.out : call.in) {
+      const auto begin = reinterpret_cast<uintptr_t>(tensor.data);
+      if (tensor.size()) spans.push_back({begin, begin + tensor.bytes(), is_output, position});
+      ++position;
+    }
   }
-  for (int i = 0; i < index; ++i) {
-    if (overlap(tensor, call.out[i])) refuse(op.outputs[i].name);
+  const auto listed = [](const Span& span) { return std::pair(span.is_output, span.position); };
+  std::sort(spans.begin(), spans.end(), [&](const Span& a, const Span& b) {
+    return std::pair(a.begin, listed(a)) < std::pair(b.begin, listed(b));
+  });
+  for (auto a = spans.begin(); a != spans.end(); ++a) {
+    for (auto b = a + 1; b != spans.end() && b->begin < a->end; ++b) {
+      const auto [earlier, later] = listed(*a) < listed(*b) ? std::pair(a, b) : std::pair(b, a);
+      if (later->is_output) check_overlap(call, *later, *earlier);
+    }
   }
 }
 
@@ -82,28 +131,18 @@ void reject(const Call& call, const char* argument, const std::string& expected,
   fail(call.op->name, ": ", argument, ": expected ", expected, ", got ", got);
 }
 
-void check_attributes(const Call& call) {
-  for (int i = 0; i < static_cast<int>(call.op->attributes.size()); ++i) {
-    const auto& [info, range] = call.op->attributes[i];
-    const double value = info.is_real ? call.real(i) : static_cast<double>(call.integer(i));
-    const char* expected = nullptr;
-    if (!std::isfinite(static_cast<float>(value))) expected = "a finite number";
-    if (range == Range::kFlag && value != 0 && value != 1) expected = "0 or 1";
-    if (range == Range::kNonNegative && value < 0) expected = "a value of at least 0";
-    if (expected) {
-      reject(call, info.name, expected, info.is_real ? text(value) : text(call.integer(i)));
-    }
-  }
-  if (call.op->check_attributes) call.op->check_attributes(call);
+Call call_of(const Op& op, const Attributes& attributes) {
+  Call call{&op, {}, {}, attributes};
+  for (int i = 0; i < static_cast<int>(op.attributes.size()); ++i) check_attribute(call, i);
+  if (op.check_attributes) op.check_attributes(call);
+  call.op = &expanded(op, attributes);
+  return call;
 }
 
-void check_input_types(const Call& call) {
-  for (size_t i = 0; i < call.op->inputs.size(); ++i) {
+void check_input_types(const Call& call, size_t count) {
+  for (size_t i = 0; i < std::min(count, call.op->inputs.size()); ++i) {
     const Input& input = call.op->inputs[i];
-    const DType type = call.in[i].type;
-    if (type == DType::kAbsent && input.presence == kOptional) continue;
-    const std::string expected = unmet_type(input.accepts, type, call.in[0].type);
-    if (!expected.empty()) reject(call, input.name, expected, type_name(type));
+    if (call.in[i].present() || !input.optional) check_input_type(call, input, call.in[i].type);
   }
 }
 
@@ -118,39 +157,36 @@ void check_inputs(const Call& call) {
 void check_outputs(const Call& call) {
   const Op& op = *call.op;
   for (size_t i = 0; i < op.inputs.size(); ++i) check_address(call, op.inputs[i].name, call.in[i]);
-  if (op.check_outputs) op.check_outputs(call);
   for (int i = 0; i < static_cast<int>(op.outputs.size()); ++i) {
     const Output& output = op.outputs[i];
     const Tensor& tensor = call.out[i];
     if (!tensor.present() && output.optional) continue;
-    const DType type = output_type(output, call.in[0].type);
+    if (output.optional && output.may_share != kNone && !call.in[output.may_share].present()) {
+      reject(call, op.inputs[output.may_share].name,
+             text("a tensor, since ", output.name, " is asked for"), "nothing");
+    }
+    const DType type = output_type(call, output);
     if (tensor.type != type) reject(call, output.name, type_name(type), type_name(tensor.type));
-    const std::vector<int64_t> dims = output_shape(output, call.in[0].shape);
+    const std::vector<int64_t> dims = output_shape(call, output);
     const Shape shape{dims.data(), static_cast<int>(dims.size())};
     if (!(tensor.shape == shape)) {
       reject(call, output.name, "shape " + shape.str(), tensor.shape.str());
     }
     check_address(call, output.name, tensor);
-    check_overlaps(call, i);
   }
+  check_overlaps(call);
 }
 
-DType output_type(const Output& output, DType data) {
-  if (output.type_rule == ARCTUNE_TYPE_DATA) return data;
-  return output.type_rule == ARCTUNE_TYPE_INT64 ? DType::kInt64 : accumulator_of(data);
+DType output_type(const Output& output, DType like) {
+  return output.types.like == kNone ? output.types.listed[0] : followed_type(output.types, like);
 }
 
-std::vector<int64_t> output_shape(const Output& output, Shape data) {
-  switch (output.shape_rule) {
-    case ARCTUNE_SHAPE_SAME:
-      return {data.dims, data.dims + data.rank};
-    case ARCTUNE_SHAPE_LEADING:
-      return {data.dims, data.dims + data.rank - 1};
-    case ARCTUNE_SHAPE_ROW_COUNT:
-      return {data.rank == 1 ? data[0] : data.leading().size()};
-    default:
-      return {1};
-  }
+DType output_type(const Call& call, const Output& output) {
+  return output_type(output, call.in[output.types.like].type);
+}
+
+std::vector<int64_t> output_shape(const Call& call, const Output& output) {
+  return evaluate_shape(call.op->name, output.shape_info(), call.attributes.data(), Numbers{call});
 }
 
 void expect_rank(const Call& call, int input, int rank) {

@@ -9,8 +9,11 @@
 
 namespace arctune {
 
-void check_attributes(const Call& call);
-void check_input_types(const Call& call);
+// A call with no tensors yet. Checks the attributes, and expands a variadic op by them.
+Call call_of(const Op& op, const Attributes& attributes);
+
+// Of the first `count` inputs.
+void check_input_types(const Call& call, size_t count = SIZE_MAX);
 
 // Types, then shapes.
 void check_inputs(const Call& call);
@@ -18,8 +21,10 @@ void check_inputs(const Call& call);
 // Each output has its inferred type and shape, and overlaps no tensor that it must not.
 void check_outputs(const Call& call);
 
-DType output_type(const Output& output, DType data);
-std::vector<int64_t> output_shape(const Output& output, Shape data);
+// `like` is the type of the input that the output's type follows, if it follows one.
+DType output_type(const Output& output, DType like);
+DType output_type(const Call& call, const Output& output);
+std::vector<int64_t> output_shape(const Call& call, const Output& output);
 
 // For the ops' own checks.
 [[noreturn]] void reject(const Call& call, const char* argument, const std::string& expected,

@@ -68,12 +68,6 @@ void Peers::check(int status) const {
   fail(op_.name, ": the exchange with the other ranks failed: ", reason ? reason : text(status));
 }
 
-void Shard::add_attributes(std::vector<Attribute>& attributes) {
-  attributes.insert(attributes.end(), {integer_attribute("rank", 0), integer_attribute("nranks", 1),
-                                       integer_attribute("ring_id", 0, Range::kNonNegative),
-                                       integer_attribute("class_offset", 0, Range::kNonNegative)});
-}
-
 void Shard::check(const Call& call, int first_attribute) {
   const Shard shard(call, first_attribute);
   check_rank_count(call, shard.ranks);

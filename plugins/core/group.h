@@ -34,8 +34,7 @@ class Peers {
 
 // Which run of the classes a rank holds.
 struct Shard {
-  // Appends rank, nranks, ring_id and class_offset.
-  static void add_attributes(std::vector<Attribute>& attributes);
+  // Its attributes are rank, nranks, ring_id and class_offset, from `first_attribute` on.
   static void check(const Call& call, int first_attribute);
 
   Shard(const Call& call, int first_attribute)

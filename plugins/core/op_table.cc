@@ -1,42 +1,177 @@
+// Written by cmake/write_op_table.py from the ops' descriptions. Do not edit.
+// clang-format off
 #include "core/op.h"
-#include "ops/adagrad/adagrad.h"
-#include "ops/all_reduce/all_reduce.h"
-#include "ops/cross_entropy/cross_entropy.h"
-#include "ops/margin_cross_entropy/margin_cross_entropy.h"
-#include "ops/margin_head/margin_head.h"
-#include "ops/shuffle_batch/shuffle_batch.h"
-#include "ops/softmax/softmax.h"
 
 namespace arctune {
 
-Attribute integer_attribute(const char* name, int64_t default_value, Range range) {
-  Attribute attribute{{name, false, {}}, range};
-  attribute.info.default_value.integer = default_value;
-  return attribute;
-}
+static_assert(kMaxAttributes >= 12);
 
-Attribute real_attribute(const char* name, float default_value, Range range) {
-  Attribute attribute{{name, true, {}}, range};
-  attribute.info.default_value.real = default_value;
-  return attribute;
-}
+Implementation softmax_op();
+Implementation softmax_grad_op();
+Implementation cross_entropy_op();
+Implementation cross_entropy_grad_op();
+Implementation margin_cross_entropy_op();
+Implementation margin_cross_entropy_grad_op();
+Implementation shuffle_batch_op();
+Implementation shuffle_batch_grad_op();
+Implementation adagrad_op();
+Implementation sparse_adagrad_op();
+Implementation margin_head_op();
+Implementation margin_head_adagrad_op();
+Implementation all_reduce_op();
 
-// Positions are part of the C interface: append only.
 const std::vector<Op>& op_table() {
   static const std::vector<Op> table = {
-      softmax_op(),
-      softmax_grad_op(),
-      cross_entropy_op(),
-      cross_entropy_grad_op(),
-      margin_cross_entropy_op(),
-      margin_cross_entropy_grad_op(),
-      shuffle_batch_op(),
-      shuffle_batch_grad_op(),
-      adagrad_op(),
-      sparse_adagrad_op(),
-      margin_head_op(),
-      margin_head_adagrad_op(),
-      all_reduce_op(),
+    {softmax_op(), "Softmax",
+     {{"X", {{DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}, kNone, false}, false, false, kNone}},
+     {{Parameter{"Y", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 0}},
+     {{integer_attribute("axis", -1)}},
+     false, kNone},
+    {softmax_grad_op(), "SoftmaxGrad",
+     {{"Y", {{DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}, kNone, false}, false, false, kNone},
+      {"dY", {{}, 0, false}, false, false, kNone}},
+     {{Parameter{"dX", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 1}},
+     {{integer_attribute("axis", -1)}},
+     false, kNone},
+    {cross_entropy_op(), "CrossEntropy",
+     {{"X", {{DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}, kNone, false}, false, false, kNone},
+      {"Label", {{DType::kInt32, DType::kInt64}, 0, false}, false, false, kNone}},
+     {{Parameter{"Loss", {{}, 0, true}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, -1}}, kNone}},
+     {{integer_attribute("soft_label", 0), "0 or 1", INT64_MIN, INT64_MAX, {0, 1}},
+      {integer_attribute("ignore_index", -100)}},
+     false, kNone},
+    {cross_entropy_grad_op(), "CrossEntropyGrad",
+     {{"X", {{DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}, kNone, false}, false, false, kNone},
+      {"Label", {{DType::kInt32, DType::kInt64}, 0, false}, false, false, kNone},
+      {"dLoss", {{}, 0, true}, false, false, kNone}},
+     {{Parameter{"dX", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, kNone}},
+     {{integer_attribute("soft_label", 0), "0 or 1", INT64_MIN, INT64_MAX, {0, 1}},
+      {integer_attribute("ignore_index", -100)}},
+     false, kNone},
+    {margin_cross_entropy_op(), "MarginCrossEntropy",
+     {{"Logits", {{DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}, kNone, false}, false, false, kNone},
+      {"Label", {{DType::kInt32, DType::kInt64}, kNone, false}, false, false, kNone}},
+     {{Parameter{"Loss", {{}, 0, true}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, -1}}, kNone},
+      {Parameter{"Softmax", {{}, 0, false}, true, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 0}},
+     {{real_attribute("margin1", 1.0f)},
+      {real_attribute("margin2", 0.5f)},
+      {real_attribute("margin3", 0.0f)},
+      {real_attribute("scale", 64.0f)},
+      {integer_attribute("ignore_index", -100)},
+      {integer_attribute("rank", 0)},
+      {integer_attribute("nranks", 1)},
+      {integer_attribute("ring_id", 0), "a value of at least 0", 0, INT64_MAX, {}},
+      {integer_attribute("class_offset", 0), "a value of at least 0", 0, INT64_MAX, {}}},
+     false, kNone},
+    {margin_cross_entropy_grad_op(), "MarginCrossEntropyGrad",
+     {{"Logits", {{DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}, kNone, false}, false, false, kNone},
+      {"Label", {{DType::kInt32, DType::kInt64}, kNone, false}, false, false, kNone},
+      {"dLoss", {{}, 0, true}, false, false, kNone}},
+     {{Parameter{"dLogits", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 0},
+      {Parameter{"Loss", {{}, 0, true}, true, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, -1}}, kNone}},
+     {{real_attribute("margin1", 1.0f)},
+      {real_attribute("margin2", 0.5f)},
+      {real_attribute("margin3", 0.0f)},
+      {real_attribute("scale", 64.0f)},
+      {integer_attribute("ignore_index", -100)},
+      {integer_attribute("rank", 0)},
+      {integer_attribute("nranks", 1)},
+      {integer_attribute("ring_id", 0), "a value of at least 0", 0, INT64_MAX, {}},
+      {integer_attribute("class_offset", 0), "a value of at least 0", 0, INT64_MAX, {}},
+      {integer_attribute("detach_margin", 0), "0 or 1", INT64_MIN, INT64_MAX, {0, 1}}},
+     false, kNone},
+    {shuffle_batch_op(), "ShuffleBatch",
+     {{"X", {{DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16, DType::kInt32, DType::kInt64}, kNone, false}, false, false, kNone},
+      {"Seed", {{DType::kInt64}, kNone, false}, true, false, kNone}},
+     {{Parameter{"Out", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, kNone},
+      {Parameter{"ShuffleIdx", {{DType::kInt64}, kNone, false}, false, false, kNone}, {{ARCTUNE_PART_ROWS, 0, 0, 0}}, kNone},
+      {Parameter{"SeedOut", {{DType::kInt64}, kNone, false}, false, false, kNone}, {{ARCTUNE_PART_CONSTANT, 1, 0, 0}}, 1}},
+     {{integer_attribute("startup_seed", 0)}},
+     false, kNone},
+    {shuffle_batch_grad_op(), "ShuffleBatchGrad",
+     {{"dOut", {{DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16, DType::kInt32, DType::kInt64}, kNone, false}, false, false, kNone},
+      {"ShuffleIdx", {{DType::kInt32, DType::kInt64}, kNone, false}, false, false, kNone}},
+     {{Parameter{"dX", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, kNone}},
+     {},
+     false, kNone},
+    {adagrad_op(), "Adagrad",
+     {{"Param", {{DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}, kNone, false}, false, false, kNone},
+      {"Grad", {{}, 0, false}, false, false, kNone},
+      {"Moment", {{}, 0, true}, false, false, kNone},
+      {"LearningRate", {{}, 0, true}, false, false, kNone},
+      {"GradScale", {{}, 0, true}, true, false, kNone},
+      {"MasterParam", {{}, 0, true}, true, false, kNone}},
+     {{Parameter{"ParamOut", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 0},
+      {Parameter{"MomentOut", {{}, 0, true}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 2},
+      {Parameter{"MasterParamOut", {{}, 0, true}, true, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 5}},
+     {{real_attribute("epsilon", 1e-06f), "a value of at least 0", 0, INT64_MAX, {}}},
+     true, kNone},
+    {sparse_adagrad_op(), "SparseAdagrad",
+     {{"Param", {{DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}, kNone, false}, false, false, kNone},
+      {"Rows", {{DType::kInt32, DType::kInt64}, kNone, false}, false, false, kNone},
+      {"Grad", {{}, 0, false}, false, false, kNone},
+      {"Moment", {{}, 0, true}, false, false, kNone},
+      {"LearningRate", {{}, 0, true}, false, false, kNone},
+      {"GradScale", {{}, 0, true}, true, false, kNone},
+      {"MasterParam", {{}, 0, true}, true, false, kNone}},
+     {{Parameter{"ParamOut", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 0},
+      {Parameter{"MomentOut", {{}, 0, true}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 3},
+      {Parameter{"MasterParamOut", {{}, 0, true}, true, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 6}},
+     {{real_attribute("epsilon", 1e-06f), "a value of at least 0", 0, INT64_MAX, {}}},
+     true, kNone},
+    {margin_head_op(), "MarginHead",
+     {{"Embeddings", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"Centres", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"Label", {{DType::kInt32, DType::kInt64}, kNone, false}, false, false, kNone},
+      {"dLoss", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"Rows", {{DType::kInt32, DType::kInt64}, kNone, false}, true, false, kNone}},
+     {{Parameter{"Loss", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, -1}}, kNone},
+      {Parameter{"dEmbeddings", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, kNone},
+      {Parameter{"LogSum", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, -1}}, kNone},
+      {Parameter{"SquaredNorm", {{}, 0, false}, true, false, kNone}, {{ARCTUNE_PART_CONSTANT, 1, 0, 0}}, kNone}},
+     {{real_attribute("margin1", 1.0f)},
+      {real_attribute("margin2", 0.5f)},
+      {real_attribute("margin3", 0.0f)},
+      {real_attribute("scale", 64.0f)},
+      {integer_attribute("ignore_index", -100)},
+      {integer_attribute("detach_margin", 0), "0 or 1", INT64_MIN, INT64_MAX, {0, 1}},
+      {integer_attribute("products", 10), "1 (float32), 10 (float16) or 16 (bfloat16)", INT64_MIN, INT64_MAX, {1, 10, 16}},
+      {integer_attribute("rank", 0)},
+      {integer_attribute("nranks", 1)},
+      {integer_attribute("ring_id", 0), "a value of at least 0", 0, INT64_MAX, {}},
+      {integer_attribute("class_offset", 0), "a value of at least 0", 0, INT64_MAX, {}}},
+     false, kNone},
+    {margin_head_adagrad_op(), "MarginHeadAdagrad",
+     {{"Centres", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"Moment", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"Embeddings", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"Label", {{DType::kInt32, DType::kInt64}, kNone, false}, false, false, kNone},
+      {"dLoss", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"LogSum", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"LearningRate", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"GradScale", {{DType::kFloat32}, kNone, false}, true, false, kNone},
+      {"Rows", {{DType::kInt32, DType::kInt64}, kNone, false}, true, false, kNone}},
+     {{Parameter{"CentresOut", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 0},
+      {Parameter{"MomentOut", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 1}},
+     {{real_attribute("margin1", 1.0f)},
+      {real_attribute("margin2", 0.5f)},
+      {real_attribute("margin3", 0.0f)},
+      {real_attribute("scale", 64.0f)},
+      {integer_attribute("ignore_index", -100)},
+      {integer_attribute("detach_margin", 0), "0 or 1", INT64_MIN, INT64_MAX, {0, 1}},
+      {integer_attribute("products", 10), "1 (float32), 10 (float16) or 16 (bfloat16)", INT64_MIN, INT64_MAX, {1, 10, 16}},
+      {real_attribute("epsilon", 1e-06f), "a value of at least 0", 0, INT64_MAX, {}},
+      {integer_attribute("rank", 0)},
+      {integer_attribute("nranks", 1)},
+      {integer_attribute("ring_id", 0), "a value of at least 0", 0, INT64_MAX, {}},
+      {integer_attribute("class_offset", 0), "a value of at least 0", 0, INT64_MAX, {}}},
+     true, kNone},
+    {all_reduce_op(), "AllReduce",
+     {{"X", {{DType::kFloat32}, kNone, false}, false, false, kNone}},
+     {{Parameter{"Y", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 0}},
+     {{integer_attribute("nranks", 1)},
+      {integer_attribute("ring_id", 0), "a value of at least 0", 0, INT64_MAX, {}}},
+     false, kNone},
   };
   return table;
 }

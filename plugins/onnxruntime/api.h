@@ -18,12 +18,15 @@ struct TypeAndShape;
 struct KernelInfo;
 struct KernelContext;
 struct InferContext;
+struct OpAttribute;
 struct CustomOp;
 
 constexpr int kInvalidArgument = 2;  // OrtErrorCode
 constexpr int kRequiredTensor = 0;   // OrtCustomOpInputOutputCharacteristic
 constexpr int kOptionalTensor = 1;
-constexpr int kDeviceMemory = 0;  // OrtMemTypeDefault
+constexpr int kVariadicTensor = 2;
+constexpr int kDeviceMemory = 0;      // OrtMemTypeDefault
+constexpr int kIntegerAttribute = 1;  // ORT_OP_ATTR_INT
 
 // F(name, position, result, parameters...); enumerations are passed as int.
 #define ARCTUNE_ORT_FUNCTIONS(F)                                                                   \
@@ -58,9 +61,12 @@ constexpr int kDeviceMemory = 0;  // OrtMemTypeDefault
   F(KernelInfo_GetOutputName, 233, Status*, const KernelInfo*, size_t, char*, size_t*)             \
   F(ShapeInferContext_GetInputTypeShape, 268, Status*, const InferContext*, size_t,                \
     TypeAndShape**)                                                                                \
+  F(ShapeInferContext_GetAttribute, 269, Status*, const InferContext*, const char*,                \
+    const OpAttribute**)                                                                           \
   F(ShapeInferContext_SetOutputTypeShape, 270, Status*, const InferContext*, size_t,               \
     const TypeAndShape*)                                                                           \
   F(SetSymbolicDimensions, 271, Status*, TypeAndShape*, const char**, size_t)                      \
+  F(ReadOpAttr, 272, Status*, const OpAttribute*, int, void*, size_t, size_t*)                     \
   F(KernelContext_ParallelFor, 274, Status*, const KernelContext*, void (*)(void*, size_t),        \
     size_t, size_t, void*)
 
@@ -95,10 +101,10 @@ struct CustomOp {
   int (*GetInputCharacteristic)(const CustomOp*, size_t);
   int (*GetOutputCharacteristic)(const CustomOp*, size_t);
   int (*GetInputMemoryType)(const CustomOp*, size_t);
-  Slot GetVariadicInputMinArity;
-  Slot GetVariadicInputHomogeneity;
-  Slot GetVariadicOutputMinArity;
-  Slot GetVariadicOutputHomogeneity;
+  int (*GetVariadicInputMinArity)(const CustomOp*);
+  int (*GetVariadicInputHomogeneity)(const CustomOp*);
+  int (*GetVariadicOutputMinArity)(const CustomOp*);
+  int (*GetVariadicOutputHomogeneity)(const CustomOp*);
   Status* (*CreateKernelV2)(const CustomOp*, const Slot* api, const KernelInfo*, void** kernel);
   Status* (*KernelComputeV2)(void* kernel, KernelContext*);
   Status* (*InferOutputShapeFn)(const CustomOp*, InferContext*);

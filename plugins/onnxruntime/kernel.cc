@@ -42,6 +42,37 @@ Shape view(const std::vector<int64_t>& dims) {
   return {dims.data(), static_cast<int>(dims.size())};
 }
 
+// The tensors' shapes point into `dims`.
+Tensor read_input(const Api& api, KernelContext* context, size_t i, std::vector<int64_t>& dims) {
+  const Value* value = nullptr;
+  check(api, api.KernelContext_GetInput(context, i, &value));
+  if (!value) return {};
+  TypeAndShape* info = nullptr;
+  check(api, api.GetTensorTypeAndShape(value, &info));
+  const OwnedTypeAndShape owner(info, api.ReleaseTensorTypeAndShapeInfo);
+  dims = dimensions(api, info);
+  return {data_of(api, value), element_type(api, info), view(dims)};
+}
+
+Tensor make_output(const Api& api, KernelContext* context, const Call& call, size_t i,
+                   std::vector<int64_t>& dims) {
+  dims = output_shape(call, call.op->outputs[i]);
+  Value* value = nullptr;
+  check(api, api.KernelContext_GetOutput(context, i, dims.data(), dims.size(), &value));
+  DType type = output_type(call, call.op->outputs[i]);
+  if (call.op->variadic()) {  // The model may have declared its type, which check_outputs judges.
+    TypeAndShape* info = nullptr;
+    check(api, api.GetTensorTypeAndShape(value, &info));
+    type = element_type(api, OwnedTypeAndShape(info, api.ReleaseTensorTypeAndShapeInfo).get());
+  }
+  return {data_of(api, value), type, view(dims)};
+}
+
+void expect_count(const Call& call, const char* side, size_t expected, size_t got) {
+  if (got == expected) return;
+  reject(call, side, text(expected, ", as groups is ", call.op->groups.size()), text(got));
+}
+
 struct Pool {
   const Api& api;
   const KernelContext* context;
@@ -59,13 +90,18 @@ Kernel::Kernel(const Api& api, const Op& op, bool on_cuda, const KernelInfo* inf
   for (size_t i = 0; i < op.attributes.size(); ++i) {
     node_.attributes[i] = read_attribute(api, info, node_, op.attributes[i].info);
   }
-  check_attributes(node_);
+  node_ = call_of(op, node_.attributes);
 
   size_t output_count = 0;
   check(api, api.KernelInfo_GetInputCount(info, &input_count_));
   check(api, api.KernelInfo_GetOutputCount(info, &output_count));
-  input_count_ = std::min(input_count_, op.inputs.size());
-  for (size_t i = 0; i < std::min(output_count, op.outputs.size()); ++i) {
+  if (op.variadic()) {  // The runtime has counted the tensors of any other op.
+    expect_count(node_, "inputs", node_.op->inputs.size(), input_count_);
+    expect_count(node_, "outputs", node_.op->outputs.size(), output_count);
+  }
+  input_count_ = std::min(input_count_, node_.op->inputs.size());
+  wanted_.resize(node_.op->outputs.size());
+  for (size_t i = 0; i < std::min(output_count, wanted_.size()); ++i) {
     size_t name_bytes = 0;  // with its terminator
     check(api, api.KernelInfo_GetOutputName(info, i, nullptr, &name_bytes));
     wanted_[i] = name_bytes > 1;
@@ -76,26 +112,16 @@ Kernel::Kernel(const Api& api, const Op& op, bool on_cuda, const KernelInfo* inf
 void Kernel::compute(KernelContext* context) const {
   Call call = node_;
   const Op& op = *call.op;
-  std::array<std::vector<int64_t>, kMaxInputs> input_dims;
+  std::vector<std::vector<int64_t>> input_dims(input_count_), output_dims(wanted_.size());
+  call.in.reserve(input_count_);
   for (size_t i = 0; i < input_count_; ++i) {
-    const Value* value = nullptr;
-    check(api, api.KernelContext_GetInput(context, i, &value));
-    if (!value) continue;
-    TypeAndShape* info = nullptr;
-    check(api, api.GetTensorTypeAndShape(value, &info));
-    const OwnedTypeAndShape owner(info, api.ReleaseTensorTypeAndShapeInfo);
-    input_dims[i] = dimensions(api, info);
-    call.in[i] = {data_of(api, value), element_type(api, info), view(input_dims[i])};
+    call.in.push_back(read_input(api, context, i, input_dims[i]));
   }
   check_inputs(call);
 
-  std::array<std::vector<int64_t>, kMaxOutputs> output_dims;
-  for (size_t i = 0; i < op.outputs.size(); ++i) {
-    if (!wanted_[i]) continue;
-    const auto& dims = output_dims[i] = output_shape(op.outputs[i], call.in[0].shape);
-    Value* value = nullptr;
-    check(api, api.KernelContext_GetOutput(context, i, dims.data(), dims.size(), &value));
-    call.out[i] = {data_of(api, value), output_type(op.outputs[i], call.in[0].type), view(dims)};
+  call.out.reserve(wanted_.size());
+  for (size_t i = 0; i < wanted_.size(); ++i) {
+    call.out.push_back(wanted_[i] ? make_output(api, context, call, i, output_dims[i]) : Tensor{});
   }
   check_outputs(call);
 

@@ -20,7 +20,7 @@ class Kernel {
  private:
   Call node_;  // the op and its attributes
   size_t input_count_ = 0;
-  std::array<bool, kMaxOutputs> wanted_{};
+  std::vector<bool> wanted_;                  // for each output of the op
   std::unique_ptr<cuda::Launcher> launcher_;  // null on the CPU
 };
 

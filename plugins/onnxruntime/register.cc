@@ -34,6 +34,18 @@ const Variant& variant(const CustomOp* self) { return *static_cast<const Variant
 
 int characteristic(bool optional) { return optional ? kOptionalTensor : kRequiredTensor; }
 
+// ONNX knows only a last tensor that repeats, so all inputs are one list of any types, as are all
+// outputs. Their types come from shape inference, or from the model.
+void declare_variadic(CustomOp& op) {
+  op.GetInputTypeCount = op.GetOutputTypeCount = [](const CustomOp*) { return size_t{1}; };
+  op.GetInputType = op.GetOutputType = [](const CustomOp*, size_t) { return kAnyType; };
+  op.GetInputCharacteristic = [](const CustomOp*, size_t) { return kVariadicTensor; };
+  op.GetOutputCharacteristic = op.GetInputCharacteristic;
+  op.GetVariadicInputMinArity = op.GetVariadicOutputMinArity = [](const CustomOp*) { return 1; };
+  op.GetVariadicInputHomogeneity = [](const CustomOp*) { return 0; };
+  op.GetVariadicOutputHomogeneity = op.GetVariadicInputHomogeneity;
+}
+
 Variant::Variant(const Api& api, int release, const Op& op, DType type, bool on_cuda)
     : CustomOp{}, api(api), release(release), op(op), type(type), on_cuda(on_cuda) {
   version = kApiVersion;
@@ -49,7 +61,7 @@ Variant::Variant(const Api& api, int release, const Op& op, DType type, bool on_
     return i == 0 ? static_cast<int>(variant(self).type) : kAnyType;
   };
   GetInputCharacteristic = [](const CustomOp* self, size_t i) {
-    return characteristic(variant(self).op.inputs[i].presence);
+    return characteristic(variant(self).op.inputs[i].optional);
   };
   GetInputMemoryType = [](const CustomOp*, size_t) { return kDeviceMemory; };
 
@@ -60,6 +72,7 @@ Variant::Variant(const Api& api, int release, const Op& op, DType type, bool on_
   GetOutputCharacteristic = [](const CustomOp* self, size_t i) {
     return characteristic(variant(self).op.outputs[i].optional);
   };
+  if (op.variadic()) declare_variadic(*this);
 
   InferOutputShapeFn = [](const CustomOp* self, InferContext* context) -> Status* {
     const Variant& v = variant(self);
@@ -90,7 +103,8 @@ struct Registry {
   }
 
   void add(const Op& op, bool on_cuda) {
-    for (int type = 1; type <= kLastDataType; ++type) {
+    const int variant_count = op.variadic() ? 1 : kLastDataType;
+    for (int type = 1; type <= variant_count; ++type) {
       if (is_complex(type)) continue;
       const Variant& added =
           variants.emplace_back(api, release, op, static_cast<DType>(type), on_cuda);

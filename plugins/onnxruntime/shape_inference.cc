@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "core/checks.h"
+#include "core/shape_parts.h"
 #include "onnxruntime/type_and_shape.h"
 
 namespace arctune::ort {
@@ -37,48 +38,67 @@ std::vector<Dim> read_dims(const Api& api, const TypeAndShape* info) {
   return dims;
 }
 
-Dim row_count(const std::vector<Dim>& dims) {
-  if (dims.size() <= 2) return dims[0];
-  int64_t product = 1;
-  for (size_t i = 0; i + 1 < dims.size(); ++i) {
-    if (dims[i].value < 0 || __builtin_mul_overflow(product, dims[i].value, &product)) {
-      return unknown_dim();
+// A node's inputs, as evaluate_shape reads them.
+struct Symbols {
+  const Api& api;
+  const InferContext* context;
+  const Op& op;
+
+  const TypeAndShape* info(int input) const {
+    TypeAndShape* info = nullptr;  // owned by the context
+    check(api, api.ShapeInferContext_GetInputTypeShape(context, input, &info));
+    return info;
+  }
+  std::vector<Dim> dims(int input) const { return read_dims(api, info(input)); }
+  const char* name(int input) const { return op.inputs[input].name; }
+  Dim constant(int64_t number) const { return {number, ""}; }
+  Dim times(const Dim& a, const Dim& b) const {
+    int64_t product = 0;
+    const bool known =
+        a.value >= 0 && b.value >= 0 && !__builtin_mul_overflow(a.value, b.value, &product);
+    return known ? constant(product) : unknown_dim();
+  }
+};
+
+// Shapes depend on no reals, so those keep their defaults.
+Attributes read_integers(const Api& api, const Op& op, const InferContext* context) {
+  Attributes attributes{};
+  for (size_t i = 0; i < op.attributes.size(); ++i) {
+    const ArctuneAttributeInfo& info = op.attributes[i].info;
+    attributes[i] = info.default_value;
+    const OpAttribute* given = nullptr;
+    size_t bytes = 0;
+    if (!info.is_real &&
+        succeeded(api, api.ShapeInferContext_GetAttribute(context, info.name, &given))) {
+      check(api, api.ReadOpAttr(given, kIntegerAttribute, &attributes[i].integer, sizeof(int64_t),
+                                &bytes));
     }
   }
-  return {product, ""};
-}
-
-std::vector<Dim> output_dims(const Output& output, const std::vector<Dim>& dims) {
-  switch (output.shape_rule) {
-    case ARCTUNE_SHAPE_SAME:
-      return dims;
-    case ARCTUNE_SHAPE_LEADING:
-      return {dims.begin(), dims.end() - 1};
-    case ARCTUNE_SHAPE_ROW_COUNT:
-      return {row_count(dims)};
-    default:
-      return {{1, ""}};
-  }
+  return attributes;
 }
 
 }  // namespace
 
 bool can_infer_shapes(const Op& op, int release) {
-  const auto is_optional = [](const Input& input) { return input.presence == kOptional; };
+  if (op.variadic()) return release >= kMissingOutputRelease;
+  const auto is_optional = [](const Input& input) { return input.optional; };
   return release >= kSkippedInputRelease ||
          std::none_of(op.inputs.begin(), op.inputs.end(), is_optional);
 }
 
 void infer_shapes(const Api& api, const Op& op, int release, InferContext* context) {
-  TypeAndShape* input = nullptr;  // owned by the context
-  check(api, api.ShapeInferContext_GetInputTypeShape(context, 0, &input));
-  const std::vector<Dim> dims = read_dims(api, input);
-  for (size_t i = 0; i < op.outputs.size(); ++i) {
-    const Output& output = op.outputs[i];
+  const Call call = call_of(op, read_integers(api, op, context));
+  const Symbols inputs{api, context, *call.op};
+  // An unknown rank looks like rank 0.
+  const auto lacks_rank = [&](const ArctuneShapePart& part) {
+    return reads_input(part) && inputs.dims(part.source).empty();
+  };
+  for (size_t i = 0; i < call.op->outputs.size(); ++i) {
+    const Output& output = call.op->outputs[i];
     if (output.optional && release < kMissingOutputRelease) continue;
-    // An unknown rank looks like rank 0.
-    if (dims.empty() && output.shape_rule != ARCTUNE_SHAPE_ONE) continue;
-    const std::vector<Dim> result = output_dims(output, dims);
+    if (std::any_of(output.shape.begin(), output.shape.end(), lacks_rank)) continue;
+    const std::vector<Dim> result =
+        evaluate_shape(op.name, output.shape_info(), call.attributes.data(), inputs);
     std::vector<int64_t> values;
     std::vector<const char*> symbols;
     for (const Dim& dim : result) {
@@ -88,7 +108,8 @@ void infer_shapes(const Api& api, const Op& op, int release, InferContext* conte
     TypeAndShape* info = nullptr;
     check(api, api.CreateTensorTypeAndShapeInfo(&info));
     const OwnedTypeAndShape owner(info, api.ReleaseTensorTypeAndShapeInfo);
-    const DType type = output_type(output, element_type(api, input));
+    const int like = std::max(output.types.like, 0);
+    const DType type = output_type(output, element_type(api, inputs.info(like)));
     check(api, api.SetTensorElementType(info, static_cast<int>(type)));
     check(api, api.SetDimensions(info, values.data(), values.size()));
     check(api, api.SetSymbolicDimensions(info, symbols.data(), symbols.size()));

@@ -1,7 +1,6 @@
 #include "tensorrt/call.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "tensorrt/error.h"
@@ -12,10 +11,9 @@ namespace {
 using nvinfer1::DataType;
 
 // ONNX's numbers for the types.
-constexpr int32_t kFloat32 = 1, kInt64 = 7;
-constexpr std::pair<DataType, int32_t> kTypes[] = {{DataType::kFLOAT, kFloat32},
+constexpr std::pair<DataType, int32_t> kTypes[] = {{DataType::kFLOAT, 1},
                                                    {DataType::kINT32, 6},
-                                                   {DataType::kINT64, kInt64},
+                                                   {DataType::kINT64, 7},
                                                    {DataType::kHALF, 10},
                                                    {DataType::kBF16, 16}};
 
@@ -85,14 +83,9 @@ std::vector<DataType> Call::output_types() {
   return types;
 }
 
-bool Call::can_complete(int known) {
-  if (known == static_cast<int>(input_slots_.size())) return !arctune_infer_types(&call_);
-  // Every kind of input accepts one of these.
-  for (const int32_t type : std::set{tensors_[0].type, kFloat32, kInt64}) {
-    tensors_[input_slots_[known]].type = type;
-    if (can_complete(known + 1)) return true;
-  }
-  return false;
+bool Call::takes_first(int count) const {
+  const bool all = count == static_cast<int>(input_slots_.size());
+  return !arctune_check_types(&call_, all ? settings_.info->input_count : input_slots_[count]);
 }
 
 void Call::check_inputs() { check(arctune_infer(&call_)); }

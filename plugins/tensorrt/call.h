@@ -22,8 +22,8 @@ class Call {
   // The outputs' types, from the inputs' types. Throws if the op does not take those.
   std::vector<nvinfer1::DataType> output_types();
 
-  // Whether the op takes the first `known` inputs' types, given suitable types for the rest.
-  bool can_complete(int known);
+  // Whether the op takes the first `count` inputs' types, given suitable types for the rest.
+  bool takes_first(int count) const;
 
   // Throws if the inputs' shapes or types do not suit the op.
   void check_inputs();

@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <cstring>
+#include <numeric>
 
 #include "tensorrt/error.h"
 
@@ -98,8 +99,10 @@ void check_mask(const ArctuneOpInfo& op, const char* name, int64_t mask, int64_t
              std::to_string(required) + ", got " + std::to_string(mask));
 }
 
-std::vector<int> set_bits(int64_t mask) {
-  std::vector<int> positions;
+// The positions of the mask's bits, or all `count` positions if it is 0.
+std::vector<int> slots_of(int64_t mask, int count) {
+  std::vector<int> positions(mask ? 0 : count);
+  std::iota(positions.begin(), positions.end(), 0);
   for (int i = 0; mask >> i; ++i) {
     if (mask >> i & 1) positions.push_back(i);
   }
@@ -118,13 +121,18 @@ Settings::Settings(int32_t op, const nvinfer1::PluginFieldCollection* fields)
     attributes.push_back(info->attributes[i].default_value);
   }
   for (int i = 0; fields && i < fields->nbFields; ++i) read_field(fields->fields[i], *this);
+  check(arctune_op_info_for(op, attributes.data(), &info));
 
+  if (info->group_attribute >= 0) {  // It skips no tensor, and may have more than a mask has bits.
+    check_mask(*info, "plugin_inputs", inputs, 0, 0);
+    check_mask(*info, "plugin_outputs", outputs, 0, 0);
+    return;
+  }
   const int64_t required_inputs = required_mask(info->inputs, info->input_count);
   const int64_t required_outputs = required_mask(info->outputs, info->output_count);
   if (outputs == 0) outputs = required_outputs;
   if (inputs != 0) check_mask(*info, "plugin_inputs", inputs, required_inputs, info->input_count);
   check_mask(*info, "plugin_outputs", outputs, required_outputs, info->output_count);
-  check(arctune_check_attributes(op, attributes.data()));
 }
 
 std::vector<PluginField> Settings::node_fields(int32_t op) {
@@ -154,17 +162,18 @@ std::vector<PluginField> Settings::stored_fields() const {
 }
 
 std::vector<int> Settings::input_slots(int count) const {
-  std::vector<int> slots = set_bits(inputs ? inputs : (int64_t{1} << info->input_count) - 1);
+  std::vector<int> slots = slots_of(inputs, info->input_count);
   const int most = static_cast<int>(slots.size());
-  if (count < 1 || count > most || (inputs && count < most)) {
+  const bool exact = inputs || info->group_attribute >= 0;
+  if (count < 1 || count > most || (exact && count < most)) {
     reject(*info, "inputs",
-           (inputs ? "expected " : "expected 1 to ") + std::to_string(most) + ", got " +
+           (exact ? "expected " : "expected 1 to ") + std::to_string(most) + ", got " +
                std::to_string(count));
   }
   slots.resize(count);
   return slots;
 }
 
-std::vector<int> Settings::output_slots() const { return set_bits(outputs); }
+std::vector<int> Settings::output_slots() const { return slots_of(outputs, info->output_count); }
 
 }  // namespace arctune::tensorrt

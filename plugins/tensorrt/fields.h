@@ -29,7 +29,7 @@ struct Settings {
   std::vector<int> output_slots() const;
 
   int32_t op;
-  const ArctuneOpInfo* info;
+  const ArctuneOpInfo* info;  // for these attributes
   int64_t format = kFormat;
   int64_t inputs = 0;      // bit i: the op's input i is given; 0: the first inputs, with no gap
   int64_t outputs = 0;     // bit i: the op's output i is wanted; by default the required ones

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/shape_parts.h"
 #include "tensorrt/call.h"
 #include "tensorrt/error.h"
 
@@ -10,25 +11,27 @@ namespace arctune::tensorrt {
 namespace {
 
 using nvinfer1::DimsExprs;
+using Expression = const nvinfer1::IDimensionExpr*;
 
-DimsExprs output_shape(const ArctuneOpInfo& op, int32_t rule, DimsExprs shape,
-                       nvinfer1::IExprBuilder& builder) {
-  if (rule == ARCTUNE_SHAPE_SAME) return shape;
-  if (rule == ARCTUNE_SHAPE_ONE) return {1, {builder.constant(1)}};
-  if (shape.nbDims < 1) {
-    throw std::runtime_error(std::string(op.name) + ": " + op.inputs[0].name +
-                             ": expected rank 1 or more, got rank 0");
+// A layer's inputs, as evaluate_shape reads them.
+struct Expressions {
+  const ArctuneOpInfo& op;
+  std::vector<int> slots;
+  const DimsExprs* inputs;
+  nvinfer1::IExprBuilder& builder;
+
+  std::vector<Expression> dims(int input) const {
+    const auto slot = std::find(slots.begin(), slots.end(), input);
+    if (slot == slots.end()) fail(op.name, ": ", name(input), ": expected a tensor, got none");
+    const DimsExprs& shape = inputs[slot - slots.begin()];
+    return {shape.d, shape.d + std::max(shape.nbDims, 0)};
   }
-  if (rule == ARCTUNE_SHAPE_LEADING) {
-    --shape.nbDims;
-    return shape;
+  const char* name(int input) const { return op.inputs[input].name; }
+  Expression constant(int64_t number) const { return builder.constant(number); }
+  Expression times(Expression a, Expression b) const {
+    return builder.operation(nvinfer1::DimensionOperation::kPROD, *a, *b);
   }
-  const nvinfer1::IDimensionExpr* rows = shape.d[0];
-  for (int axis = 1; axis < shape.nbDims - 1; ++axis) {
-    rows = builder.operation(nvinfer1::DimensionOperation::kPROD, *rows, *shape.d[axis]);
-  }
-  return {1, {rows}};
-}
+};
 
 // The tensor's dimensions, with the dynamic ones taken from a bound of the profile.
 nvinfer1::Dims resolved(nvinfer1::Dims dims, const nvinfer1::Dims& bound) {
@@ -84,8 +87,17 @@ int32_t Plugin::getOutputShapes(const DimsExprs* inputs, int32_t input_count, co
   return guarded([&] {
     const Call counts_are_checked(settings_, input_count, output_count);
     const ArctuneOpInfo& op = *settings_.info;
+    const Expressions given{op, settings_.input_slots(input_count), inputs, builder};
     for (int i = 0; i < output_count; ++i) {
-      outputs[i] = output_shape(op, op.outputs[outputs_[i]].shape_rule, inputs[0], builder);
+      const int slot = outputs_[i];
+      const std::vector<Expression> dims =
+          evaluate_shape(op.name, op.shapes[slot], settings_.attributes.data(), given);
+      if (dims.size() > nvinfer1::Dims::MAX_DIMS) {
+        fail(op.name, ": ", op.outputs[slot].name, ": expected a rank that TensorRT has, got ",
+             dims.size());
+      }
+      outputs[i].nbDims = static_cast<int32_t>(dims.size());
+      std::copy(dims.begin(), dims.end(), outputs[i].d);
     }
   });
 }
@@ -99,7 +111,7 @@ bool Plugin::supportsFormatCombination(int32_t position, const DynamicDesc* tens
     Call call(settings_, input_count, output_count);
     const int known = std::min(position + 1, input_count);  // later entries are not valid yet
     for (int i = 0; i < known; ++i) call.set_input(i, tensors[i].desc.type);
-    supported = call.can_complete(known) &&
+    supported = call.takes_first(known) &&
                 (position < input_count || call.output_types()[position - known] == asked.type);
   });
   return supported;

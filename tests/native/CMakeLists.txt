@@ -25,6 +25,21 @@ foreach(isa IN LISTS ARCTUNE_ISAS)
   endif()
 endforeach()
 
+# The adapters around a table of ops that only tests have: see tests/ops/test_trial_ops.py.
+if(NOT CMAKE_CROSSCOMPILING)
+  set(trial_sources ${sources} ${PROJECT_SOURCE_DIR}/plugins/cuda/absent.cc)
+  list(FILTER trial_sources EXCLUDE REGEX "/plugins/(ops/[^/]+/[^/]+|core/op_table.cc)$")
+  list(TRANSFORM ARCTUNE_ISAS PREPEND arctune_ OUTPUT_VARIABLE kernel_tables)
+  add_library(arctune_trial SHARED ${trial_sources} trial/kernels.cc trial/op_table.cc)
+  target_link_libraries(arctune_trial PRIVATE ${kernel_tables} arctune_options Threads::Threads)
+  target_link_options(arctune_trial PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
+  set_target_properties(arctune_trial PROPERTIES
+    DEFINE_SYMBOL arctune_EXPORTS
+    LIBRARY_OUTPUT_DIRECTORY trial
+    OUTPUT_NAME arctune)
+  add_dependencies(native_tests arctune_trial)
+endif()
+
 # Lets the op tests reach a cross-compiled library: see remote/remote_library.py.
 add_executable(runner EXCLUDE_FROM_ALL remote/runner.cc)
 target_link_libraries(runner PRIVATE arctune arctune_options)

@@ -49,6 +49,7 @@ SPELL(OrtCustomOp, CustomOp)
 SPELL(OrtCustomOpDomain, Domain)
 SPELL(OrtKernelContext, KernelContext)
 SPELL(OrtKernelInfo, KernelInfo)
+SPELL(OrtOpAttr, OpAttribute)
 SPELL(OrtSessionOptions, SessionOptions)
 SPELL(OrtShapeInferContext, InferContext)
 SPELL(OrtStatus, Status)
@@ -119,6 +120,8 @@ static_assert(kApiVersion <= ORT_API_VERSION);
 static_assert(kInvalidArgument == ORT_INVALID_ARGUMENT);
 static_assert(kRequiredTensor == INPUT_OUTPUT_REQUIRED);
 static_assert(kOptionalTensor == INPUT_OUTPUT_OPTIONAL);
+static_assert(kVariadicTensor == INPUT_OUTPUT_VARIADIC);
+static_assert(kIntegerAttribute == ORT_OP_ATTR_INT);
 static_assert(kDeviceMemory == OrtMemTypeDefault);
 
 // The comparison can fail.

@@ -8,7 +8,7 @@ from onnx import helper
 
 import arctune
 from arctune import runtime
-from arctune.ops.signatures import SIGNATURES
+from arctune.ops.table import OPS
 from support import cases
 from support.backends import Case, SessionBackend, run_session
 from support.cases import KERNELS, generator
@@ -26,7 +26,7 @@ def good(kernel, shape=SHAPE):
 
 
 def replace(case, argument, value):
-    case.inputs[SIGNATURES[case.op].inputs.index(argument)] = value
+    case.inputs[list(OPS[case.op].inputs).index(argument)] = value
     return case
 
 

@@ -12,7 +12,8 @@ from onnxscript import opset18 as op
 import arctune
 from arctune import ops, runtime
 from arctune.ops import reference
-from arctune.ops.signatures import SIGNATURES
+from arctune.ops.description import SHARDING
+from arctune.ops.table import OPS
 from arctune.script import ops as fused
 from support.cases import generator
 
@@ -21,20 +22,15 @@ def attributes(node):
     return {a.name: helper.get_attribute_value(a) for a in node.attribute}
 
 
-@pytest.mark.parametrize("op_type", [op for op in SIGNATURES if op != "AllReduce"])
+@pytest.mark.parametrize("op_type", [name for name, op in OPS.items() if op.builder])
 def test_builder_and_reference_follow_the_signature(op_type):
-    signature, name = SIGNATURES[op_type], re.sub(r"(?<=.)([A-Z])", r"_\1", op_type).lower()
+    signature, name = OPS[op_type], re.sub(r"(?<=.)([A-Z])", r"_\1", op_type).lower()
     builder = getattr(ops, name)
     parameters = inspect.signature(builder).parameters
     by_letters = {key.replace("_", ""): key for key in parameters}
     tensors = {by_letters[t.lower()]: t for t in (*signature.inputs, *signature.outputs)}
-    defaults = {key: value for key, value in signature.attributes.items() if key in parameters}
-    assert set(signature.attributes) - set(defaults) <= {
-        "rank",
-        "nranks",
-        "ring_id",
-        "class_offset",
-    }
+    defaults = {key: value for key, value in signature.defaults.items() if key in parameters}
+    assert set(signature.attributes) - set(defaults) <= set(SHARDING)
     for function in (builder, getattr(reference, name)):
         assert {k: inspect.signature(function).parameters[k].default for k in defaults} == defaults
 
@@ -45,7 +41,7 @@ def test_builder_and_reference_follow_the_signature(op_type):
     given |= {"products": 16} if "products" in given else {}
     node = builder(**tensors, **given, name="n")
     assert (node.op_type, node.domain, node.name) == (op_type, "ai.arctune", "n")
-    assert (tuple(node.input), tuple(node.output)) == (signature.inputs, signature.outputs)
+    assert (node.input, node.output) == ([*signature.inputs], [*signature.outputs])
     assert {key: attributes(node)[key] for key in given} == pytest.approx(given)
 
 
@@ -104,12 +100,12 @@ def test_onnxscript_graph_and_eager_mode():
 
 
 def test_onnxscript_knows_every_op():
-    for op_type, signature in SIGNATURES.items():
-        assert tuple(x.name for x in getattr(fused, op_type).op_schema.inputs) == signature.inputs
+    for op_type, signature in OPS.items():
+        assert [x.name for x in getattr(fused, op_type).op_schema.inputs] == [*signature.inputs]
     with pytest.raises(AttributeError, match="no op 'Relu'"):
         fused.Relu(0)
 
 
-@pytest.mark.parametrize("op_type", SIGNATURES)
+@pytest.mark.parametrize("op_type", OPS)
 def test_every_op_has_a_reference(op_type):
     assert op_type.lower() in {name.replace("_", "") for name in ops.reference.__all__}

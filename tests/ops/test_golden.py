@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from arctune.ops.signatures import SIGNATURES
+from arctune.ops.table import OPS
 from support.backends import Case
+from support.cases import GOLDEN_OPS
 from support.compare import assert_outputs
 
 
@@ -15,16 +16,14 @@ def golden_cases(shared, op):
     assert paths
     for path in paths:
         with np.load(path) as stored:
-            meta, signature = json.loads(str(stored["meta"])), SIGNATURES[op]
+            meta, signature = json.loads(str(stored["meta"])), OPS[op]
             inputs = [stored.get(f"in_{name}") for name in signature.inputs]
             expected = [stored[key] for n in signature.outputs if (key := f"out_{n}") in stored]
             assert len(expected) == sum(key.startswith("out_") for key in stored)
         yield Case(op, inputs, meta["attrs"], len(expected)), expected, meta.get("atol"), path.stem
 
 
-each_op = pytest.mark.parametrize(
-    "op", [op for op in SIGNATURES if not op.startswith(("Shuffle", "MarginHead", "AllReduce"))]
-)
+each_op = pytest.mark.parametrize("op", GOLDEN_OPS)
 
 
 @each_op

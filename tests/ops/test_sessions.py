@@ -10,8 +10,7 @@ import pytest
 import arctune
 from arctune import runtime
 from arctune.ops import reference
-from arctune.ops.signatures import SIGNATURES
-from arctune.runtime import native
+from arctune.ops.table import OPS
 from support import cases, every_op
 from support.backends import parse_model
 from support.cases import KERNELS, generator
@@ -21,26 +20,12 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def skip_where_runtime_cannot_infer(case):
-    release, optional = runtime.import_onnxruntime().__version__, SIGNATURES[case.op].optional
+    release, optional = runtime.import_onnxruntime().__version__, OPS[case.op].optional
     minor = int(release.split(".")[1])
-    if (minor < 24 and optional & {*SIGNATURES[case.op].inputs}) or (
+    if (minor < 24 and optional & {*OPS[case.op].inputs}) or (
         minor < 28 and optional & {*case.output_names}
     ):
         pytest.skip(f"ONNX Runtime {release} cannot infer shapes around optional tensors")
-
-
-def test_python_and_the_library_describe_the_same_ops():
-    described = {op["name"]: op for op in native.describe()["ops"]}
-    for name, signature in SIGNATURES.items():
-        op = described.pop(name)
-        assert signature.inputs == tuple(tensor["name"] for tensor in op["inputs"])
-        assert signature.outputs == tuple(tensor["name"] for tensor in op["outputs"])
-        tensors = op["inputs"] + op["outputs"]
-        assert signature.optional == {tensor["name"] for tensor in tensors if tensor["optional"]}
-        assert {
-            k: (isinstance(v, float), np.float32(v)) for k, v in signature.attributes.items()
-        } == {a["name"]: (a["is_real"], np.float32(a["default"])) for a in op["attributes"]}
-    assert not described
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

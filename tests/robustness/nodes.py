@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 
 import arctune
 from arctune import ops, runtime
-from arctune.ops.signatures import SIGNATURES
+from arctune.ops.table import OPS
 from robustness.properties import pick
 from support import heads
 from support.backends import FLOATS, Case, SessionBackend, model_of, run_session
@@ -79,7 +79,7 @@ def _odd_values(rng, case):
 
 
 def _odd_attribute(rng, case):
-    if defaults := SIGNATURES[case.op].attributes:
+    if defaults := OPS[case.op].defaults:
         name = pick(rng, defaults)
         is_real = isinstance(defaults[name], float)
         fitting = _REALS if is_real else _INTEGERS
@@ -120,7 +120,7 @@ def _judge(case, results, wild):
     with np.errstate(all="ignore"):
         expected = case.reference()
     if case.op == "MarginHeadAdagrad":  # its LogSum may no longer be that of the other inputs
-        feeds = [case.feeds.get(name) for name in SIGNATURES["MarginHead"].inputs]
+        feeds = [case.feeds.get(name) for name in OPS["MarginHead"].inputs]
         attrs = {name: value for name, value in case.attrs.items() if name != "epsilon"}
         with np.errstate(all="ignore"):
             log_sum = Case("MarginHead", feeds, attrs).reference()[2]
@@ -143,7 +143,7 @@ def malformed_calls(route, device):
 
     def run(rng, case):
         if route == "session":
-            names = [name * (name in case.feeds) for name in SIGNATURES[case.op].inputs]
+            names = [name * (name in case.feeds) for name in OPS[case.op].inputs]
             return _run_node(backend, case, names, case.output_names, rng.random() < 0.5)
         inputs = [x if x is None else send(x) for x in case.inputs]
         results = arctune.call(case.op, *inputs, outputs=case.outputs, **case.attrs)
@@ -154,7 +154,7 @@ def malformed_calls(route, device):
         with np.errstate(all="ignore"):
             case = _good_case(rng)
             effects = [pick(rng, _FAULTS)(rng, case) for _ in range(rng.integers(1, 3))]
-        signature = SIGNATURES[case.op]
+        signature = OPS[case.op]
         try:
             results = run(rng, case)
         except Exception as error:
@@ -178,7 +178,7 @@ def wrong_arity(device):
 
     def check(rng):
         case = _good_case(rng)
-        signature = SIGNATURES[case.op]
+        signature = OPS[case.op]
         inputs = [name * (name in case.feeds) for name in signature.inputs]
         outputs = list(case.output_names)
         names, formals = pick(rng, [(inputs, signature.inputs), (outputs, signature.outputs)])

@@ -3,8 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import math
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +13,8 @@ from onnx import helper
 
 import arctune
 from arctune import ops, runtime
-from arctune.ops.signatures import SIGNATURES
+from arctune.ops.description import resolved
+from arctune.ops.table import OPS
 from arctune.runtime import DeviceArray, native
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -38,9 +37,9 @@ class Case:
 
     def __post_init__(self):
         self.inputs = [None if x is None else np.asarray(x) for x in self.inputs]
-        names = SIGNATURES[self.op].outputs
-        no_master = "MasterParamOut" in names and "MasterParam" not in self.feeds
-        self.outputs = self.outputs or len(names) - no_master
+        op = OPS[self.op]
+        impossible = sum(input not in self.feeds for input in op.needs.values())
+        self.outputs = self.outputs or len(op.outputs) - impossible
 
     def __str__(self):
         tensors = ", ".join(f"{k}: {x.dtype}{list(x.shape)}" for k, x in self.feeds.items())
@@ -48,32 +47,25 @@ class Case:
 
     @property
     def feeds(self):
-        pairs = zip(SIGNATURES[self.op].inputs, self.inputs, strict=False)
+        pairs = zip(OPS[self.op].inputs, self.inputs, strict=False)
         return {name: x for name, x in pairs if x is not None}
 
     @property
     def output_names(self):
-        return SIGNATURES[self.op].outputs[: self.outputs]
+        return tuple(OPS[self.op].outputs)[: self.outputs]
 
     def output_layouts(self):
-        """The shape and type of each output, as the contract gives them."""
-        x = self.inputs[0]
-        wide = accumulator(x.dtype)
-        rows = len(x) if x.ndim == 1 else math.prod(x.shape[:-1])
-        special = {
-            "Loss": (x.shape[:-1], wide),
-            "LogSum": (x.shape[:-1], wide),
-            "SquaredNorm": ((1,), wide),
-            "MomentOut": (x.shape, wide),
-            "MasterParamOut": (x.shape, wide),
-            "ShuffleIdx": ((rows,), np.dtype(np.int64)),
-            "SeedOut": ((1,), np.dtype(np.int64)),
-        }
-        return [special.get(name, (x.shape, x.dtype)) for name in self.output_names]
+        """The shape and type of each output, as the description gives them."""
+        op, of = OPS[self.op], helper.tensor_dtype_to_np_dtype
+        shapes = {name: x.shape for name, x in self.feeds.items()}
+        types = {name: x.dtype for name, x in self.feeds.items()}
+        return [
+            (tuple(op.shape_of(y, shapes, self.attrs)), resolved(op.outputs[y].types[0], types, of))
+            for y in self.output_names
+        ]
 
     def reference(self):
-        function = getattr(ops.reference, re.sub(r"(?<=.)([A-Z])", r"_\1", self.op).lower())
-        results = function(*self.inputs, **self.attrs)
+        results = OPS[self.op].reference(*self.inputs, **self.attrs)
         return list(results if isinstance(results, tuple) else [results])[: self.outputs]
 
     def model(self, static=False, version=18):
@@ -85,7 +77,7 @@ class Case:
                 name, kind, shape if static else [None] * len(shape)
             )
 
-        names = [name if name in self.feeds else None for name in SIGNATURES[self.op].inputs]
+        names = [name if name in self.feeds else None for name in OPS[self.op].inputs]
         node = ops.make_node(self.op, names, self.output_names, **self.attrs)
         inputs = [info(name, x.shape, x.dtype) for name, x in self.feeds.items()]
         layouts = zip(self.output_names, self.output_layouts(), strict=True)
@@ -235,7 +227,7 @@ class DirectBackend:
         """The outputs and the InputError, if any. Checks that nothing else was written."""
         arrays = list(case.feeds.values())
         slots = {name: slot for slot, name in enumerate(case.feeds)}
-        inputs = [slots.get(name) for name in SIGNATURES[case.op].inputs]
+        inputs = [slots.get(name) for name in OPS[case.op].inputs]
         outputs = []
         for share, (shape, dtype) in zip(
             shared_inputs(case.op), case.output_layouts(), strict=False

@@ -7,6 +7,12 @@ import numpy as np
 
 from support.backends import Case, accumulator
 
+GOLDEN_OPS = [
+    *("Softmax", "SoftmaxGrad", "CrossEntropy", "CrossEntropyGrad", "MarginCrossEntropy"),
+    *("MarginCrossEntropyGrad", "Adagrad", "SparseAdagrad"),
+]
+"""The ops that the golden data has cases for."""
+
 MARGINS = {
     "arcface": {},
     "cosface": {"margin2": 0.0, "margin3": 0.35, "scale": 30.0},

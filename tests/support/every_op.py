@@ -1,12 +1,12 @@
-"""One graph of all ops but the fused head and AllReduce, with standard nodes between them."""
+"""One graph of the first ten ops, with standard nodes between them. It is stored, so it stays."""
+
+import re
 
 import numpy as np
 
 from arctune.ops import reference
-from arctune.ops.signatures import SIGNATURES
+from arctune.ops.table import OPS as TABLE
 from support.backends import parse_model
-
-OPS = [op for op in SIGNATURES if not op.startswith(("MarginHead", "AllReduce"))]
 
 _TEXT = """
 every_op (float[n, d] x, int64[n] label, int64[1] seed, float[n] dloss, float[n, d] moment,
@@ -28,6 +28,7 @@ every_op (float[n, d] x, int64[n] label, int64[1] seed, float[n] dloss, float[n,
     sparse, sparse_moment = ai.arctune.SparseAdagrad<epsilon = 0.5>(x, order, grad, moment, rate)
 }
 """
+OPS = [op for op in TABLE if re.search(rf"arctune\.{op}\b", _TEXT)]
 
 
 def model():

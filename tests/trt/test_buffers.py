@@ -5,10 +5,11 @@ import pytest
 from onnx import helper
 
 from arctune import ArctuneError, InputError, runtime
+from arctune.ops.table import OPS
 from arctune.runtime import DeviceArray, native
-from arctune.tensorrt.fields import Settings, op_table
+from arctune.tensorrt.fields import Settings
 from arctune.tensorrt.gpu import Buffer, Gpu
-from arctune.tensorrt.layer import Layer, Tensor
+from arctune.tensorrt.layer import Layer
 from support.backends import BFLOAT16
 from support.compare import assert_outputs, assert_same_bits
 from trt.nodes import make_case
@@ -33,9 +34,9 @@ def filled(gpu, value):
 def launcher(gpu, case, inputs, outputs):
     """A function that enqueues the op as the Python adapter does."""
     wanted = {"plugin_outputs": np.array(2**case.outputs - 1)}
-    layer = Layer(Settings(op_table()[case.op], wanted))
+    layer = Layer(Settings(OPS[case.op], wanted))
     sources, targets = (
-        [Tensor(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape, x.address) for x in side]
+        [native.View(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape, x.address) for x in side]
         for side in (inputs, outputs)
     )
     workspace = filled(gpu, np.zeros(layer.reserve_workspace(sources), np.uint8))

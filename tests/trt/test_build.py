@@ -45,7 +45,7 @@ def test_the_parser_takes_nodes_as_they_are_made(adapter, trt, kind):
     """What trtexec and ONNX Runtime's provider do: no `prepare_model`."""
     case = make_case(kind, (5, 33))
     builder = trt.Builder(logger())
-    network = builder.create_network(tensorrt._build._strongly_typed(trt))
+    network = builder.create_network(tensorrt.build._strongly_typed(trt))
     parser = trt.OnnxParser(network, logger())
     assert parser.parse(case.model(static=True).SerializeToString())
     assert plugins_of(network) == [case.op]

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from arctune.ops.signatures import SIGNATURES
 from arctune.runtime import native
 from ops.test_golden import golden_cases
 from support.backends import Case
+from support.cases import GOLDEN_OPS
 from support.compare import assert_outputs
 from trt.life_cycle import Layer, assert_no_errors
 from trt.nodes import MAKERS, make_case, types_of
@@ -70,7 +70,7 @@ def test_enqueue_matches_the_reference(drive, pair):
 @pytest.mark.gpu
 @pytest.mark.parametrize("pair", PAIRS)
 def test_enqueue_matches_the_golden_cases(drive, pair, shared):
-    ops = [op for op in SIGNATURES if not op.startswith(("Shuffle", "MarginHead", "AllReduce"))]
+    ops = GOLDEN_OPS
     golden = [row for op in ops for row in golden_cases(shared, op)]
     # TensorRT has no float64, so those cases run rounded, against the reference.
     for position, (case, _, _, name) in enumerate(golden):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from arctune import InputError, SetupError, library_path, tensorrt
-from arctune.ops.signatures import SIGNATURES
+from arctune.ops.table import OPS
 
 SCRIPT = """
 import ctypes, sys
@@ -66,7 +66,7 @@ def test_the_registry_creates_every_plugin(installation, how, request):
     names, environment = installation
     done = python(SCRIPT.format(load=LOADS[how], **names), library, **environment)
     assert done.returncode == 0, done.stderr
-    assert sorted(done.stdout.split()) == sorted(SIGNATURES)
+    assert sorted(done.stdout.split()) == sorted(OPS)
 
 
 def test_an_error_in_the_library_is_logged(installation, plugin_library):

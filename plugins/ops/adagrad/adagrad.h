@@ -31,8 +31,6 @@ struct AdagradArgs {
   double epsilon;
 };
 
-Op adagrad_op();
-Op sparse_adagrad_op();
 ARCTUNE_DECLARE_KERNELS(adagrad)
 ARCTUNE_DECLARE_KERNELS(sparse_adagrad)
 

@@ -28,43 +28,12 @@ void check_sparse(const Call& call) {
   check_state(call, 3);
 }
 
-void check_master(const Call& call) {
-  if (call.out[2].present() && !call.in[call.op->inputs.size() - 1].present()) {
-    reject(call, "MasterParam", "a tensor, since MasterParamOut is asked for", "nothing");
-  }
-}
-
 }  // namespace
 
-Op adagrad_op() {
-  return {"Adagrad",
-          {{"Param", Accepts::kFloat},
-           {"Grad", Accepts::kData},
-           {"Moment", Accepts::kAccumulator},
-           {"LearningRate", Accepts::kAccumulator},
-           {"GradScale", Accepts::kAccumulator, kOptional},
-           {"MasterParam", Accepts::kAccumulator, kOptional}},
-          {{"ParamOut", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, 0},
-           {"MomentOut", kRequired, ARCTUNE_TYPE_ACCUMULATOR, ARCTUNE_SHAPE_SAME, 2},
-           {"MasterParamOut", kOptional, ARCTUNE_TYPE_ACCUMULATOR, ARCTUNE_SHAPE_SAME, 5}},
-          {real_attribute("epsilon", 1e-6f, Range::kNonNegative)},
-          check_dense,
-          cpu::adagrad,
-          ARCTUNE_CUDA_KERNEL(adagrad),
-          /*check_attributes=*/nullptr,
-          check_master,
-          /*updates_state=*/true};
-}
+Implementation adagrad_op() { return {check_dense, cpu::adagrad, ARCTUNE_CUDA_KERNEL(adagrad)}; }
 
-Op sparse_adagrad_op() {
-  Op op = adagrad_op();
-  op.name = "SparseAdagrad";
-  op.inputs.insert(op.inputs.begin() + AdagradArgs::kRowsInput, {"Rows", Accepts::kIndex});
-  for (Output& output : op.outputs) output.may_share += output.may_share >= AdagradArgs::kRowsInput;
-  op.check_shapes = check_sparse;
-  op.cpu = cpu::sparse_adagrad;
-  op.cuda = ARCTUNE_CUDA_KERNEL(sparse_adagrad);
-  return op;
+Implementation sparse_adagrad_op() {
+  return {check_sparse, cpu::sparse_adagrad, ARCTUNE_CUDA_KERNEL(sparse_adagrad)};
 }
 
 }  // namespace arctune

@@ -21,7 +21,6 @@ struct AllReduceArgs {
   const Call& call;
 };
 
-Op all_reduce_op();
 ARCTUNE_DECLARE_KERNELS(all_reduce)
 
 }  // namespace arctune

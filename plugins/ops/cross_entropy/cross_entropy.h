@@ -30,8 +30,6 @@ struct CrossEntropyArgs {
   int64_t ignore_index;
 };
 
-Op cross_entropy_op();
-Op cross_entropy_grad_op();
 ARCTUNE_DECLARE_KERNELS(cross_entropy)
 ARCTUNE_DECLARE_KERNELS(cross_entropy_grad)
 

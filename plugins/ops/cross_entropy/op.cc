@@ -4,11 +4,6 @@
 namespace arctune {
 namespace {
 
-std::vector<Attribute> attributes() {
-  return {integer_attribute("soft_label", 0, Range::kFlag),
-          integer_attribute("ignore_index", -100)};
-}
-
 void check_shapes(const Call& call) {
   expect_min_rank(call, 0, 1);
   const CrossEntropyArgs args(call);
@@ -28,25 +23,12 @@ void check_shapes(const Call& call) {
 
 }  // namespace
 
-Op cross_entropy_op() {
-  return {"CrossEntropy",
-          {{"X", Accepts::kFloat}, {"Label", Accepts::kDataOrIndex}},
-          {{"Loss", kRequired, ARCTUNE_TYPE_ACCUMULATOR, ARCTUNE_SHAPE_LEADING, -1}},
-          attributes(),
-          check_shapes,
-          cpu::cross_entropy,
-          ARCTUNE_CUDA_KERNEL(cross_entropy)};
+Implementation cross_entropy_op() {
+  return {check_shapes, cpu::cross_entropy, ARCTUNE_CUDA_KERNEL(cross_entropy)};
 }
 
-Op cross_entropy_grad_op() {
-  return {
-      "CrossEntropyGrad",
-      {{"X", Accepts::kFloat}, {"Label", Accepts::kDataOrIndex}, {"dLoss", Accepts::kAccumulator}},
-      {{"dX", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, -1}},
-      attributes(),
-      check_shapes,
-      cpu::cross_entropy_grad,
-      ARCTUNE_CUDA_KERNEL(cross_entropy_grad)};
+Implementation cross_entropy_grad_op() {
+  return {check_shapes, cpu::cross_entropy_grad, ARCTUNE_CUDA_KERNEL(cross_entropy_grad)};
 }
 
 }  // namespace arctune

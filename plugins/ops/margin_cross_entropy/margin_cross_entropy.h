@@ -49,11 +49,6 @@ struct MarginArgs {
   const Call& call;
 };
 
-// The attributes that the margin losses and the head all start with.
-std::vector<Attribute> margin_attributes();
-
-Op margin_cross_entropy_op();
-Op margin_cross_entropy_grad_op();
 ARCTUNE_DECLARE_KERNELS(margin_cross_entropy)
 ARCTUNE_DECLARE_KERNELS(sharded_margin_cross_entropy)
 

@@ -39,8 +39,6 @@ struct HeadArgs {
   Shard shard;
 };
 
-Op margin_head_op();
-Op margin_head_adagrad_op();
 ARCTUNE_DECLARE_KERNELS(margin_head)
 ARCTUNE_DECLARE_KERNELS(margin_head_adagrad)
 

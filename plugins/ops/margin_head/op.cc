@@ -1,5 +1,4 @@
 #include "core/checks.h"
-#include "ops/margin_cross_entropy/margin_cross_entropy.h"
 #include "ops/margin_head/margin_head.h"
 
 namespace arctune {
@@ -15,25 +14,8 @@ constexpr Positions kHead{0, 1, 2, 3, 4, HeadArgs::kProducts + 1};
 constexpr Positions kUpdate{2, 0, 3, 4, 8, HeadArgs::kEpsilon + 1};
 enum { kMoment = 1, kLogSum = 5, kLearningRate, kGradScale };
 
-// In the order of HeadArgs' enumeration.
-std::vector<Attribute> attributes() {
-  std::vector<Attribute> list = margin_attributes();
-  list.push_back(integer_attribute("detach_margin", 0, Range::kFlag));
-  list.push_back(integer_attribute("products", static_cast<int>(DType::kFloat16)));
-  return list;
-}
-
-void check_products(const Call& call) {
-  const int64_t given = call.integer(HeadArgs::kProducts);
-  for (const DType type : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
-    if (given == static_cast<int>(type)) return;
-  }
-  reject(call, "products", "1 (float32), 10 (float16) or 16 (bfloat16)", text(given));
-}
-
 template <const Positions& kAt>
-void check_values(const Call& call) {
-  check_products(call);
+void check_shard(const Call& call) {
   Shard::check(call, kAt.shard);
 }
 
@@ -94,48 +76,13 @@ HeadArgs::HeadArgs(const Call& call, bool updates)
   }
 }
 
-Op margin_head_op() {
-  Op op{"MarginHead",
-        {{"Embeddings", Accepts::kFloat32},
-         {"Centres", Accepts::kFloat32},
-         {"Label", Accepts::kIndex},
-         {"dLoss", Accepts::kFloat32},
-         {"Rows", Accepts::kIndex, kOptional}},
-        {{"Loss", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_LEADING, -1},
-         {"dEmbeddings", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, -1},
-         {"LogSum", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_LEADING, -1},
-         {"SquaredNorm", kOptional, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_ONE, -1}},
-        attributes(),
-        check_head,
-        cpu::margin_head,
-        ARCTUNE_CUDA_KERNEL(margin_head),
-        check_values<kHead>};
-  Shard::add_attributes(op.attributes);
-  return op;
+Implementation margin_head_op() {
+  return {check_head, cpu::margin_head, ARCTUNE_CUDA_KERNEL(margin_head), check_shard<kHead>};
 }
 
-Op margin_head_adagrad_op() {
-  Op op{"MarginHeadAdagrad",
-        {{"Centres", Accepts::kFloat32},
-         {"Moment", Accepts::kFloat32},
-         {"Embeddings", Accepts::kFloat32},
-         {"Label", Accepts::kIndex},
-         {"dLoss", Accepts::kFloat32},
-         {"LogSum", Accepts::kFloat32},
-         {"LearningRate", Accepts::kFloat32},
-         {"GradScale", Accepts::kFloat32, kOptional},
-         {"Rows", Accepts::kIndex, kOptional}},
-        {{"CentresOut", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, kUpdate.centres},
-         {"MomentOut", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, kMoment}},
-        attributes(),
-        check_update,
-        cpu::margin_head_adagrad,
-        ARCTUNE_CUDA_KERNEL(margin_head_adagrad),
-        check_values<kUpdate>};
-  op.attributes.push_back(real_attribute("epsilon", 1e-6f, Range::kNonNegative));
-  Shard::add_attributes(op.attributes);
-  op.updates_state = true;
-  return op;
+Implementation margin_head_adagrad_op() {
+  return {check_update, cpu::margin_head_adagrad, ARCTUNE_CUDA_KERNEL(margin_head_adagrad),
+          check_shard<kUpdate>};
 }
 
 }  // namespace arctune

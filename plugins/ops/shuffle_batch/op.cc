@@ -17,26 +17,12 @@ void check_shuffle_grad(const Call& call) {
 
 }  // namespace
 
-Op shuffle_batch_op() {
-  return {"ShuffleBatch",
-          {{"X", Accepts::kFloatOrIndex}, {"Seed", Accepts::kInt64, kOptional}},
-          {{"Out", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, -1},
-           {"ShuffleIdx", kRequired, ARCTUNE_TYPE_INT64, ARCTUNE_SHAPE_ROW_COUNT, -1},
-           {"SeedOut", kRequired, ARCTUNE_TYPE_INT64, ARCTUNE_SHAPE_ONE, 1}},
-          {integer_attribute("startup_seed", 0)},
-          check_shuffle,
-          cpu::shuffle_batch,
-          ARCTUNE_CUDA_KERNEL(shuffle_batch)};
+Implementation shuffle_batch_op() {
+  return {check_shuffle, cpu::shuffle_batch, ARCTUNE_CUDA_KERNEL(shuffle_batch)};
 }
 
-Op shuffle_batch_grad_op() {
-  return {"ShuffleBatchGrad",
-          {{"dOut", Accepts::kFloatOrIndex}, {"ShuffleIdx", Accepts::kIndex}},
-          {{"dX", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, -1}},
-          {},
-          check_shuffle_grad,
-          cpu::shuffle_batch_grad,
-          ARCTUNE_CUDA_KERNEL(shuffle_batch_grad)};
+Implementation shuffle_batch_grad_op() {
+  return {check_shuffle_grad, cpu::shuffle_batch_grad, ARCTUNE_CUDA_KERNEL(shuffle_batch_grad)};
 }
 
 }  // namespace arctune

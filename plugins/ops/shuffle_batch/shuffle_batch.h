@@ -16,8 +16,6 @@ struct ShuffleRows {
   int64_t bytes;  // of one row
 };
 
-Op shuffle_batch_op();
-Op shuffle_batch_grad_op();
 ARCTUNE_DECLARE_KERNELS(shuffle_batch)
 ARCTUNE_DECLARE_KERNELS(shuffle_batch_grad)
 

@@ -28,24 +28,10 @@ AxisSplit split_at_axis(const Call& call) {
   return {shape.slice(0, axis).size(), shape[axis], shape.slice(axis + 1, shape.rank).size()};
 }
 
-Op softmax_op() {
-  return {"Softmax",
-          {{"X", Accepts::kFloat}},
-          {{"Y", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, 0}},
-          {integer_attribute("axis", -1)},
-          check_softmax,
-          cpu::softmax,
-          ARCTUNE_CUDA_KERNEL(softmax)};
-}
+Implementation softmax_op() { return {check_softmax, cpu::softmax, ARCTUNE_CUDA_KERNEL(softmax)}; }
 
-Op softmax_grad_op() {
-  return {"SoftmaxGrad",
-          {{"Y", Accepts::kFloat}, {"dY", Accepts::kData}},
-          {{"dX", kRequired, ARCTUNE_TYPE_DATA, ARCTUNE_SHAPE_SAME, 1}},
-          {integer_attribute("axis", -1)},
-          check_softmax_grad,
-          cpu::softmax_grad,
-          ARCTUNE_CUDA_KERNEL(softmax_grad)};
+Implementation softmax_grad_op() {
+  return {check_softmax_grad, cpu::softmax_grad, ARCTUNE_CUDA_KERNEL(softmax_grad)};
 }
 
 }  // namespace arctune

@@ -13,8 +13,6 @@ struct AxisSplit {
 
 AxisSplit split_at_axis(const Call& call);
 
-Op softmax_op();
-Op softmax_grad_op();
 ARCTUNE_DECLARE_KERNELS(softmax)
 ARCTUNE_DECLARE_KERNELS(softmax_grad)
 

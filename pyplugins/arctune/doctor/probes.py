@@ -15,9 +15,9 @@ import onnx
 
 import arctune
 from arctune import runtime
-from arctune.errors import ArctuneError
+from arctune.errors import ArctuneError, SetupError
 from arctune.ops import reference
-from arctune.ops.signatures import SIGNATURES
+from arctune.ops.table import OPS
 from arctune.runtime import native
 
 Facts = dict[str, Any]
@@ -86,14 +86,13 @@ def onnxruntime(facts: Facts) -> None:
 def library(facts: Facts) -> None:
     described = native.describe()
     facts["isa"], facts["architectures"] = described["isa"], described["cuda_architectures"]
-    table = {
-        op["name"]: [[each["name"] for each in op[side]] for side in ("inputs", "outputs")]
-        + [sorted(each["name"] for each in op["attributes"])]
-        for op in described["ops"]
-    }
-    for name, op in SIGNATURES.items():
-        if table.get(name) != [list(op.inputs), list(op.outputs), sorted(op.attributes)]:
-            raise ArctuneError(f"it is from another release: its {name} is missing or different")
+    for name in OPS:
+        try:
+            native.op_number(name)
+        except SetupError:
+            raise ArctuneError(
+                f"it is from another release: its {name} is missing or different"
+            ) from None
     _check_ours(lambda feeds: arctune.call("MarginCrossEntropy", *feeds.values(), outputs=2))
 
 

@@ -9,12 +9,11 @@ import numpy as np
 from onnx import helper
 
 from arctune.errors import InputError, SetupError
-from arctune.ops.signatures import Signature, check_tensor_names, signature_of, typed_attributes
+from arctune.ops.description import FLOATS, Op, resolved
+from arctune.ops.table import op_named
 from arctune.runtime import native
 from arctune.runtime.buffers import LEGACY_STREAM, Buffer, buffer_of, is_array
 from arctune.runtime.device_array import DeviceArray
-
-_ACCUMULATED = {"dLoss", "LearningRate", "GradScale"}
 
 
 def call(
@@ -34,26 +33,28 @@ def call(
         out: An array, or a tuple of arrays and None, to receive the outputs. The others are new
             NumPy arrays, or `DeviceArray`s on a GPU.
         outputs: How many of the op's outputs to compute. By default the required ones, those
-            in `out`, and MasterParamOut when there is a MasterParam.
+            in `out`, and those that replace a given input, as MasterParamOut does MasterParam.
         stream: The CUDA stream, as a handle or a torch or CuPy stream.
         threads: The most CPU threads to use; by default one for each core.
     """
-    signature = signature_of(op_type)
+    op = op_named(op_type)
+    attributes = op.with_groups(attributes, len(inputs))
+    op = op.expanded(attributes)
     given = list(out) if isinstance(out, tuple | list) else [] if out is None else [out]
-    count = _output_count(op_type, signature, inputs, given, outputs)
+    count = _output_count(op, inputs, given, outputs)
     given += [None] * (count - len(given))
-    check_tensor_names(op_type, ["" if x is None else "x" for x in inputs], ["y"] * count)
+    op.check_names([x is not None for x in inputs], [True] * count)
     if threads is not None and not 1 <= threads < 2**31:
         raise InputError(f"{op_type}: threads: expected at least 1, got {threads}")
 
-    binder = _Binder(op_type, _stream_handle(stream))
-    sources = binder.bind_inputs(signature.inputs, inputs)
-    request = _request(op_type, signature, sources, attributes)
+    binder = _Binder(op, _stream_handle(stream))
+    sources = binder.bind_inputs(inputs)
+    request = native.call_of(op, sources, native.attributes_of(op, op.typed(attributes)))
     results, targets = [], []
-    for name, array, layout in zip(signature.outputs, given, _infer(request, count), strict=False):
+    for name, array, layout in zip(op.outputs, given, _infer(request, count), strict=False):
         results.append(binder.allocate(*layout) if array is None else array)
         targets.append(binder.bind_output(name, results[-1]))
-    request.outputs = _tensors(targets, len(signature.outputs))
+    request.outputs = native.tensors_of(targets, len(op.outputs))
 
     if binder.on_gpu:
         native.run("check_cuda", binder.gpu or 0)
@@ -65,16 +66,14 @@ def call(
     return results[0] if count == 1 else tuple(results)
 
 
-def _output_count(
-    op_type: str, signature: Signature, inputs: Sequence, given: list, asked: int | None
-) -> int:
-    least = sum(name not in signature.optional for name in signature.outputs)
-    named = dict(zip(signature.inputs, inputs, strict=False))
+def _output_count(op: Op, inputs: Sequence, given: list, asked: int | None) -> int:
+    least = max(len(given), sum(name not in op.optional for name in op.outputs))
     if asked is None:
-        return max(len(given), least + (named.get("MasterParam") is not None))
-    if not max(least, len(given)) <= asked <= len(signature.outputs):
-        expected = f"{max(least, len(given))} to {len(signature.outputs)}"
-        raise InputError(f"{op_type}: outputs: expected {expected}, got {asked}")
+        named = dict(zip(op.inputs, inputs, strict=False))
+        replacing = [name for name, input in op.needs.items() if named.get(input) is not None]
+        return max([least, *(list(op.outputs).index(name) + 1 for name in replacing)])
+    if not least <= asked <= len(op.outputs):
+        raise op.error("outputs", f"expected {least} to {len(op.outputs)}, got {asked}")
     return asked
 
 
@@ -90,27 +89,29 @@ def _stream_handle(stream: Any) -> int | None:
 
 
 class _Binder:
-    """Turns the arrays of one call into buffers on the device of its first input."""
+    """Turns the arrays of one call into views on the device of its first array."""
 
-    def __init__(self, op_type: str, stream: int | None) -> None:
-        self.op_type, self.stream = op_type, stream
+    def __init__(self, op: Op, stream: int | None) -> None:
+        self.op, self.op_type, self.stream = op, op.name, stream
         self.buffers: list[Buffer] = []
         self.on_gpu = False
         self.gpu: int | None = None
 
-    def bind_inputs(self, names: Sequence[str], values: Sequence) -> list[Buffer | None]:
-        return [
-            None if value is None else self._bind(name, self._as_array(name, value))
-            for name, value in zip(names, values, strict=False)
-        ]
+    def bind_inputs(self, values: Sequence) -> list[native.View | None]:
+        """Arrays go first, as they settle the device and the types of Python's numbers."""
+        given = [pair for pair in zip(self.op.inputs, values, strict=False) if pair[1] is not None]
+        views: dict[str, native.View] = {}
+        types: dict[str, int] = {}
+        for name, value in sorted(given, key=lambda pair: not is_array(pair[1])):
+            views[name] = _view(self._bind(name, self._as_array(name, value, types)))
+            types[name] = views[name].type
+        return [views.get(name) for name in self.op.inputs]
 
-    def bind_output(self, name: str, array: Any) -> Buffer:
+    def bind_output(self, name: str, array: Any) -> native.View:
         buffer = self._bind(name, array)
         if not buffer.writable:
-            raise InputError(
-                f"{self.op_type}: {name}: expected a writable array, got a read-only one"
-            )
-        return buffer
+            raise self.op.error(name, "expected a writable array, got a read-only one")
+        return _view(buffer)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         return DeviceArray(shape, dtype, self._device()) if self.on_gpu else np.empty(shape, dtype)
@@ -129,7 +130,7 @@ class _Binder:
     def _device(self) -> str:
         return f"cuda:{self.gpu or 0}" if self.on_gpu else "cpu"
 
-    def _as_array(self, name: str, value: Any) -> Any:
+    def _as_array(self, name: str, value: Any, types: dict[str, int]) -> Any:
         if isinstance(value, np.ndarray):
             dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("=")
             return np.require(value, dtype, ["C", "A"])
@@ -141,8 +142,10 @@ class _Binder:
             raise InputError(f"{self.op_type}: {name}: expected an array: {error}") from error
         if array.dtype.kind not in "iuf":
             return value
-        if name in _ACCUMULATED:
-            array = array.astype(np.float64 if self.buffers[0].dtype == np.float64 else np.float32)
+        input = self.op.inputs[name]
+        settled = len(input.types) == 1 and (not input.like or input.like.input in types)
+        if settled and (kind := resolved(input.types[0], types)) in FLOATS:
+            array = array.astype(helper.tensor_dtype_to_np_dtype(kind))
         return DeviceArray.from_numpy(array, self._device()) if self.on_gpu else array
 
     def _bind(self, name: str, array: Any) -> Buffer:
@@ -173,40 +176,8 @@ def _element_type(dtype: np.dtype) -> int | None:
         return None
 
 
-@functools.cache
-def _op_table() -> dict[str, tuple[int, list[dict[str, Any]]]]:
-    """Each op's number and attributes, in the library's order."""
-    return {op["name"]: (i, op["attributes"]) for i, op in enumerate(native.describe()["ops"])}
-
-
-def _tensors(buffers: Sequence[Buffer | None], count: int) -> ctypes.Array:
-    tensors = (native.Tensor * count)()
-    for tensor, buffer in zip(tensors, buffers, strict=False):
-        if buffer is not None:
-            tensor.data, tensor.type = buffer.address, _element_type(buffer.dtype)
-            tensor.rank = len(buffer.shape)
-            tensor.shape = (ctypes.c_int64 * tensor.rank)(*buffer.shape)
-    return tensors
-
-
-def _request(
-    op_type: str, signature: Signature, inputs: list[Buffer | None], attributes: dict[str, Any]
-) -> native.Call:
-    """A call whose outputs have room for their shapes, and nothing else yet."""
-    number, declared = _op_table()[op_type]
-    typed = typed_attributes(op_type, attributes)
-    values = (native.Attribute * len(declared))()
-    for value, attribute in zip(values, declared, strict=True):
-        chosen = typed.get(attribute["name"], attribute["default"])
-        if attribute["is_real"]:
-            value.real = ctypes.c_float(chosen).value  # as a model would store it
-        else:
-            value.integer = chosen
-    sources = _tensors(inputs, len(signature.inputs))
-    targets = _tensors([], len(signature.outputs))
-    for target in targets:
-        target.shape = (ctypes.c_int64 * max(1, sources[0].rank))()
-    return native.Call(number, sources, targets, values)
+def _view(buffer: Buffer) -> native.View:
+    return native.View(_element_type(buffer.dtype) or 0, buffer.shape, buffer.address)
 
 
 def _infer(request: native.Call, count: int) -> list[tuple[tuple[int, ...], np.dtype]]:

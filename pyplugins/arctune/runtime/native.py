@@ -3,10 +3,13 @@
 import ctypes
 import functools
 import json
+from collections.abc import Iterable, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 from arctune.errors import ArctuneError, SetupError
+from arctune.ops.description import Op
+from arctune.ops.table import OPS
 from arctune.runtime.library import library_path
 
 
@@ -83,3 +86,57 @@ def run(name: str, *arguments: Any, error: type[ArctuneError] = SetupError) -> N
 def describe() -> dict[str, Any]:
     """The op table, instruction sets, CUDA architectures and current dispatch thresholds."""
     return json.loads(ask("describe") or "")
+
+
+class View(NamedTuple):
+    """A dense row-major tensor, with ONNX's number for its type."""
+
+    type: int
+    shape: Sequence[int] = ()
+    address: int = 0
+
+
+@functools.cache
+def op_number(op_type: str) -> int:
+    """Also checks that the library has the op as described."""
+    op = OPS[op_type]
+    built: dict[str, Any] = next(iter(describe()["ops"][op.number :]), {})
+    if built.get("name") != op.name or any(
+        [each["name"] for each in built[side]] != list(getattr(op, side))
+        for side in ("inputs", "outputs", "attributes")
+    ):
+        raise SetupError(
+            f"{library_path()} is from another release: its {op.name} is missing or different. "
+            "Reinstall arctune."
+        )
+    return op.number
+
+
+def attributes_of(op: Op, given: Mapping[str, Any]) -> ctypes.Array:
+    """All of the op's attributes, from values of the right types."""
+    values = (Attribute * len(op.attributes))()
+    for target, (name, default) in zip(values, op.defaults.items(), strict=True):
+        if isinstance(default, float):  # as a model would store it
+            target.real = ctypes.c_float(given.get(name, default)).value
+        else:
+            target.integer = given.get(name, default)
+    return values
+
+
+def tensors_of(views: Iterable[View | None], count: int) -> ctypes.Array:
+    """`count` tensors. Those without a view are left out."""
+    tensors = (Tensor * count)()
+    for tensor, view in zip(tensors, views, strict=False):
+        if view is not None:
+            tensor.type, tensor.data, tensor.rank = view.type, view.address, len(view.shape)
+            tensor.shape = (c_int64 * tensor.rank)(*view.shape)
+    return tensors
+
+
+def call_of(op: Op, inputs: Sequence[View | None], attributes: ctypes.Array) -> Call:
+    """A call of an expanded op, whose outputs have room for their shapes and nothing else yet."""
+    rank = max([1, *(len(view.shape) for view in inputs if view)])
+    outputs = (Tensor * len(op.outputs))()
+    for tensor, output in zip(outputs, op.outputs.values(), strict=True):
+        tensor.shape = (c_int64 * (rank * len(output.shape)))()
+    return Call(op_number(op.name), tensors_of(inputs, len(op.inputs)), outputs, attributes)

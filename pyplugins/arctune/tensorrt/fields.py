@@ -2,13 +2,19 @@
 
 import ctypes
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import onnx
+from onnx import helper
 
 from arctune.errors import InputError
+from arctune.ops import DOMAIN
+from arctune.ops.description import Op
+from arctune.ops.table import OPS, op_of
 from arctune.runtime import native
 
 FORMAT = 1
@@ -26,57 +32,92 @@ def mask_of(flags: Iterable[object]) -> int:
     return sum(bool(flag) << bit for bit, flag in enumerate(flags))
 
 
-def _set_bits(mask: int) -> list[int]:
-    return [bit for bit in range(mask.bit_length()) if mask >> bit & 1]
+def prepare_node(node: onnx.NodeProto, in_place: bool) -> None:
+    """Says in attributes which tensors the node has, closes its gaps, and spells out the rest."""
+    if node.op_type not in OPS:
+        raise InputError(
+            f"This arctune has no op {node.op_type!r}; its ops are {', '.join(OPS)}. "
+            "Upgrade arctune."
+        )
+    op, _ = op_of(node)
+    given = {attribute.name: attribute for attribute in node.attribute}
+    # The parser warns about every attribute that is left out, so the defaults are written too.
+    values: dict[str, Any] = {k: v for k, v in op.defaults.items() if k not in given}
+    if "plugin_inputs" not in given:  # else it was prepared before, and its gaps are closed
+        op.check_names(_trimmed(node.input), _trimmed(node.output))
+        for side, names in (("inputs", node.input), ("outputs", node.output)):
+            values[f"plugin_{side}"] = 0 if op.variadic else mask_of(names)
+            names[:] = [name for name in names if name]
+    values["plugin_in_place"] = int(in_place and op.updates_state)
+
+    for name, value in {**values, "plugin_namespace": DOMAIN}.items():
+        given[name] = helper.make_attribute(name, value)
+    for name, attribute in given.items():
+        if attribute.type == attribute.INT and not -(2**31) <= attribute.i < 2**31:
+            given[name] = helper.make_attribute(name, str(attribute.i))
+    del node.attribute[:]
+    node.attribute.extend(given.values())
+
+
+def _trimmed(names: Iterable[str]) -> list[str]:
+    return list(itertools.dropwhile(lambda name: not name, reversed([*names])))[::-1]
+
+
+def _slots(mask: int, count: int) -> list[int]:
+    """The positions of the mask's bits, or all `count` positions if it is 0."""
+    return [bit for bit in range(count) if mask >> bit & 1 or not mask]
 
 
 class Settings:
     """An op's attributes and the adapter's own fields: the defaults, overridden by `fields`."""
 
-    def __init__(self, op: dict[str, Any], fields: Mapping[str, np.ndarray | bytes]) -> None:
+    def __init__(self, op: Op, fields: Mapping[str, np.ndarray | bytes]) -> None:
         self.op = op
         self.values: dict[str, int | float] = dict(_OWN_DEFAULTS)
-        for attribute in op["attributes"]:
-            kind = float if attribute["is_real"] else int
-            self.values[attribute["name"]] = kind(attribute["default"])
+        for name, default in op.defaults.items():
+            self.values[name] = (
+                float(np.float32(default)) if isinstance(default, float) else default
+            )
         for name, data in fields.items():
             self._read(name, data)
+        self.attributes = native.attributes_of(op, self.values)
+        native.run("check_attributes", native.op_number(op.name), self.attributes, error=InputError)
+        self.op = op.expanded(self.values)
 
         if self.values["plugin_outputs"] == 0:
             self.values["plugin_outputs"] = self._required("outputs")
         self.inputs = self._checked_mask("inputs") if self.values["plugin_inputs"] else 0
-        self.output_slots = _set_bits(self._checked_mask("outputs"))
-
-        self.attributes = (native.Attribute * len(op["attributes"]))()
-        for target, attribute in zip(self.attributes, op["attributes"], strict=True):
-            member = "real" if attribute["is_real"] else "integer"
-            setattr(target, member, self.values[attribute["name"]])
-        native.run("check_attributes", op["number"], self.attributes, error=InputError)
+        self.output_slots = _slots(self._checked_mask("outputs"), len(self.op.outputs))
+        self._input_slots = _slots(self.inputs, len(self.op.inputs))
 
     def input_slots(self, count: int) -> list[int]:
         """The op's index for each of the layer's `count` inputs."""
-        slots = _set_bits(self.inputs) or list(range(len(self.op["inputs"])))
-        if not 1 <= count <= len(slots) or (self.inputs and count < len(slots)):
-            expected = len(slots) if self.inputs else f"1 to {len(slots)}"
-            raise self.error("inputs", f"expected {expected}, got {count}")
-        return slots[:count]
+        most, exact = len(self._input_slots), self.inputs or self.op.variadic
+        if not 1 <= count <= most or (exact and count < most):
+            expected = most if exact else f"1 to {most}"
+            raise self.op.error("inputs", f"expected {expected}, got {count}")
+        return self._input_slots[:count]
+
+    def input_names(self, count: int) -> list[str]:
+        names = list(self.op.inputs)
+        return [names[slot] for slot in self.input_slots(count)]
+
+    @functools.cached_property
+    def output_names(self) -> list[str]:
+        names = list(self.op.outputs)
+        return [names[slot] for slot in self.output_slots]
 
     def aliased_input(self, output: int) -> int:
         """The layer's input whose memory `output` takes, or -1."""
-        if not (self.values["plugin_in_place"] and self.op["updates_state"]):
+        if not (self.values["plugin_in_place"] and self.op.updates_state):
             return -1
-        slot = self.op["outputs"][self.output_slots[output]]["may_share"]
-        if not self.inputs:
-            return slot
-        given = _set_bits(self.inputs)
-        return given.index(slot) if slot in given else -1
-
-    def error(self, name: str, problem: str) -> InputError:
-        return InputError(f"{self.op['name']}: {name}: {problem}")
+        shared = self.op.outputs[self.output_names[output]].may_share
+        given = self.input_names(len(self._input_slots))
+        return given.index(shared) if shared in given else -1
 
     def _read(self, name: str, data: np.ndarray | bytes) -> None:
         if name not in self.values:
-            raise self.error(name, "unknown field; upgrade arctune or rebuild the engine")
+            raise self.op.error(name, "unknown field; upgrade arctune or rebuild the engine")
         is_real = isinstance(self.values[name], float)
         if isinstance(data, bytes):
             # The ONNX parser cuts integers to 32 bits, so larger ones come as decimal text.
@@ -86,21 +127,25 @@ class Settings:
         else:
             value = data.item() if data.size == 1 else None
         if value is None or isinstance(value, float) != is_real:
-            raise self.error(name, "expected one float" if is_real else "expected one integer")
+            raise self.op.error(name, "expected one float" if is_real else "expected one integer")
         if name == "plugin_format" and value != FORMAT:
-            raise self.error(
+            raise self.op.error(
                 name, f"expected {FORMAT}, got {value}; upgrade arctune or rebuild the engine"
             )
         self.values[name] = value
 
+    def _masked(self, side: str) -> list[str]:
+        """A variadic op skips no tensor, and may have more than a mask has bits."""
+        return [] if self.op.variadic else list(getattr(self.op, side))
+
     def _required(self, side: str) -> int:
-        return mask_of(not tensor["optional"] for tensor in self.op[side])
+        return mask_of(name not in self.op.optional for name in self._masked(side))
 
     def _checked_mask(self, side: str) -> int:
         mask, required = int(self.values[f"plugin_{side}"]), self._required(side)
-        count = len(self.op[side])
+        count = len(self._masked(side))
         if mask >> count or mask & required != required:
-            raise self.error(
+            raise self.op.error(
                 f"plugin_{side}",
                 f"expected a mask of {count} bits that includes {required}, got {mask}",
             )

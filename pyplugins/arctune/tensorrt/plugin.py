@@ -10,9 +10,11 @@ from onnx import TensorProto
 
 from arctune.errors import ArctuneError
 from arctune.ops import DOMAIN
+from arctune.ops.description import Op, resolved
 from arctune.runtime import native
+from arctune.runtime.native import View
 from arctune.tensorrt.fields import NODE_FIELDS, Settings
-from arctune.tensorrt.layer import Layer, Tensor
+from arctune.tensorrt.layer import Layer
 from arctune.tensorrt.module import import_tensorrt, report_error
 
 # mypy: disable-error-code="name-defined"
@@ -29,7 +31,6 @@ _ONNX_TYPES = {
 _TENSORRT_TYPES: dict[int, Any] = {onnx: ours for ours, onnx in _ONNX_TYPES.items()}
 _FIELDS = trt.PluginFieldType
 _NUMBER_FIELDS = (_FIELDS.INT32, _FIELDS.INT64, _FIELDS.FLOAT32, _FIELDS.FLOAT64)
-_SAME, _LEADING, _ROW_COUNT, _ONE = range(4)  # ARCTUNE_SHAPE_*
 
 
 def _reported(method: Callable) -> Callable:
@@ -53,7 +54,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         # The binding frees a plugin twice if TensorRT's reference to it is the last one.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self._layer, self._settings = layer, layer.settings
-        self.plugin_name = layer.settings.op["name"]
+        self.plugin_name = layer.settings.op.name
         self.plugin_version = VERSION
         self.plugin_namespace = DOMAIN
         self.num_outputs = len(layer.settings.output_slots)
@@ -66,11 +67,11 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
 
     @_reported
     def get_output_data_types(self, input_types: Sequence) -> list:
-        slots = self._settings.input_slots(len(input_types))
-        for slot, kind in zip(slots, input_types, strict=True):
+        names = self._settings.input_names(len(input_types))
+        for name, kind in zip(names, input_types, strict=True):
             if kind not in _ONNX_TYPES:
-                raise self._settings.error(
-                    self._settings.op["inputs"][slot]["name"],
+                raise self._settings.op.error(
+                    name,
                     f"expected float32, float16, bfloat16, int32 or int64, got {kind.name.lower()}",
                 )
         types = self._layer.output_types([_ONNX_TYPES[kind] for kind in input_types])
@@ -78,34 +79,27 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
 
     @_reported
     def get_output_shapes(self, inputs: Sequence, shape_inputs: Sequence, builder: Any) -> list:
-        dims = [inputs[0][axis] for axis in range(len(inputs[0]))]
-        outputs = [self._settings.op["outputs"][slot] for slot in self._settings.output_slots]
-        return [_dims_exprs(self._shape(out["shape_rule"], dims, builder)) for out in outputs]
-
-    def _shape(self, rule: int, dims: list, builder: Any) -> list:
-        if rule == _SAME:
-            return dims
-        if rule == _ONE:
-            return [builder.constant(1)]
-        if not dims:
-            name = self._settings.op["inputs"][0]["name"]
-            raise self._settings.error(name, "expected rank 1 or more, got rank 0")
-        if rule == _LEADING:
-            return dims[:-1]
-        product = functools.partial(builder.operation, trt.DimensionOperation.PROD)
-        return [functools.reduce(product, dims[1:-1], dims[0])]
+        op, values = self._settings.op, self._settings.values
+        given = zip(self._settings.input_names(len(inputs)), inputs, strict=True)
+        shapes = {name: [dims[axis] for axis in range(len(dims))] for name, dims in given}
+        times = functools.partial(builder.operation, trt.DimensionOperation.PROD)
+        product = functools.partial(functools.reduce, times)
+        return [
+            _dims_exprs(op.shape_of(name, shapes, values, builder.constant, product) or [])
+            for name in self._settings.output_names
+        ]
 
     @_reported
     def supports_format_combination(self, position: int, tensors: Sequence, inputs: int) -> bool:
+        """A tensor's type follows only from those before it, which TensorRT has settled."""
         asked = tensors[position].desc
         if asked.format != trt.TensorFormat.LINEAR or asked.type not in _ONNX_TYPES:
             return False
-        # The entries after `position` are not valid yet.
-        types = [_ONNX_TYPES[tensor.desc.type] for tensor in tensors[: min(position + 1, inputs)]]
-        return self._layer.can_complete(types, inputs) and (
-            position < inputs
-            or self._layer.output_types(types)[position - inputs] == _ONNX_TYPES[asked.type]
-        )
+        names = [*self._settings.input_names(inputs), *self._settings.output_names]
+        tensor, types = self._settings.op.tensors[names[position]], {}
+        if like := tensor.like:
+            types[like.input] = _ONNX_TYPES[tensors[names.index(like.input)].desc.type]
+        return any(resolved(kind, types) == _ONNX_TYPES[asked.type] for kind in tensor.types)
 
     @_reported
     def configure_plugin(self, inputs: Sequence, outputs: Sequence) -> None:
@@ -161,14 +155,14 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
 
 
 class Creator(trt.IPluginCreatorV3One):
-    def __init__(self, op: dict[str, Any]) -> None:
+    def __init__(self, op: Op) -> None:
         trt.IPluginCreatorV3One.__init__(self)
         self._op = op
-        self.name = op["name"]
+        self.name = op.name
         self.plugin_version = VERSION
         self.plugin_namespace = DOMAIN
         declared = dict.fromkeys(NODE_FIELDS, False)
-        declared |= {attribute["name"]: attribute["is_real"] for attribute in op["attributes"]}
+        declared |= {name: attribute.is_real for name, attribute in op.attributes.items()}
         self._fields = [
             trt.PluginField(name, np.zeros(1, np.float32), _FIELDS.FLOAT32)
             if is_real
@@ -197,11 +191,11 @@ def _dims_exprs(dims: list) -> Any:
     return result
 
 
-def _tensor(desc: Any, address: int = 0) -> Tensor:
-    return Tensor(_ONNX_TYPES[desc.type], tuple(desc.dims), address)
+def _tensor(desc: Any, address: int = 0) -> View:
+    return View(_ONNX_TYPES[desc.type], tuple(desc.dims), address)
 
 
-def _resolved(desc: Any, bound: Any) -> Tensor:
+def _resolved(desc: Any, bound: Any) -> View:
     """The tensor, with its dynamic dimensions taken from a bound of the profile."""
     shape = tuple(bound[axis] if dim < 0 else dim for axis, dim in enumerate(desc.dims))
-    return Tensor(_ONNX_TYPES[desc.type], shape)
+    return View(_ONNX_TYPES[desc.type], shape)

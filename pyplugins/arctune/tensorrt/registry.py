@@ -7,8 +7,8 @@ from typing import Any
 
 from arctune.errors import InputError, SetupError
 from arctune.ops import DOMAIN
+from arctune.ops.table import OPS
 from arctune.runtime import library_path
-from arctune.tensorrt.fields import op_table
 from arctune.tensorrt.module import (
     collected_errors,
     explanation,
@@ -93,8 +93,8 @@ def _add_python_creators(trt: Any) -> None:
     from arctune.tensorrt.plugin import Creator
 
     registry = trt.get_plugin_registry()
-    for op in op_table().values():
+    for op in OPS.values():
         creator = Creator(op)
         if not registry.register_creator(creator, DOMAIN):
-            raise SetupError(f"{release(trt)} refused the plugin {DOMAIN}::{op['name']}.")
+            raise SetupError(f"{release(trt)} refused the plugin {DOMAIN}::{op.name}.")
         _undo.append(functools.partial(registry.deregister_creator, creator))

@@ -26,6 +26,10 @@ _DTYPES = {
 }
 
 
+class UnsupportedTensorError(InputError):
+    """The engine has a tensor of a kind that the runner cannot exchange."""
+
+
 class Runner:
     """An engine with a buffer on the GPU for each of its tensors. For one thread at a time.
 
@@ -130,12 +134,16 @@ class Runner:
 
     def _dtype(self, name: str) -> np.dtype:
         if self._engine.get_tensor_location(name).name != "DEVICE":
-            raise InputError(f"{name}: the runner does not support a tensor that holds a shape")
+            raise UnsupportedTensorError(
+                f"{name}: the runner does not support a tensor that holds a shape"
+            )
         if self._engine.get_tensor_vectorized_dim(name) != -1:
-            raise InputError(f"{name}: the runner does not support a vectorised format")
+            raise UnsupportedTensorError(f"{name}: the runner does not support a vectorised format")
         kind = self._engine.get_tensor_dtype(name).name
         if kind not in _DTYPES:
-            raise InputError(f"{name}: the runner does not support TensorRT's type {kind}")
+            raise UnsupportedTensorError(
+                f"{name}: the runner does not support TensorRT's type {kind}"
+            )
         return np.dtype(_DTYPES[kind])
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
@@ -163,7 +171,9 @@ class Runner:
             raise InputError(f"The inputs' shapes do not fit together:{explanation(errors)}")
         for name, shape in shapes.items():
             if -1 in shape:
-                raise InputError(f"{name}: the runner does not support a shape that data decides")
+                raise UnsupportedTensorError(
+                    f"{name}: the runner does not support a shape that data decides"
+                )
             self._buffers[name].resize(tuple(shape))
         for output, name in self._feedback.items():
             source, target = self._buffers[output], self._buffers[name]

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch.onnx import symbolic_helper
 
+from arctune.errors import InputError
 from arctune.ops.node import DOMAIN, VERSION, plugin_attributes
-from arctune.ops.signatures import check_attribute_values
-from arctune.torch.table import Operator
+from arctune.torch.table import Call, Operator
 
 
-def exported(operator: Operator, *arguments: Any) -> Any:
+def exported(call: Call) -> Any:
     """For `dynamo=True`: PyTorch's placeholder for an arbitrary node."""
-    inputs, attributes, count = _node(operator, arguments)
-    shapes, dtypes = zip(*operator.layouts(inputs[0].shape, inputs[0].dtype, count), strict=True)
+    inputs, attributes = _node(call)
+    shapes, dtypes = zip(*call.output_layouts(), strict=True)
     results = torch.onnx.ops.symbolic_multi_out(
-        f"{DOMAIN}::{operator.op_type}",
+        f"{DOMAIN}::{call.op.name}",
         inputs,
         attributes,
         dtypes=dtypes,
@@ -23,36 +23,39 @@ def exported(operator: Operator, *arguments: Any) -> Any:
         version=VERSION,
     )
     # The placeholder's results claim to be on the CPU.
-    return operator.returned([result.to(inputs[0].device) for result in results])
+    return call.returned([result.to(inputs[0].device) for result in results])
 
 
 def traced(operator: Operator, graph: Any, *values: Any) -> Any:
     """For `dynamo=False`: the symbolic function."""
-    tensors = len(operator.signature.inputs)
+    if operator.op.variadic:
+        raise InputError(f"{operator.op.name}: export a variadic op with dynamo=True")
+    tensors = len(operator.op.inputs)
     arguments = [None if symbolic_helper._is_none(x) else x for x in values[:tensors]]
     arguments += [symbolic_helper._parse_arg(x, "t").item() for x in values[tensors:]]
-    inputs, attributes, count = _node(operator, arguments)
+    call = operator.call(arguments)
+    inputs, attributes = _node(call)
     suffixes = {float: "f", int: "i", str: "s"}
     results = graph.op(
-        f"{DOMAIN}::{operator.op_type}",
+        f"{DOMAIN}::{call.op.name}",
         *values[: len(inputs)],
-        outputs=count,
+        outputs=call.outputs,
         **{f"{name}_{suffixes[type(value)]}": value for name, value in attributes.items()},
     )
-    results = list(results) if count > 1 else [results]
-    first = inputs[0].type()
-    if first.dtype() is not None and (shape := first.varyingSizes()) is not None:
-        layouts = operator.layouts(shape, first.dtype(), count)
+    results = list(results) if call.outputs > 1 else [results]
+    if (first := inputs[0].type()).dtype() is not None:
+        types = [None if x is None else x.type() for x in inputs]
+        layouts = call.layouts([kind and (kind.varyingSizes(), kind.dtype()) for kind in types])
         for result, (sizes, dtype) in zip(results, layouts, strict=True):
-            result.setType(first.with_dtype(dtype).with_sizes(list(sizes)))
-    return results + [None] * (len(operator.signature.outputs) - count)
+            if sizes is not None:
+                result.setType(first.with_dtype(dtype).with_sizes(list(sizes)))
+    return results + [None] * (len(call.op.outputs) - call.outputs)
 
 
-def _node(operator: Operator, arguments: Any) -> tuple[list, dict[str, Any], int]:
-    inputs, attributes, count = operator.split(arguments)
-    check_attribute_values(operator.op_type, attributes)
-    inputs = list(inputs)
+def _node(call: Call) -> tuple[list, dict[str, Any]]:
+    call.op.check_values(call.attributes)
+    inputs = list(call.inputs)
     while inputs[-1] is None:
         inputs.pop()
-    outputs = operator.signature.outputs[:count]
-    return inputs, attributes | plugin_attributes(operator.op_type, outputs), count
+    outputs = list(call.op.outputs)[: call.outputs]
+    return inputs, call.attributes | plugin_attributes(call.op, outputs)

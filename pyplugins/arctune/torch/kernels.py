@@ -5,78 +5,59 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 import torch
 
 from arctune.errors import InputError
-from arctune.runtime import direct, native
-from arctune.runtime.buffers import Buffer
-from arctune.torch.table import Inputs, Operator
+from arctune.runtime import native
+from arctune.torch.table import TYPES, Call
 
-_TYPES = {
-    torch.float32: np.dtype(np.float32),
-    torch.float64: np.dtype(np.float64),
-    torch.float16: np.dtype(np.float16),
-    torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
-    torch.int32: np.dtype(np.int32),
-    torch.int64: np.dtype(np.int64),
-}
+_ONNX_TYPES = {dtype: number for number, dtype in TYPES.items()}
 
 
-def compute(operator: Operator, *arguments: Any) -> Any:
-    inputs, attributes, count = operator.split(arguments)
-    results = operator.allocate(inputs[0], count)
-    _run(operator, _dense(inputs), results, attributes)
-    return operator.returned(results)
+def compute(call: Call) -> Any:
+    results = call.allocate()
+    _run(call, _dense(call.inputs), results)
+    return call.returned(results)
 
 
-def update(operator: Operator, *arguments: Any) -> None:
+def update(call: Call) -> None:
     """Runs an update with each output on the input that it replaces."""
-    inputs, attributes, count = operator.split(arguments)
-    if operator.op_type == "Adagrad":
-        inputs = _in_memory_order(inputs)
-    dense = _dense(inputs)
-    places = [operator.signature.inputs.index(name) for name in operator.state[:count]]
-    _run(operator, dense, [dense[place] for place in places], attributes)
+    inputs = _in_memory_order(call) if call.op.elementwise else call.inputs
+    dense, places = _dense(inputs), call.replaced()
+    _run(call, dense, [dense[place] for place in places])
     for place in places:
         if dense[place] is not inputs[place]:
             inputs[place].copy_(dense[place])
 
 
-def _dense(inputs: Inputs) -> list[Any]:
+def _dense(inputs: Sequence[Any]) -> list[Any]:
     return [None if x is None else x.contiguous() for x in inputs]
 
 
-def _in_memory_order(inputs: Any) -> Any:
+def _in_memory_order(call: Call) -> list[Any]:
     """Element by element, any order of the axes will do: channels-last weights need no copy."""
-    param, grad, moment, rate, scale, master = inputs
-    alike = [param, grad, moment, *([] if master is None else [master])]
-    if param.is_contiguous() or any(x.shape != param.shape for x in alike):
-        return inputs
-    order = sorted(range(param.ndim), key=param.stride, reverse=True)
-    param, grad, moment, *rest = (x.permute(order) for x in alike)
-    return param, grad, moment, rate, scale, rest[0] if rest else None
+    named: dict[str | None, Any] = dict(zip(call.op.inputs, call.inputs, strict=True))
+    for group in call.op.groups:
+        present = (name for name in group.inputs.values() if named.get(name) is not None)
+        names = [name for name in present if named[name].ndim > 1]
+        if len({named[name].shape for name in names}) == 1 and not named[names[0]].is_contiguous():
+            order = sorted(range(named[names[0]].ndim), key=named[names[0]].stride, reverse=True)
+            named |= {name: named[name].permute(order) for name in names}
+    return list(named.values())
 
 
-def _run(
-    operator: Operator, inputs: list[Any], results: Sequence[torch.Tensor], attributes: dict
-) -> None:
-    op_type, signature, device = operator.op_type, operator.signature, inputs[0].device
-    for name, tensor in zip(signature.inputs, inputs, strict=True):
+def _run(call: Call, inputs: list[Any], results: Sequence[torch.Tensor]) -> None:
+    op, device = call.op, inputs[0].device
+    for name, tensor in zip(op.inputs, inputs, strict=True):
         if tensor is not None and tensor.device != device:
-            raise InputError(
-                f"{op_type}: {name}: expected a tensor on {device}, got one on {tensor.device}"
-            )
-        if tensor is not None and tensor.dtype not in _TYPES:
-            raise InputError(
-                f"{op_type}: {name}: expected a float, int32 or int64 tensor, got {tensor.dtype}"
-            )
-    sources = [None if x is None else _buffer(x) for x in inputs]
-    request = direct._request(op_type, signature, sources, attributes)
+            raise op.error(name, f"expected a tensor on {device}, got one on {tensor.device}")
+        if tensor is not None and tensor.dtype not in _ONNX_TYPES:
+            raise op.error(name, f"expected a float, int32 or int64 tensor, got {tensor.dtype}")
+    sources = [None if x is None else _view(x) for x in inputs]
+    request = native.call_of(op, sources, native.attributes_of(op, op.typed(call.attributes)))
     if device.type == "cuda":  # the workspace's size presumes valid shapes
         native.run("infer", request, error=InputError)
-    request.outputs = direct._tensors([_buffer(x) for x in results], len(signature.outputs))
+    request.outputs = native.tensors_of(map(_view, results), len(op.outputs))
     if device.type == "cpu":
         native.run("run_cpu", request, torch.get_num_threads(), error=InputError)
         return
@@ -90,8 +71,8 @@ def _run(
         native.run("enqueue_cuda", request, stream, workspace.data_ptr(), size, error=InputError)
 
 
-def _buffer(tensor: torch.Tensor) -> Buffer:
-    return Buffer(tensor.data_ptr(), _TYPES[tensor.dtype], tensor.shape, tensor)
+def _view(tensor: torch.Tensor) -> native.View:
+    return native.View(_ONNX_TYPES[tensor.dtype], tensor.shape, tensor.data_ptr())
 
 
 @functools.cache

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from arctune.ops.signatures import typed_attributes
 from arctune.torch import exporting, kernels
 from arctune.torch.table import OPERATORS, Operator, snake_case
 
@@ -31,10 +30,10 @@ def update(op_type: str, *inputs: Any, outputs: int, **attributes: Any) -> None:
     operator = OPERATORS[op_type]
     with torch.no_grad():
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
-            named = dict(zip(operator.signature.inputs, inputs, strict=True))
+            call = operator.call((*inputs, *_attribute_values(operator, attributes), outputs))
             results = apply(op_type, *inputs, outputs=outputs, **attributes)
-            for name, result in zip(operator.state[:outputs], results, strict=False):
-                named[name].copy_(result)
+            for place, result in zip(call.replaced(), results, strict=False):
+                call.inputs[place].copy_(result)
         else:
             op = getattr(torch.ops.arctune, f"{_NAMES[op_type]}_").default
             op(*inputs, *_attribute_values(operator, attributes), outputs)
@@ -42,8 +41,8 @@ def update(op_type: str, *inputs: Any, outputs: int, **attributes: Any) -> None:
 
 def _attribute_values(operator: Operator, given: dict[str, Any]) -> list[Any]:
     if not torch.compiler.is_compiling():  # clearer than the schema's complaint
-        own = {name: given[name] for name in given if name in operator.signature.attributes}
-        given = given | typed_attributes(operator.op_type, own)
+        own = {name: given[name] for name in given if name in operator.op.attributes}
+        given = given | operator.op.typed(own)
     return [given.get(name, default) for name, default in operator.attributes.items()]
 
 
@@ -51,16 +50,17 @@ def _register(operator: Operator) -> None:
     name, schema = operator.name, operator.schema()
 
     def fake(*arguments: Any) -> Any:
-        return operator.returned(operator.allocate(arguments[0], arguments[-1]))
+        call = operator.call(arguments)
+        return call.returned(call.allocate())
 
     def exported(*arguments: Any) -> Any:
         if torch.onnx.is_in_onnx_export():
-            return exporting.exported(operator, *arguments)
+            return exporting.exported(operator.call(arguments))
         return getattr(torch.ops.arctune, name).default(*arguments)
 
     torch.library.custom_op(
         f"arctune::{name}",
-        lambda *arguments: kernels.compute(operator, *arguments),
+        lambda *arguments: kernels.compute(operator.call(arguments)),
         mutates_args=(),
         device_types=_DEVICES,
         schema=schema,
@@ -73,7 +73,7 @@ def _register(operator: Operator) -> None:
     if operator.state:
         torch.library.custom_op(
             f"arctune::{name}_",
-            lambda *arguments: kernels.update(operator, *arguments),
+            lambda *arguments: kernels.update(operator.call(arguments)),
             mutates_args=[snake_case(name) for name in operator.state],
             device_types=_DEVICES,
             schema=operator.schema(in_place=True),

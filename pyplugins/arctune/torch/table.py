@@ -4,89 +4,125 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from onnx import TensorProto
 
-from arctune.ops.signatures import SIGNATURES, Signature
+from arctune.ops.description import Op, resolved
+from arctune.ops.table import OPS, gradient_op
 
-Inputs = Sequence[torch.Tensor | None]
-Layout = tuple[tuple[Any, ...], torch.dtype]  # a size may be symbolic, or None if unknown
+Layout = tuple[Sequence[Any] | None, torch.dtype]  # a size may be symbolic, or None if unknown
 
-_SHARDING = ("rank", "nranks", "ring_id", "class_offset")
-_FOR_THE_GRADIENT = {"MarginCrossEntropy": {"detach_margin": 0}}
+TYPES: dict[int, torch.dtype] = {
+    TensorProto.FLOAT: torch.float32,
+    TensorProto.DOUBLE: torch.float64,
+    TensorProto.FLOAT16: torch.float16,
+    TensorProto.BFLOAT16: torch.bfloat16,
+    TensorProto.INT32: torch.int32,
+    TensorProto.INT64: torch.int64,
+}
+
+
+class Call(NamedTuple):
+    """A call as an arctune node has it: the op expanded, and its inputs in one list."""
+
+    op: Op
+    inputs: list[Any]
+    attributes: dict[str, Any]
+    outputs: int  # how many to compute
+
+    def layouts(self, given: Sequence[Layout | None]) -> list[Layout]:
+        """The outputs', from the inputs'."""
+        known = {name: x for name, x in zip(self.op.inputs, given, strict=False) if x}
+        shapes = {name: shape for name, (shape, _) in known.items()}
+        types = {name: dtype for name, (_, dtype) in known.items()}
+        return [
+            (
+                self.op.shape_of(name, shapes, self.attributes, product=_product),
+                resolved(output.types[0], types, TYPES.__getitem__),
+            )
+            for name, output in list(self.op.outputs.items())[: self.outputs]
+        ]
+
+    def output_layouts(self) -> list[Any]:
+        return self.layouts([None if x is None else (x.shape, x.dtype) for x in self.inputs])
+
+    def allocate(self) -> list[torch.Tensor]:
+        first = self.inputs[0]
+        return [first.new_empty(shape, dtype=dtype) for shape, dtype in self.output_layouts()]
+
+    def replaced(self) -> list[int]:
+        """For each output of an update, the position of the input that it replaces."""
+        positions: dict[str | None, int] = {name: i for i, name in enumerate(self.op.inputs)}
+        return [positions[output.may_share] for output in self.op.outputs.values()][: self.outputs]
+
+    def returned(self, results: Sequence[torch.Tensor]) -> Any:
+        """The results as the schema has them."""
+        if self.op.variadic:
+            return list(results)
+        skipped = len(self.op.outputs) - len(results)
+        padded = (*results, *(results[0].new_empty(0) for _ in range(skipped)))
+        return padded if len(padded) > 1 else padded[0]
 
 
 @dataclass(frozen=True)
 class Operator:
     """Its arguments are the op's inputs, then `attributes`, then how many outputs to compute.
 
-    It always returns a tuple of all outputs; those that were not computed are empty.
+    It always returns a tuple of all outputs; those that were not computed are empty. A variadic op
+    takes a list for each tensor of its group, and returns all its outputs in one list.
     """
 
-    op_type: str
-    signature: Signature
+    op: Op
     attributes: dict[str, int | float]
 
     @classmethod
-    def of(cls, op_type: str) -> "Operator":
-        signature = SIGNATURES[op_type]
-        own = {name: value for name, value in signature.attributes.items() if name not in _SHARDING}
-        return cls(op_type, signature, own | _FOR_THE_GRADIENT.get(op_type, {}))
+    def of(cls, op: Op) -> "Operator":
+        """It also takes the attributes that only its gradient has."""
+        return cls(op, op.own_defaults | (gradient_op(op) or op).own_defaults)
 
     @property
     def name(self) -> str:
-        return snake_case(self.op_type)
+        return snake_case(self.op.name)
 
     @property
     def state(self) -> list[str]:
         """The inputs that the outputs replace, if the op is an update."""
-        names = [name.removesuffix("Out") for name in self.signature.outputs]
-        return names if set(names) <= set(self.signature.inputs) else []
+        outputs = self.op.outputs.values() if self.op.updates_state else ()
+        return [output.may_share for output in outputs if output.may_share]
 
     def schema(self, in_place: bool = False) -> str:
         arguments = []
-        for position, name in enumerate(self.signature.inputs):
+        for position, (name, input) in enumerate(self.op.inputs.items()):
             alias = f"(a{position}!)" if in_place and name in self.state else ""
-            optional = "?" * (name in self.signature.optional)
-            arguments.append(f"Tensor{alias}{optional} {snake_case(name)}")
+            suffix = "?" * input.optional + "[]" * input.grouped
+            arguments.append(f"Tensor{alias}{suffix} {snake_case(name)}")
         arguments += [f"{type(value).__name__} {name}" for name, value in self.attributes.items()]
-        results = [] if in_place else ["Tensor"] * len(self.signature.outputs)
-        return f"({', '.join(arguments)}, int outputs) -> ({', '.join(results)})"
+        results = ["Tensor[]"] if self.op.variadic else ["Tensor"] * len(self.op.outputs)
+        returned = "" if in_place else ", ".join(results)
+        return f"({', '.join(arguments)}, int outputs) -> ({returned})"
 
-    def split(self, arguments: Sequence) -> tuple[Any, dict[str, Any], int]:
-        """The inputs, the attributes of the arctune node, and the number of outputs."""
-        count = len(self.signature.inputs)
-        named = zip(self.attributes, arguments[count:-1], strict=True)
-        attributes = {name: value for name, value in named if name in self.signature.attributes}
-        return arguments[:count], attributes, arguments[-1]
+    def call(self, arguments: Sequence) -> Call:
+        op, inputs = self.op, list(arguments[: len(self.op.inputs)])
+        named = zip(self.attributes, arguments[len(inputs) : -1], strict=True)
+        attributes = {name: value for name, value in named if name in op.attributes}
+        if not op.variadic:
+            return Call(op, inputs, attributes, arguments[-1])
+        shared = sum(not input.grouped for input in op.inputs.values())
+        attributes["groups"] = max(map(len, inputs[shared:]))
+        expanded = op.expanded(attributes)
+        for name, given in list(zip(op.inputs, inputs, strict=True))[shared:]:
+            expected = attributes["groups"] if expanded.groups[0].inputs[name] else 0
+            if len(given) != expected:
+                raise op.error(name, f"expected {expected} tensors, got {len(given)}")
+        groups = zip(*filter(len, inputs[shared:]), strict=True)
+        inputs[shared:] = [tensor for group in groups for tensor in group]
+        return Call(expanded, inputs, attributes, len(expanded.outputs))
 
-    def layouts(self, shape: Sequence[int], dtype: torch.dtype, count: int) -> list[Layout]:
-        """The first `count` outputs, from the shape and type of input 0."""
-        leading, wide = tuple(shape[:-1]), accumulator(dtype)
-        layouts: list[Layout] = []
-        for name in self.signature.outputs[:count]:
-            if name in ("Loss", "LogSum"):
-                layouts.append((leading, wide))
-            elif name == "ShuffleIdx":
-                rows = leading or shape
-                layouts.append(((math.prod(rows) if None not in rows else None,), torch.int64))
-            elif name in ("SeedOut", "SquaredNorm"):
-                layouts.append(((1,), torch.int64 if name == "SeedOut" else wide))
-            else:
-                widened = name in ("MomentOut", "MasterParamOut")
-                layouts.append((tuple(shape), wide if widened else dtype))
-        return layouts
 
-    def allocate(self, first: torch.Tensor, count: int) -> list[torch.Tensor]:
-        layouts = self.layouts(first.shape, first.dtype, count)
-        return [first.new_empty(shape, dtype=dtype) for shape, dtype in layouts]
-
-    def returned(self, results: Sequence[torch.Tensor]) -> Any:
-        """The results as the schema has them."""
-        skipped = len(self.signature.outputs) - len(results)
-        padded = (*results, *(results[0].new_empty(0) for _ in range(skipped)))
-        return padded if len(padded) > 1 else padded[0]
+def _product(sizes: Sequence[Any]) -> Any:
+    return None if any(size is None for size in sizes) else math.prod(sizes)
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -97,4 +133,4 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name).lower()
 
 
-OPERATORS = {op_type: Operator.of(op_type) for op_type in SIGNATURES if op_type != "AllReduce"}
+OPERATORS = {name: Operator.of(op) for name, op in OPS.items() if op.builder}

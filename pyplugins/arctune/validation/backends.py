@@ -12,9 +12,10 @@ import onnx
 from arctune import runtime, tensorrt
 from arctune.errors import ArctuneError, InputError, SetupError
 from arctune.ops import DOMAIN, make_portable
-from arctune.ops.signatures import SIGNATURES
+from arctune.ops.table import OPS
 from arctune.runtime import devices, native
 from arctune.tensorrt.module import import_tensorrt, release
+from arctune.tensorrt.runner import UnsupportedTensorError
 from arctune.validation.operators import graph_of
 from arctune.validation.results import Status
 from arctune.validation.sessions import (
@@ -28,7 +29,7 @@ from arctune.validation.tensors import Values
 
 NAMES = ("portable", "cpu", "cuda", "tensorrt")
 # How the kernels refuse a wrong type, shape or attribute, which the reference does not check.
-_REFUSAL = re.compile(rf"\b(?:{'|'.join(SIGNATURES)}): \w+: expected .*")
+_REFUSAL = re.compile(rf"\b(?:{'|'.join(OPS)}): \w+: expected .*")
 
 
 class NotRun(Exception):
@@ -154,9 +155,10 @@ def _tensorrt(subject: Subject, device: str) -> Backend:
             raise NotRun("unsupported", reason_of(error)) from error
         try:
             return runner.run(feeds)
+        except UnsupportedTensorError as error:
+            raise NotRun("unsupported", reason_of(error)) from error
         except ArctuneError as error:
-            status: Status = "unsupported" if "does not support" in str(error) else "failed"
-            raise NotRun(status, reason_of(error)) from error
+            raise NotRun("failed", reason_of(error)) from error
 
     # An engine of TensorRT's own layers tells an install that cannot work from a model that cannot.
     text = '<ir_version: 8, opset_import: ["": 18]> g (float[2] x) => (float[2] y) {y = Neg(x)}'

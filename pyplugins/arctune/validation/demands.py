@@ -2,49 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx
 
-from arctune.graph.nodes import attribute, qualified, subgraphs
+from arctune.graph.nodes import attribute, subgraphs
 from arctune.ops import DOMAIN
-from arctune.ops.signatures import SIGNATURES
+from arctune.ops.hints import Demand
 from arctune.validation.tensors import is_float
+from arctune.validation.uses import kind_of, uses_of
 
-# Where demands on one input meet, the later wins: its values also suit the earlier.
-_KINDS = (
-    *("flag", "seed", "weights", "logits", "cosines", "positive", "rate", "probabilities"),
-    *("length", "index", "distinct"),
-)
 # Ops whose outputs hold the values of their first input, or of all.
 _KEEP_FIRST = {
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
     *("Cast", "CastLike", "Slice", "Split", "Gather", "GatherElements", "GatherND", "Compress"),
     *("Clip", "Pad", "Dropout", "ScatterElements", "ScatterND", "ReduceMax", "ReduceMin"),
-    *("SplitToSequence", "SequenceAt", f"{DOMAIN}.ShuffleBatch"),
+    *("SplitToSequence", "SequenceAt"),
 }
 _KEEP_ALL = {"Concat", "Where", "Min", "Max"}
 _POSITIVE_AT = {
     **dict.fromkeys(("Sqrt", "Log", "Reciprocal", "Pow", "ReduceLogSum"), 0),
     **{"Div": 1, "Mod": 1, "BatchNormalization": 4},
 }
-
-
-@dataclass(frozen=True)
-class Demand:
-    kind: str
-    size: int = 0  # of the range of an index; the terms that a weight is summed over
-    axis: int = -1  # along which probabilities, logits or distinct indices run
-    ignored: int | None = None  # a label that every reader skips
-
-    def meet(self, other: "Demand") -> "Demand":
-        winner = max(self, other, key=lambda demand: _KINDS.index(demand.kind))
-        if {self.kind, other.kind} <= {"index", "distinct"}:
-            ignored = self.ignored if self.ignored == other.ignored else None
-            return replace(winner, size=min(self.size, other.size), ignored=ignored)
-        return winner
 
 
 class Survey:
@@ -57,11 +37,12 @@ class Survey:
 
     def watch(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> None:
         inputs = [values.get(name) for name in node.input]
-        op = qualified(node.op_type, node.domain)
         try:
-            asked = list((_arctune if node.domain == DOMAIN else _standard)(node, inputs))
-            self._asked += [(node.input[place], demand) for place, demand in asked]
-            self._link(op, node, inputs)
+            if node.domain == DOMAIN:
+                self._asked += [ask for ask in _arctune(node, values) if ask[0] in node.input]
+            else:
+                self._asked += [(node.input[i], demand) for i, demand in _standard(node, inputs)]
+            self._link(kind_of(node), node, inputs)
         except (IndexError, KeyError, AttributeError, TypeError, ValueError):
             return  # The node is malformed, as running it will say.
 
@@ -155,37 +136,7 @@ def _standard(node: onnx.NodeProto, inputs: list[Any]) -> Iterator[tuple[int, De
         yield 0, Demand("flag")
 
 
-def _arctune(node: onnx.NodeProto, inputs: list[Any]) -> Iterator[tuple[int, Demand]]:
-    op, formals = node.op_type, SIGNATURES[node.op_type].inputs
-    tensors = {formal: x for formal, x in zip(formals, inputs, strict=False) if x is not None}
-    axis, ignored = attribute(node, "axis", -1), attribute(node, "ignore_index", -100)
-    wanted = {
-        **{"Moment": Demand("positive"), "GradScale": Demand("positive")},
-        **{"LearningRate": Demand("rate"), "Seed": Demand("seed")},
-        "Y": Demand("probabilities", axis=axis),
-    }
-    if op == "Softmax":
-        wanted["X"] = Demand("logits", axis=axis)
-    elif "CrossEntropy" in op:
-        wanted["X"] = Demand("probabilities")
-        wanted["Logits"] = Demand("cosines" if takes_cosines(node) else "logits")
-        wanted["Label"] = Demand("index", inputs[0].shape[-1], ignored=ignored)
-        if attribute(node, "soft_label", 0):
-            wanted["Label"] = Demand("probabilities")
-    elif op == "ShuffleBatchGrad":
-        rows = inputs[0].shape[:-1] or inputs[0].shape
-        wanted["ShuffleIdx"] = Demand("distinct", int(np.prod(rows)))
-    elif op == "SparseAdagrad":
-        wanted["Rows"] = Demand("index", len(tensors["Param"]))
-    elif op.startswith("MarginHead"):
-        wanted["Rows"] = Demand("distinct", len(tensors["Centres"]))
-        classes = len(tensors.get("Rows", tensors["Centres"]))
-        wanted["Label"] = Demand("index", classes, ignored=ignored)
-    return ((formals.index(formal), wanted[formal]) for formal in tensors if formal in wanted)
-
-
-def takes_cosines(node: onnx.NodeProto) -> bool:
-    """Whether a MarginCrossEntropy has a margin or a scale, rather than plain logits."""
-    defaults = SIGNATURES["MarginCrossEntropy"].attributes
-    plain = {"margin1": 1, "margin2": 0, "margin3": 0, "scale": 1}
-    return any(attribute(node, name, defaults[name]) != value for name, value in plain.items())
+def _arctune(node: onnx.NodeProto, values: Mapping[str, Any]) -> Iterator[tuple[str, Demand]]:
+    for hints, use, names in uses_of(node, values):
+        wanted = hints.demands(use)
+        yield from ((name, wanted[formal]) for formal, name in names.items() if formal in wanted)

@@ -7,17 +7,15 @@ from typing import Any
 import numpy as np
 import onnx
 
-from arctune.graph.nodes import attribute, attributes
-from arctune.ops import DOMAIN, reference
-from arctune.ops.signatures import SIGNATURES
-from arctune.validation.demands import Demand, takes_cosines
+from arctune.ops import reference
+from arctune.ops.hints import Demand
 from arctune.validation.tensors import FLOATS, Values
+from arctune.validation.uses import uses_of
 
 Random = np.random.Generator
 Shape = tuple[int, ...]
 
 _WORDS = ("arc", "tune", "margin", "loss", "the", "of", "a", "class")
-_MARGINS = ("margin1", "margin2", "margin3", "scale", "ignore_index")
 
 
 def draw(
@@ -100,23 +98,8 @@ def _with_peaks(random: Random, x: np.ndarray, axis: int, low: float, high: floa
 
 def couple(node: onnx.NodeProto, values: Mapping[str, Any], free: Container[str]) -> Values:
     """New values for those of the `free` inputs that must fit a node's other inputs."""
-    if node.domain != DOMAIN or node.op_type not in SIGNATURES:
-        return {}
-    names = dict(zip(SIGNATURES[node.op_type].inputs, node.input, strict=False))
-    given: Any = {formal: values.get(name) for formal, name in names.items()}
-    if names.get("MasterParam", "") in free and names["Param"] not in free:
-        return {names["MasterParam"]: given["Param"]}
-    if names.get("MasterParam") and names["Param"] in free:
-        return {names["Param"]: given["MasterParam"]}
-    if names.get("LogSum", "") in free:
-        margins = {name: x for name, x in attributes(node).items() if name in _MARGINS}
-        head = (given.get(formal) for formal in ("Embeddings", "Centres", "Label", "dLoss", "Rows"))
-        return {names["LogSum"]: reference.margin_head(*head, **margins)[2]}
-    if names.get("Logits", "") in free and takes_cosines(node) and given["Logits"].size:
-        # The targets span all angles, to the far side where margins differ from one another.
-        rows = given["Logits"].reshape(-1, given["Logits"].shape[-1]).copy()
-        labels = given["Label"].ravel()
-        (counted,) = np.nonzero(labels != attribute(node, "ignore_index", -100))
-        rows[counted, labels[counted]] = np.linspace(-0.97, 0.97, len(counted))
-        return {names["Logits"]: rows.reshape(given["Logits"].shape)}
-    return {}
+    coupled: Values = {}
+    for hints, use, names in uses_of(node, values):
+        formals = {formal for formal, name in names.items() if name in free and name in node.input}
+        coupled |= {names[formal]: x for formal, x in hints.coupled(use, formals).items()}
+    return coupled

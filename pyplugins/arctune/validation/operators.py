@@ -1,9 +1,9 @@
 """One node, computed in float64 wherever something here can do that."""
 
 import contextlib
+import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,9 +13,10 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from arctune.errors import InputError
-from arctune.graph.nodes import attribute, attributes, qualified, reads
+from arctune.graph.nodes import attribute, qualified, reads
 from arctune.ops import DOMAIN, reference
-from arctune.ops.signatures import check_tensor_names, signature_of, typed_attributes
+from arctune.ops.description import resolved
+from arctune.ops.table import op_of
 from arctune.validation.sessions import open_session, reason_of, run_session
 from arctune.validation.tensors import FLOATS, Values, is_float, is_text, widened
 
@@ -34,7 +35,6 @@ _ARITHMETIC = frozenset(
     ReduceL1 ReduceL2 ReduceSumSquare ReduceProd GlobalAveragePool Cast CastLike""".split()  # noqa: SIM905
 )
 _ON_INTEGERS = frozenset(("Add", "Sub", "Mul", "Cast", "CastLike"))
-_WIDER_OUTPUTS = {"Loss", "MomentOut", "MasterParamOut"}
 
 
 class Operator:
@@ -86,13 +86,11 @@ class Operator:
         return [widened(inputs[name]) if name else None for name in self.node.input]
 
     def _arctune(self, inputs: Values) -> Values:
-        node = self.node
-        check_tensor_names(node.op_type, list(node.input), list(node.output))
-        known = signature_of(node.op_type).attributes.keys() - {"rank", "nranks", "ring_id"}
-        given = {k: v for k, v in attributes(node).items() if k in known - {"class_offset"}}
-        function = getattr(reference, re.sub(r"(?<=.)([A-Z])", r"_\1", node.op_type).lower())
-        results = function(*self._positional(inputs), **typed_attributes(node.op_type, given))
-        pairs = zip(node.output, results if isinstance(results, tuple) else [results], strict=False)
+        op, given = op_of(self.node)
+        op.check_names(self.node.input, self.node.output)
+        own = op.typed({name: value for name, value in given.items() if name in op.own_defaults})
+        results = op.by_group(functools.partial(op.reference, **own), self._positional(inputs))
+        pairs = zip(self.node.output, results, strict=False)
         return {name: np.asarray(x) for name, x in pairs if name}
 
     def _in_own_code(self, inputs: Values) -> Values:
@@ -144,12 +142,15 @@ class Operator:
         return self._types[key]
 
     def _infer_types(self, inputs: Values) -> dict[str, np.dtype]:
+        if self.node.domain == DOMAIN:
+            op, _ = op_of(self.node)
+            given = zip(op.inputs, self.node.input, strict=False)
+            dtypes = {formal: inputs[name].dtype for formal, name in given if name}
+            outputs = zip(self.node.output, op.outputs.values(), strict=False)
+            of = helper.tensor_dtype_to_np_dtype
+            return {name: resolved(output.types[0], dtypes, of) for name, output in outputs}
         first = next((x.dtype for x in inputs.values() if is_float(x)), None)
         types = {} if first is None else dict.fromkeys(self._outputs, first)
-        if self.node.domain == DOMAIN:
-            formals = zip(self.node.output, signature_of(self.node.op_type).outputs, strict=False)
-            wider = [name for name, formal in formals if formal in _WIDER_OUTPUTS]
-            return types | dict.fromkeys(wider, np.dtype("f8" if first == np.float64 else "f4"))
         with contextlib.suppress(onnx.shape_inference.InferenceError, ValueError):
             for value in onnx.shape_inference.infer_shapes(self._model(inputs)).graph.output:
                 kind = value.type.tensor_type.elem_type

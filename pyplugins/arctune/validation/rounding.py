@@ -12,17 +12,16 @@ from typing import Any
 import numpy as np
 import onnx
 
-from arctune.graph.nodes import attribute, qualified
+from arctune.graph.nodes import attribute
 from arctune.ops import DOMAIN
-from arctune.ops.signatures import SIGNATURES
-from arctune.validation.margin_errors import gradient_error, product_roundoff
+from arctune.ops.hints import growth
 from arctune.validation.operators import MOVES
 from arctune.validation.tensors import HALVES, Values, is_float, roundoff, widened
+from arctune.validation.uses import kind_of, uses_of
 
 _EXACT = MOVES | {
     *("GatherElements", "GatherND", "MaxPool", "GlobalMaxPool", "TopK", "Pad", "OneHot", "Range"),
     *("DepthToSpace", "SpaceToDepth", "Compress", "NonZero", "Unique", "Hardmax", "EyeLike"),
-    *(f"{DOMAIN}.{op}" for op in ("ShuffleBatch", "ShuffleBatchGrad", "AllReduce")),
 }
 # IEEE 754 rounds these once, so they are exact wherever the result can be stored.
 _ROUNDED_ONCE = {
@@ -32,7 +31,7 @@ _ROUNDED_ONCE = {
 _PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"}
 # These are exact on whole numbers, as when a mask is counted.
 _SUMS = {*_PRODUCTS, "Sum", "CumSum", "ReduceSum", "ScatterND", "ScatterElements"}
-_SOFTMAXES = {"Softmax", "LogSoftmax", f"{DOMAIN}.Softmax"}
+_SOFTMAXES = {"Softmax", "LogSoftmax"}
 # Runtimes approximate these to an absolute error: times 1, or times the input.
 _SATURATING = {
     *("Sigmoid", "Tanh", "Erf", "Softplus", "Elu", "Selu", "Celu", "HardSigmoid", "Sin", "Cos"),
@@ -61,21 +60,20 @@ class Rounding:
 
         `outputs` counts the elements that the node makes.
         """
-        op, floats = qualified(node.op_type, node.domain), _floats(node, inputs)
+        op, floats = kind_of(node), _floats(node, inputs)
         if not floats or op in _EXACT | _SOFTMAXES or _rounds_once(op, floats):
             return inputs
         u = _arithmetic_roundoff(floats)
-        sizes: Values = dict.fromkeys(floats, u * _growth(_inner_terms(node, floats, outputs)))
+        if node.domain == DOMAIN:
+            given = {name: inputs[name] for name in node.input if name}
+            return inputs | self._disturbed_by_hints(node, given, u)
+        sizes: Values = dict.fromkeys(floats, u * growth(_terms(node, floats, outputs)))
         if op in _PRODUCTS:  # Moving one factor moves every term.
             sizes = {(name := min(list(floats)[:2], key=lambda n: floats[n].size)): sizes[name]}
-        elif node.domain == DOMAIN:
-            sizes |= self._arctune_sizes(node, u, _shape(floats)[-1])
         elif op not in ("Sum", "Mean") and "Normalization" not in op and "." not in op:
             sizes = {(name := next(iter(floats))): sizes[name]}  # The others are parameters.
         moved = {name: self._scaled(widened(floats[name]), size) for name, size in sizes.items()}
-        if op.startswith(f"{DOMAIN}.MarginCross"):  # An angle is rounded, however small its cosine.
-            moved[node.input[0]] += 4 * u * self._noise(moved[node.input[0]].shape)
-        elif op in ("Acos", "Asin", "Atanh"):
+        if op in ("Acos", "Asin", "Atanh"):
             moved = {n: np.where(abs(floats[n]) <= 1, x.clip(-1, 1), x) for n, x in moved.items()}
         return inputs | moved
 
@@ -84,7 +82,7 @@ class Rounding:
 
         `tensors` holds the node's inputs and its unrounded outputs.
         """
-        op, floats, y = qualified(node.op_type, node.domain), _floats(node, tensors), tensors[name]
+        op, floats, y = kind_of(node), _floats(node, tensors), tensors[name]
         if self._skips_halves and dtype in HALVES:
             dtype = np.dtype(np.float32)
         if op in _EXACT:
@@ -94,14 +92,15 @@ class Rounding:
             nearest = np.rint(y) if dtype == np.float64 else y.astype(dtype)
             return np.where(y == nearest, nearest, self._near(y, dtype).astype(dtype))
         u = max(_arithmetic_roundoff(floats), min(roundoff(dtype), 2.0**-24))
-        error = u * _growth(_terms(node, floats, y.size))
+        terms, floor = self._terms_and_floor(node, tensors, name, y, u)
+        error = u * growth(terms)
         if op in _SOFTMAXES and op != "LogSoftmax":  # exp() magnifies its argument's error.
             error = error + u * np.abs(np.log(np.maximum(y, 1e-300)))
         moved = self._near(y, dtype, error)
         moved *= 1 + error * self._noise(
             ()
         )  # common to all elements, as an approximation's bias is
-        if np.any(floor := self._absolute_error(node, tensors, name, y, u)):
+        if np.any(floor):
             moved += floor * self._noise(y.shape)
             if op in ("Sigmoid", "Softplus", "HardSigmoid", "Tanh", "Erf"):
                 moved = moved.clip(-1 if op in ("Tanh", "Erf") else 0, np.maximum(y, 1))
@@ -144,25 +143,32 @@ class Rounding:
         factors *= x
         return factors
 
-    def _arctune_sizes(self, node: onnx.NodeProto, u: float, width: int) -> Values:
-        if not node.op_type.startswith("MarginHead"):
-            return {}
-        tensors = dict(zip(SIGNATURES[node.op_type].inputs, node.input, strict=False))
-        scale = abs(attribute(node, "scale", 64.0))
-        sizes = {tensors["dLoss"]: 4 * u * scale}
-        if self._gpu and (products := product_roundoff(node)):
-            sizes |= {tensors[formal]: products for formal in ("Embeddings", "Centres")}
-            sizes[tensors["dLoss"]] += products
-            if "LogSum" in tensors:  # A given sum does not cancel the error of its largest term.
-                sizes[tensors["dLoss"]] += products * scale / math.sqrt(width or 1)
-        return sizes
+    def _disturbed_by_hints(self, node: onnx.NodeProto, inputs: Values, u: float) -> Values:
+        moved = {}
+        for hints, use, names in uses_of(node, inputs):
+            floats = (formal for formal, x in use.tensors.items() if is_float(x))
+            sizes = dict.fromkeys(floats, u * growth(hints.cancelling_terms(use)))
+            sizes |= hints.relative_input_errors(use, u, self._gpu)
+            for formal, size in sizes.items():
+                moved[names[formal]] = self._scaled(widened(use.tensors[formal]), size)
+            for formal, size in hints.absolute_input_errors(use, u).items():
+                moved[names[formal]] += size * self._noise(use.tensors[formal].shape)
+        return moved
 
-    def _absolute_error(
+    def _terms_and_floor(
         self, node: onnx.NodeProto, tensors: Values, name: str, y: np.ndarray, u: float
-    ) -> Any:
-        op, floats = node.op_type, _floats(node, tensors)
+    ) -> tuple[int, Any]:
+        """The longest sum in an output, and its absolute error."""
+        for hints, use, names in uses_of(node, tensors):
+            if output := next((formal for formal in names if names[formal] == name), None):
+                return hints.terms(use), hints.absolute_error(use, output, u, self._gpu)
+        floats = _floats(node, tensors)
+        return _terms(node, floats, y.size), self._absolute_error(node, floats, y, u)
+
+    def _absolute_error(self, node: onnx.NodeProto, floats: Values, y: np.ndarray, u: float) -> Any:
+        op = node.op_type
         if op in _SATURATING or op == "LogSoftmax":
-            return u * _growth(_terms(node, floats, y.size))
+            return u * growth(_terms(node, floats, y.size))
         if op in _GATED:
             return 2 * u * np.abs(widened(next(iter(floats.values()))))
         if op in ("Conv", "ConvTranspose") and self._gpu and y.size:
@@ -174,14 +180,6 @@ class Rounding:
             and attribute(node, "mode", "nearest" * (op == "Resize")) != "nearest"
         ):
             return u * max(*_shape(floats), 16) / 2 * math.sqrt(np.mean(y * y))
-        if node.domain != DOMAIN:
-            return 0
-        formal = SIGNATURES[op].outputs[list(node.output).index(name)]
-        if formal in ("Loss", "LogSum"):
-            sums = u * _growth(_terms(node, floats, y.size))
-            return sums + ("Head" in op) * 2 * u * abs(attribute(node, "scale", 64.0))
-        if op.startswith("Margin") and formal != "Softmax":
-            return gradient_error(node, tensors, formal, y, 2 * u, self._gpu)
         return 0
 
 
@@ -211,18 +209,6 @@ def _is_whole(x: np.ndarray) -> bool:
     return bool(np.all(x == np.rint(x)))
 
 
-def _growth(terms: int) -> float:
-    """The error of a sum in any order, whose roundings add up like a random walk."""
-    return 2 + 0.4 * math.sqrt(terms)
-
-
-def _inner_terms(node: onnx.NodeProto, floats: Values, outputs: int) -> int:
-    """Of the sums in which terms can cancel."""
-    if node.op_type.startswith("MarginHead"):
-        return _shape(floats)[-1]
-    return 1 if node.op_type.startswith("MarginCross") else _terms(node, floats, outputs)
-
-
 def _shape(floats: Values, position: int = 0) -> tuple[int, ...]:
     """Of a float input, or of the last if there are fewer."""
     shapes = [x.shape for x in floats.values()]
@@ -234,7 +220,7 @@ def _terms(node: onnx.NodeProto, floats: Values, outputs: int) -> int:
     op, shape = node.op_type, _shape(floats)
     if op.startswith("Reduce") or op.endswith("Loss"):
         return math.prod(shape) // max(outputs, 1) + op.endswith("Loss") * shape[1 % len(shape)]
-    if op == "MatMul" or "CrossEntropy" in op:
+    if op == "MatMul":
         return shape[-1]
     if op == "Gemm":
         return shape[0 if attribute(node, "transA", 0) else -1]
@@ -243,8 +229,6 @@ def _terms(node: onnx.NodeProto, floats: Values, outputs: int) -> int:
         return math.prod(kernel[2:]) * (kernel[1] if op == "Conv" else kernel[0])
     if "Softmax" in op:
         return max(shape[attribute(node, "axis", -1)], shape[-1])
-    if op.startswith("MarginHead"):
-        return max(max(x.shape, default=1) for x in floats.values())
     if op.endswith("Pool") and (kernel := attribute(node, "kernel_shape")):
         return math.prod(kernel)
     if op.startswith(("Global", "Instance", "GroupNorm")):
@@ -253,6 +237,6 @@ def _terms(node: onnx.NodeProto, floats: Values, outputs: int) -> int:
         return 1 if op not in ("LSTM", "GRU", "RNN") else _shape(floats, 1)[-1]
     if op == "LayerNormalization":
         return math.prod(shape[attribute(node, "axis", -1) :])
-    if op in ("SparseAdagrad", "Sum", "Mean", "Acos", "Asin", "Atan", "Tan", "Resize"):
+    if op in ("Sum", "Mean", "Acos", "Asin", "Atan", "Tan", "Resize"):
         return 16
     return max(shape)

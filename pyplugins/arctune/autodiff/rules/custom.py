@@ -1,34 +1,26 @@
 """Rules for arctune's own ops, through their Grad ops."""
 
-from typing import Any
-
 from arctune.autodiff.registry import Call, NoRuleError, register_rule
 from arctune.graph.builder import Builder
 from arctune.graph.nodes import attributes
 from arctune.ops import DOMAIN
+from arctune.ops.table import OPS, gradient_op
 
 
-def _attributes(call: Call) -> dict[str, Any]:
-    """The op's own attributes, without those that serve TensorRT and portable bodies."""
-    given = attributes(call.node).items()
-    return {key: value for key, value in given if not key.startswith(("plugin_", "accumulator"))}
+def through_gradient_op(b: Builder, call: Call) -> list[str]:
+    op = OPS[call.node.op_type]
+    gradient = gradient_op(op)
+    assert gradient
+    tensors = dict(zip(op.inputs, call.inputs, strict=False))
+    tensors.update(zip(op.outputs, call.node.output, strict=False))
+    tensors[f"d{next(iter(op.outputs))}"] = call.dy
+    for name in gradient.inputs:
+        if not tensors.get(name) and name not in gradient.optional:
+            raise NoRuleError(f"without its {name} {'input' if name in op.inputs else 'output'}")
+    given = {k: v for k, v in attributes(call.node).items() if k in gradient.attributes}
+    inputs = (tensors.get(name, "") for name in gradient.inputs)
+    return [b.op(gradient.name, *inputs, domain=DOMAIN, **given)]
 
 
-@register_rule("Softmax", domain=DOMAIN)
-def softmax(b: Builder, call: Call) -> list[str]:
-    return [b.op("SoftmaxGrad", call.y, call.dy, domain=DOMAIN, axis=call.attr("axis", -1))]
-
-
-@register_rule("CrossEntropy", domain=DOMAIN, inputs=[0])
-@register_rule("MarginCrossEntropy", domain=DOMAIN, inputs=[0])
-def loss(b: Builder, call: Call) -> list[str]:
-    op = f"{call.node.op_type}Grad"
-    return [b.op(op, *call.inputs, call.dy, domain=DOMAIN, **_attributes(call))]
-
-
-@register_rule("ShuffleBatch", domain=DOMAIN, inputs=[0])
-def shuffle_batch(b: Builder, call: Call) -> list[str]:
-    order = call.node.output[1] if len(call.node.output) > 1 else ""
-    if not order:
-        raise NoRuleError("without its ShuffleIdx output")
-    return [b.op("ShuffleBatchGrad", call.dy, order, domain=DOMAIN)]
+for _op in filter(gradient_op, OPS.values()):
+    register_rule(_op.name, domain=DOMAIN, inputs=[0])(through_gradient_op)

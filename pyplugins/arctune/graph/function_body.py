@@ -20,6 +20,12 @@ class Reference:
     type: int = AttributeProto.INT
 
 
+ACCUMULATOR = Reference("accumulator")
+"""float64 if the function's first input is, else float32. The calling node must say which."""
+
+_OUT_OF_RANGE = 2**62
+
+
 def _operator(op_type: str, **attributes: Any) -> Callable[[Value, Any], Value]:
     def apply(left: Value, right: Any) -> Value:
         if isinstance(right, float):
@@ -148,3 +154,53 @@ class Body:
 
     def _fresh(self, stem: str) -> Value:
         return Value(self, f"{stem}_{next(self._numbers)}")
+
+
+def type_of(optional: str) -> Reference:
+    """The type of an input that may be skipped. The calling node must give it."""
+    return Reference(f"{optional.lower()}_type")
+
+
+def zero_where(b: Body, condition: Value, values: Value) -> Value:
+    return b.Where(condition, b.number(0.0, like=values), values)
+
+
+def checked(b: Body, indices: Value) -> Value:
+    """Makes a gather or scatter fail on a negative index, which ONNX would count from the end."""
+    return b.Where(indices < 0, _OUT_OF_RANGE, indices)
+
+
+def product(b: Body, dimensions: Value) -> Value:
+    """The product, shaped [1], also of no dimensions."""
+    return b.ReduceProd(b.Concat([1], dimensions, axis=0))
+
+
+def last_positions(b: Body, indices: Value, size: Value) -> Value:
+    """For each of `size` values, its last position in `indices`, or -1."""
+    positions = b.Range(0, b.Size(indices), 1)
+    return b.ScatterElements(b.Expand(-1, size), checked(b, indices), positions, reduction="max")
+
+
+# A skipped input may only be passed on to an optional or variadic input of a standard op, so each
+# of these readers picks an op that hands such an input back unchanged.
+
+
+def integer_or(b: Body, given: Value, default: Value) -> Value:
+    """A one-element integer input, as a scalar: the bounds of Clip."""
+    return b.Clip(default, given, given)
+
+
+def float_or(b: Body, given: Value, default: Value) -> Value:
+    """A one-element float input, as a scalar: 0 * 0 + C in Gemm, which keeps a NaN."""
+    zero = b.ConstantOfShape([1, 1]).to(default)
+    return b.Where(b.is_given(given), b.Gemm(zero, zero, given).reshape([]), default)
+
+
+def tensor_or(b: Body, given: Value, default: Value) -> Value:
+    """A float input shaped like `default`: a term of Sum, in a branch that runs only if given."""
+    # ONNX Runtime folds constants even in a branch not taken, and would crash on the skipped term.
+    return b.branch(
+        b.is_given(given),
+        lambda: b.Sum(b.opaque_zero().to(default), given),
+        lambda: default,
+    )
