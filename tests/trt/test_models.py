@@ -128,7 +128,7 @@ def test_the_command_writes_a_model_for_trtexec(model_path):
         ("e", ["--shape", "batch=1:4"], "--shape: expected"),
         ("e", ["--shape", "batch=1", "--shape", "batch=2"], "given twice"),
         ("e", ["--shape", "batch=1", "--for-trtexec"], "takes no --shape"),
-        ("model.onnx", ["--shape", "batch=1"], "would overwrite"),
+        ("model.onnx", ["--shape", "batch=1"], "already uses that file"),
         ("absent/e", ["--shape", "batch=1"], "does not exist"),
     ],
 )
