@@ -7,6 +7,7 @@ import pytest
 
 import arctune
 from arctune import InputError, runtime
+from support.cases import KERNELS, generator
 from support.compare import assert_close
 
 torch = pytest.importorskip("torch")
@@ -38,11 +39,11 @@ def spelled_out(x, label, margin1, margin2, margin3, scale):
 
 
 def sample_arguments(op_type, device):
-    """Inputs of each op, and how many outputs to ask for."""
+    """Inputs of each op, and how many outputs to ask for: chosen here, or else its usual case."""
     x, y, label = cosines(device, 4, 8), cosines(device, 4, 8), labels(device, 4, 4)
     row, rate = torch.rand(4, device=device), torch.tensor(0.1, device=device)
     seed, order = torch.tensor([3], device=device), torch.randperm(4).to(device)
-    return {
+    chosen = {
         "Softmax": ([x.t().requires_grad_()], 1),
         "SoftmaxGrad": ([x, y], 1),
         "CrossEntropy": ([x.abs().requires_grad_(), label], 1),
@@ -55,7 +56,13 @@ def sample_arguments(op_type, device):
         "SparseAdagrad": ([x, label, y, y.abs(), rate, None, None], 2),
         "MarginHead": ([x.clone().requires_grad_(), y, label, torch.ones_like(row), None], 3),
         "MarginHeadAdagrad": ([x, y.abs(), y, label, row, row + 40, rate, None, None], 2),
-    }[op_type]
+    }
+    if op_type in chosen:
+        return chosen[op_type]
+    cases = (make(generator(), (4, 8), np.dtype(np.float32)) for make in KERNELS.values())
+    case = next(case for case in cases if case.op == op_type)
+    inputs = map(case.feeds.get, OPERATORS[op_type].op.inputs)
+    return [None if x is None else torch.tensor(x, device=device) for x in inputs], case.outputs
 
 
 @pytest.mark.parametrize("op_type", OPERATORS)
