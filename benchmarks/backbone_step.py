@@ -24,7 +24,9 @@ from arctune.graph.nodes import needed
 from arctune.model.export import CENTRES
 from arctune.train import step as steps
 from arctune.train.head import Head
-from arctune.train.update import MOMENT
+from arctune.train.optimisers import ParameterGroup
+from arctune.train.optimisers.adagrad import MOMENT, Adagrad
+from arctune.train.runners import StepRunner
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from autodiff import networks
@@ -100,12 +102,14 @@ WORKLOADS = {"minilm": (minilm, 32), "resnet18": (resnet18, 224)}
 
 def our_runner(
     work: Workload, centres: np.ndarray, labels: np.ndarray, device: str, half: bool
-) -> steps.StepRunner:
+) -> StepRunner:
     options = steps.StepOptions(len(labels), half=half, device=device)
-    rates = dict.fromkeys([*work.weights, CENTRES], RATE)
+    groups = [ParameterGroup((*work.weights, CENTRES), Adagrad(), RATE)]
     head = Head(CLASSES, SCALE, margin2=MARGIN)
-    step = steps.build_step(work.model, head, centres, rates, options)
-    runner = steps.StepRunner(step, device, capture=False)  # as when finetune trains a backbone
+    step = steps.build_step(work.model, head, centres.shape, groups, options)
+    runner = StepRunner(
+        step, centres.copy(), device, capture=False
+    )  # as when finetune trains a backbone
     batch = work.inputs | {
         steps.LABELS: labels,
         steps.ROW_WEIGHTS: np.full(len(labels), 1 / len(labels), np.float32),
@@ -157,7 +161,7 @@ def peer_gradients(work: Workload, peer: PeerStep, half: bool, tf32: bool) -> Gr
     }
 
 
-def our_gradients(work: Workload, runner: steps.StepRunner) -> Gradients:
+def our_gradients(work: Workload, runner: StepRunner) -> Gradients:
     """Read back from a first Adagrad update, whose moments are their squares."""
     read = runner.executor.read
     before = {name: read(name) for name in work.weights}

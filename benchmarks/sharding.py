@@ -23,8 +23,11 @@ from arctune.autodiff import Builder
 from arctune.model.export import CENTRES
 from arctune.runtime.collectives import MpiCollectives
 from arctune.train import step
-from arctune.train.distributed.team import Team
+from arctune.train.distributed.world import World
 from arctune.train.head import Head
+from arctune.train.optimisers import ParameterGroup
+from arctune.train.optimisers.adagrad import Adagrad
+from arctune.train.runners import StepRunner
 
 STEPS = 3
 sent: Counter[str] = Counter()
@@ -49,7 +52,7 @@ def used_bytes(device: str) -> int:
     return total.value - free.value
 
 
-def measure(team: Team, device: str, classes: int, args: argparse.Namespace) -> dict[str, Any]:
+def measure(team: World, device: str, classes: int, args: argparse.Namespace) -> dict[str, Any]:
     shard, random, width = team.shard(classes), np.random.default_rng(0), args.width
     own_rows = len(shard.batch_places(args.batch))
     b = Builder()
@@ -64,20 +67,22 @@ def measure(team: Team, device: str, classes: int, args: argparse.Namespace) -> 
     options = step.StepOptions(args.batch, half=device != "cpu", device=device, fuse=True)
     head = Head(len(shard.classes), 64.0, margin2=0.5, shard=shard)
 
-    team.gather(None, "before the step")
+    team.all_gather(None, "before the step")
     before = used_bytes(device)
-    team.gather(None, "before the step")
+    team.all_gather(None, "before the step")
     centres = random.standard_normal((head.classes, width), np.float32)
-    graph = step.build_step(network, head, centres, {weight: 0.01, CENTRES: 0.01}, options)
-    runner = step.StepRunner(graph, device, capture=False)
+    graph = step.build_step(
+        network, head, centres.shape, [ParameterGroup((weight, CENTRES), Adagrad(), 0.01)], options
+    )
+    runner = StepRunner(graph, centres, device, capture=False)
     del centres
     runner.load(window)
     sent.clear()
     for _ in range(STEPS):
         runner.run()
     assert np.isfinite(runner.losses()[:STEPS]).all()
-    team.gather(None, "after the step")
-    growths = team.gather((device, used_bytes(device) - before), "after the step")
+    team.all_gather(None, "after the step")
+    growths = team.all_gather((device, used_bytes(device) - before), "after the step")
     sharing = 1 if device == "cpu" else sum(name == device for name, _ in growths)
     return {
         "ranks": team.size,

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from arctune.importers.heads import import_head
     from arctune.importers.paddle import import_paddle
     from arctune.inference import Classifier
-    from arctune.train.distributed.mpi_team import sharded
+    from arctune.train.distributed.mpi_world import sharded
     from arctune.train.job import finetune
     from arctune.validation import validate
 
@@ -43,7 +43,7 @@ _LAZY = {
     "import_head": "arctune.importers.heads",
     "import_paddle": "arctune.importers.paddle",
     "optimize": "arctune.fusion",
-    "sharded": "arctune.train.distributed.mpi_team",
+    "sharded": "arctune.train.distributed.mpi_world",
     "validate": "arctune.validation",
 }
 

@@ -20,7 +20,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_json_is_one_object_with_the_accuracy(folder, capsys):
     flags = "--train train.npz --eval test.npz --out m.onnx --json --report r.html --hidden 9 7"
-    assert main(["finetune", *flags.split(), "--epochs", "3"]) == 0
+    assert main(["finetune", *flags.split(), "--epochs", "3", "--validation", "0"]) == 0
     x, y = blobs(seed=1)
     assert json.loads(capsys.readouterr().out)["accuracy"] == stock_accuracy("m.onnx", y, x=x)
     assert weights("m.onnx")["arctune.projection.1.weight"].shape == (9, 7)

@@ -34,7 +34,7 @@ def scores(path, x):
 @pytest.mark.parametrize("tune", ["head", "projection"])
 def test_the_first_loss_is_that_of_the_imported_head(tune):
     x, y = data(noise=1.5)
-    rates = {"learning_rate": 0, "projection_rate": 0}
+    rates = {"learning_rate": 0, "projection_rate": 0, "validation": 0}
     report = finetune((x, y), "out.onnx", start_from="head.onnx", tune=tune, epochs=1, **rates)
     before, margins = scores("head.onnx", x), {"margin2": 0, "margin3": 0.35, "scale": 20}
     loss = arctune.call("MarginCrossEntropy", before, np.arange(90) % 3, **margins).mean()
@@ -85,7 +85,9 @@ def test_a_trained_model_goes_on_with_its_backbone_and_sub_centres():
     first, same = (training.run_stock(f"{n}.onnx", **{name: images}) for n in ("first", "same"))
     np.testing.assert_allclose(same[1], first[1], atol=1e-5)
 
-    finetune((images, labels), "more.onnx", start_from="first.onnx", tune="all", epochs=1)
+    finetune(
+        (images, labels), "more.onnx", start_from="first.onnx", tune="all", epochs=1, validation=0
+    )
     before, after = training.weights("first.onnx"), training.weights("more.onnx")
     filters = [key for key, value in before.items() if value.ndim == 4]
     assert filters and not any(np.array_equal(before[key], after[key]) for key in filters)
@@ -105,7 +107,7 @@ def test_resuming_from_other_centres_is_refused():
     [
         ({"hidden": 8}, "would change the space"),
         ({"sub_centres": 2}, "head.onnx has 1"),
-        ({"out": "head.onnx"}, "already uses that file"),
+        ({"embedding_out": "head.onnx"}, "already uses that file"),
         ({"start_from": "numbered.onnx"}, "import-head --classes"),
         ({"start_from": "w.npy"}, "not a whole ONNX model"),
         ({"train": (np.ones((4, 5)), NAMES)}, r"the model takes \[12\]"),

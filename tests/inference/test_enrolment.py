@@ -28,9 +28,9 @@ def save(path, with_threshold=True):
     metadata = FeaturePreprocessor("x", "float32", (WIDTH,)).metadata()
     if with_threshold:
         scores = scorer.score_embeddings(draw(OLD, 100, 1)[0], CENTRES[OLD, None])[1]
-        metadata |= (
-            Thresholds().after_training(report.calibrate_threshold(scores[:, 0]), []).metadata()
-        )
+        metadata |= Thresholds(
+            found := report.calibrate_threshold(scores[:, 0]), trained=found
+        ).metadata()
     save_classifier(path, identity_model((WIDTH,)), CENTRES[OLD], list(map(str, OLD)), metadata)
     return Classifier(path)
 

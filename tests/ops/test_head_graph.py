@@ -9,7 +9,7 @@ import pytest
 import arctune
 from arctune import autodiff, runtime
 from arctune.model.export import CENTRES
-from arctune.train.executor import NEXT, OrtExecutor
+from arctune.runtime.executor import NEXT, OrtExecutor
 from arctune.train.head import Head
 from support import heads
 from support.backends import parse_model

@@ -20,9 +20,11 @@ from arctune.autodiff import Builder
 from arctune.model.export import CENTRES
 from arctune.runtime import session
 from arctune.train.head import Head
-from arctune.train.step import CONTROLS, LABELS, ROW_WEIGHTS, StepOptions, StepRunner, build_step
+from arctune.train.runners import StepRunner
+from arctune.train.step import CONTROLS, LABELS, ROW_WEIGHTS, StepOptions, build_step
 from robustness import all_ops
 from support.backends import SessionBackend, parse_model
+from support.training import adagrad_groups
 
 _STRETCHES = 10
 _LIBC = ctypes.CDLL(None)
@@ -89,9 +91,11 @@ def training_step(device):
     weight = b.initializer("w", rng.standard_normal((6, 4), np.float32))
     network = b.to_model([b.op("MatMul", b.input("x", "f", ["n", 6]), weight)])
     centres, options = rng.standard_normal((5, 4), np.float32), StepOptions(4)
-    step = build_step(network, Head(5, 8.0), centres, {"w": 0.01, CENTRES: 0.01}, options)
+    step = build_step(
+        network, Head(5, 8.0), centres.shape, adagrad_groups({"w": 0.01, CENTRES: 0.01}), options
+    )
     session.usual_threads = 1  # a second would only spin
-    runner = StepRunner(step, device)
+    runner = StepRunner(step, centres, device)
     window = {
         "x": rng.standard_normal((runner.slots, 4, 6), np.float32),
         LABELS: rng.integers(5, size=(runner.slots, 4)),

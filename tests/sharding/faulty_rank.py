@@ -10,10 +10,10 @@ from mpi4py import MPI
 
 from arctune import InputError, cli
 from arctune.runtime.collectives import MpiCollectives
+from arctune.train import exporting
 from arctune.train.checkpoint import Checkpoint
 from arctune.train.examples import Examples
-from arctune.train.fitting import Fitting
-from arctune.train.step import StepRunner
+from arctune.train.runners import StepRunner
 
 
 def bad_row():
@@ -30,7 +30,7 @@ FAULTS = {
     "killed_saving": (Checkpoint, "save", sending(signal.SIGKILL)),
     "frozen": (MpiCollectives, "_gather", sending(signal.SIGSTOP)),
     "stuck": (StepRunner, "load", lambda: time.sleep(100)),
-    "slow_export": (Fitting, "_write", lambda: time.sleep(5)),
+    "slow_export": (exporting, "_write_classifier", lambda: time.sleep(5)),
     "bad_data": (Examples, "feeds", bad_row),
     "terminated": (StepRunner, "run", sending(signal.SIGTERM)),
 }

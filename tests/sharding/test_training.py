@@ -130,7 +130,10 @@ def copy_fixture(run):
 
 def test_format_2_still_resumes(run):
     copy_fixture(run)
-    run.assert_resumes_alone(12)
+    assert run.saved_step() == 12 and cli.main([*run.arguments, "--resume"]) == 0
+    as_released = [0.7347, 0.8106, 0.6217, 0.2665, -0.0035, -0.4578]
+    np.testing.assert_allclose(run.scores()[0], as_released, atol=1e-3)
+    assert sorted(path.name for path in run.out.parent.iterdir()) == ["data.npz", "out.onnx"]
 
 
 def test_a_lost_or_misplaced_part_is_found(run, capsys):

@@ -8,6 +8,8 @@ from onnx import numpy_helper
 
 from arctune.autodiff import Builder
 from arctune.runtime import create_session
+from arctune.train.optimisers import ParameterGroup
+from arctune.train.optimisers.adagrad import Adagrad
 
 WORDS = [f"w{number}" for number in range(40)]
 
@@ -100,6 +102,10 @@ def transformer(folder):
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder / "model.onnx"
+
+
+def adagrad_groups(rates):
+    return [ParameterGroup((name,), Adagrad(), rate) for name, rate in rates.items()]
 
 
 def saved(model, path, **options):

@@ -11,7 +11,7 @@ from arctune.data import make_preprocessor, open_dataset
 from arctune.data.inputs import Inputs
 from arctune.model.backbone import open_backbone, read_model
 from arctune.model.blocks import choose_weights
-from arctune.train.frozen import cut_backbone
+from arctune.train.frozen import partition
 from support import training
 from support.training import changed, cnn, run_stock, saved, sentences, stripes, weights
 
@@ -81,10 +81,13 @@ def test_a_cnn_learns(tmp_path, out, device, precision):
 def test_the_frozen_layers_are_not_in_the_step(encoder):
     backbone = open_backbone(read_model(encoder))
     chosen = choose_weights(backbone.pooled, "last", ())
-    frozen, live = cut_backbone(backbone, chosen, text_inputs(encoder), 16)
+    frozen, trainable = partition(backbone, chosen, text_inputs(encoder), 16)
     assert len(frozen.graph.output) == 1
-    assert {v.name for v in live.graph.input} == {"attention_mask", frozen.graph.output[0].name}
-    assert not any(t.name.startswith(("layer0", "table")) for t in live.graph.initializer)
+    assert {v.name for v in trainable.graph.input} == {
+        "attention_mask",
+        frozen.graph.output[0].name,
+    }
+    assert not any(t.name.startswith(("layer0", "table")) for t in trainable.graph.initializer)
 
 
 @pytest.mark.parametrize("pooling", ["mean", "first"])

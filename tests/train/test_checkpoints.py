@@ -14,9 +14,10 @@ import pytest
 from safetensors.numpy import save_file
 
 import arctune
-from arctune.train import assessment, checkpoint, loop
+from arctune.train import assessment, checkpoint, checkpointer
 from arctune.train.checkpoint import Checkpoint
-from arctune.train.step import StepRunner
+from arctune.train.runners import StepRunner
+from arctune.train.trainer_state import TrainerState
 from support import training
 from support.training import run_stock, sentences
 
@@ -43,10 +44,12 @@ def interrupt(monkeypatch, after, data, out, **settings):
             signal.raise_signal(signal.SIGINT)
 
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="--resume"):
-        patch.setattr(StepRunner, "run", counted)
-        arctune.finetune(data, out, **settings)
-    signal.signal(signal.SIGINT, usual)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="--resume"):
+            patch.setattr(StepRunner, "run", counted)
+            arctune.finetune(data, out, **settings)
+    finally:
+        signal.signal(signal.SIGINT, usual)
     return out.with_name(f"{out.name}.checkpoint")
 
 
@@ -64,6 +67,12 @@ def assert_resumes_exactly(monkeypatch, after, data, out, **settings):
 @pytest.mark.parametrize("after", [1, 4, 7, 16, 18], ids="step {}".format)
 def test_resuming_gives_the_same_bits(monkeypatch, out, after):
     assert_resumes_exactly(monkeypatch, after, DATA, out, **SETTINGS)
+
+
+@pytest.mark.parametrize("after", [5, 12, 13, 35, 61], ids="step {}".format)
+def test_resuming_a_cross_validation_gives_the_same_bits(monkeypatch, out, after):
+    """Five folds of 12 steps, and the refit."""
+    assert_resumes_exactly(monkeypatch, after, training.blobs(60), out, epochs=4, batch_size=18)
 
 
 def test_resuming_samples_the_same_classes(monkeypatch, out):
@@ -104,8 +113,47 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(monkeypatch, out):
 
     monkeypatch.setattr(checkpoint, "save_file", fill_up)
     with pytest.raises(arctune.ArctuneError, match="No space left"):
-        arctune.finetune(DATA, out, resume=True, checkpoint_seconds=0, **SETTINGS)
+        interrupt(monkeypatch, 2, DATA, out, resume=True, checkpoint_seconds=0, **SETTINGS)
     assert path.read_bytes() == good and list(out.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    "when", [{"checkpoint_seconds": 0}, {"eval": DATA}, {"checkpoint": "kept"}]
+)
+def test_a_checkpoint_that_does_not_fit_costs_no_model(monkeypatch, out, when):
+    arctune.finetune(DATA, out, **SETTINGS)
+    expected = out.read_bytes()
+    out.unlink()
+
+    def fill_up(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.chdir(out.parent)
+    monkeypatch.setattr(checkpoint, "save_file", fill_up)
+    assert "No space left" in arctune.finetune(DATA, out, **SETTINGS, **when).notes[-1]
+    assert out.read_bytes() == expected and list(out.parent.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_forgotten_resume_costs_no_checkpoint(monkeypatch, out, named):
+    settings = SETTINGS | ({"checkpoint": f"{out}.checkpoint"} if named else {})
+    path = interrupt(monkeypatch, 3, DATA, out, **settings)
+    saved = path.read_bytes()
+    with pytest.raises(arctune.InputError, match=r"did not finish\. --resume"):
+        arctune.finetune(DATA, out, checkpoint_seconds=0, **settings)
+    assert path.read_bytes() == saved
+    arctune.finetune(DATA, out, resume=True, **settings)
+    arctune.finetune(DATA, out, **settings | {"seed": 1})  # a finished run may be replaced
+    assert path.exists() == named
+
+
+def test_a_setting_that_the_checkpoint_lacks_is_compared(monkeypatch, out):
+    path = interrupt(monkeypatch, 3, DATA, out, **SETTINGS)
+    saved = Checkpoint.load(path)
+    del saved.identity["warmup"]
+    saved.save(path)
+    with pytest.raises(arctune.InputError, match="warmup was None and is now 0"):
+        arctune.finetune(DATA, out, resume=True, **SETTINGS)
 
 
 def test_another_run_is_refused(monkeypatch, out):
@@ -149,11 +197,11 @@ def test_an_interrupted_evaluation_keeps_the_old_model_and_the_training(monkeypa
     expected = out.read_bytes()
     out.write_bytes(b"old")
 
-    def interrupted(*_):
+    def interrupted(*_, **__):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="--resume"):
-        patch.setattr(assessment, "classify", interrupted)
+        patch.setattr(assessment, "score_inputs", interrupted)
         arctune.finetune(DATA, out, eval=DATA, **SETTINGS)
     assert out.read_bytes() == b"old"
     monkeypatch.delattr(StepRunner, "run")
@@ -174,16 +222,18 @@ def test_damage_is_found(tmp_path):
             Checkpoint.load(path)
 
 
-def test_format_1_still_resumes(out):
+@pytest.mark.parametrize("again_after", [None, 2, 10])
+def test_format_1_still_resumes(monkeypatch, out, again_after):
     """The fixture is this run, interrupted in step 7. It must never be written again."""
     path = out.with_name("saved")
     path.write_bytes(FORMAT_1.read_bytes())
     saved = Checkpoint.load(path)
+    if again_after:
+        interrupt(monkeypatch, again_after, DATA, out, checkpoint=path, resume=True, **SETTINGS)
     report = arctune.finetune(DATA, out, checkpoint=path, resume=True, **SETTINGS)
     assert report.losses[:7] == saved.tensors["losses"].tolist() and len(report.losses) == 16
-    resumed = run_stock(out, x=DATA[0])[1]
-    arctune.finetune(DATA, out, **SETTINGS)
-    np.testing.assert_allclose(resumed, run_stock(out, x=DATA[0])[1], atol=1e-3)
+    as_released = [[0.5943, 0.4079, -0.0291], [0.4096, 0.6831, 0.4483]]
+    np.testing.assert_allclose(run_stock(out, x=DATA[0][:2])[1], as_released, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -191,10 +241,10 @@ def test_format_1_still_resumes(out):
 )
 def test_slow_checkpoints_are_made_rarer(monkeypatch, out, seconds, save_takes, wait):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(loop, "time", clock)
-    monkeypatch.setattr(loop.parts, "save", lambda *_: setattr(clock, "now", save_takes))
-    checkpoints = loop.Checkpoints(out, seconds, {})
-    checkpoints.save(loop.Progress(), {})
+    monkeypatch.setattr(checkpointer, "time", clock)
+    monkeypatch.setattr(checkpointer.parts, "save", lambda *_: setattr(clock, "now", save_takes))
+    checkpoints = checkpointer.Checkpointer(out, seconds, {})
+    checkpoints.save(TrainerState(), {})
     clock.now += wait - 1
     assert not checkpoints.due
     clock.now += 1
@@ -209,6 +259,3 @@ def test_only_a_checkpoint_is_saved_over(out):
         with pytest.raises(arctune.InputError, match="not an arctune checkpoint"):
             arctune.finetune(DATA, out, checkpoint=path, **SETTINGS)
         assert path.read_bytes() == content
-    path.write_bytes(FORMAT_1.read_bytes())
-    arctune.finetune(DATA, out, checkpoint=path, **SETTINGS)
-    assert Checkpoint.load(path).progress["refitting"]

@@ -144,7 +144,7 @@ def test_other_modules_are_refused_by_name(encoder, module, message):
 def test_the_embedding_alone_follows_the_modules(encoder, mode, module, added):
     publish(encoder, ("Pooling", {"pooling_mode": mode}), module)
     alone = encoder.with_name("alone.onnx")
-    expected = embedded(encoder, tune="last", embedding_out=alone)
+    expected = embedded(encoder, tune="last", embedding_out=alone, validation=0)
     for text, embedding in zip(TEXTS, expected, strict=True):
         (x,), *others = run_stock(alone, **token_feeds(text))
         assert bool(others) == added

@@ -11,8 +11,10 @@ import pytest
 import arctune
 from arctune.autodiff import Builder
 from arctune.model.export import CENTRES
-from arctune.train import fitting
+from arctune.model.projection import Projection
+from arctune.train import exporting
 from arctune.train.batches import epoch_orders, rate_factor
+from arctune.train.runners import StepRunner
 from support.training import blobs, run_stock, saved, stock_accuracy, weights
 
 
@@ -65,7 +67,7 @@ def test_one_feature_with_a_class_in_the_middle(out):
 def test_one_example_of_each_class(out):
     x, y = np.random.default_rng(0).standard_normal((400, 32)), np.arange(400)
     report = arctune.finetune((x, y), out, eval=(x, y), epochs=2)
-    assert report.accuracy == 1 and "no threshold" in report.notes[0]
+    assert report.accuracy == 1 and "no threshold" in report.notes[-1]
 
 
 def test_soft_labels_are_learnt_as_probabilities(out):
@@ -100,21 +102,6 @@ def test_sampled_classes_learn_as_well(device, out):
     assert sampled.losses[0] < whole.losses[0]  # fewer rivals
     assert min(sampled.accuracy, whole.accuracy) > 0.95
     assert whole.baselines.nearest_class_mean < 0.5
-
-
-def test_the_best_epoch_is_the_one_exported(out):
-    x, y = np.random.default_rng(0).standard_normal((120, 40), "f"), np.arange(120) % 2
-    x[:, :9] += y[:, None] * 0.7  # the class means are as good as it gets; training overfits
-    report = arctune.finetune(
-        (x, y), out, validation=0.5, epochs=12, batch_size=8, decay="none", projection_rate=0.1
-    )
-    accuracies = [epoch.validation_accuracy for epoch in report.history]
-    held = arctune.data.open_dataset((x, y)).split(0.5, 0)[1]
-    assert accuracies[-1] < max(accuracies) == accuracies[report.best_epoch - 1]
-    assert stock_accuracy(out, y[held], x=x[held]) == max(accuracies)
-    threshold = next(e.value for e in onnx.load(out).metadata_props if e.key == "threshold")
-    accepted = run_stock(out, x=x[held])[1].max(1) >= float(threshold) - 1e-5
-    assert 0.95 <= accepted.mean() <= 1
 
 
 def test_a_refit_equals_a_run_on_all_rows(out):
@@ -152,21 +139,26 @@ def test_steps_that_are_not_finite_are_counted(out):
     x, y = blobs(64)
     x = abs(x)
     x[7] = 0  # where the root has no finite slope
-    report = arctune.finetune((x, y), out, backbone=root, tune="all", epochs=3, batch_size=16)
+    report = arctune.finetune(
+        (x, y), out, backbone=root, tune="all", epochs=3, batch_size=16, validation=0
+    )
     assert report.facts["skipped_steps"] == 3
     assert np.isfinite(weights(out)["w"]).all() and (weights(out)["w"] != 1).all()
     with pytest.raises(arctune.InputError, match="No step was finite"):
-        arctune.finetune((x, y), out, backbone=root, tune="all", epochs=3, batch_size=64)
+        arctune.finetune(
+            (x, y), out, backbone=root, tune="all", epochs=3, batch_size=64, validation=0
+        )
 
 
 def test_a_wrong_export_is_caught_and_the_old_file_survives(out, monkeypatch):
     out.write_bytes(b"old")
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "projected", lambda model, _: (model, []))
+        patch.setattr(Projection, "merge", lambda _, model, weights: model)
         with pytest.raises(arctune.ArctuneError, match="differs from the trained one"):
             arctune.finetune(blobs(width=32), out, epochs=1)
     assert out.read_bytes() == b"old"
-    assert arctune.finetune(blobs(width=32), out, epochs=1, resume=True).notes[-1].startswith("Too")
+    monkeypatch.delattr(StepRunner, "run")
+    arctune.finetune(blobs(width=32), out, epochs=1, resume=True)
     assert json.loads(onnx.load(out).metadata_props[-1].value) == [f"class {n}" for n in range(4)]
 
 
@@ -206,17 +198,7 @@ def test_both_old_files_survive_if_either_export_fails(out, monkeypatch, check):
     alone = out.with_name("alone.onnx")
     for path in (out, alone):
         path.write_bytes(b"old")
-    monkeypatch.setattr(fitting, check, fail)
+    monkeypatch.setattr(exporting, check, fail)
     with pytest.raises(arctune.ArctuneError, match="differs"):
         arctune.finetune(blobs(), out, embedding_out=alone, epochs=1)
     assert out.read_bytes() == alone.read_bytes() == b"old"
-
-
-def test_without_evaluation_data_the_held_out_rows_show_the_gain(out):
-    x, y = blobs()
-    (note,) = arctune.finetune((x, y), out, validation=0.25, epochs=20).notes
-    rows, held = arctune.data.open_dataset((x, y)).split(0.25, 0)
-    trained = stock_accuracy(out, y[held], x=x[held])
-    unit = x / np.linalg.norm(x, axis=1, keepdims=True)
-    nearest = np.mean(y[rows][(unit[held] @ unit[rows].T).argmax(1)] == y[held])
-    assert f"60 held-out rows, training scored {trained:.1%}, against {nearest:.1%} for" in note

@@ -7,10 +7,12 @@ from arctune import runtime
 from arctune.autodiff import Builder
 from arctune.model.backbone import identity_model
 from arctune.model.export import CENTRES
+from arctune.runtime.executor import NEXT, OrtExecutor
 from arctune.train import step
-from arctune.train.executor import NEXT, OrtExecutor
 from arctune.train.fused_head import sample_classes
 from arctune.train.head import Head
+from arctune.train.runners import StepRunner
+from support.training import adagrad_groups
 
 
 def sampler(batch, classes, rate, device):
@@ -65,8 +67,10 @@ def test_a_sampled_step_moves_only_the_drawn_centres(device):
     centres, x = (random.standard_normal((rows, 8), np.float32) for rows in (classes, 16))
     labels, network = random.integers(classes, size=16), identity_model((8,))
     options = step.StepOptions(16, device=device, sample_rate=0.1)
-    graph = step.build_step(network, Head(classes, 1.0), centres.copy(), {CENTRES: 1.0}, options)
-    runner, draw = step.StepRunner(graph, device), sampler(16, classes, 0.1, "cpu")
+    graph = step.build_step(
+        network, Head(classes, 1.0), centres.shape, adagrad_groups({CENTRES: 1.0}), options
+    )
+    runner, draw = StepRunner(graph, centres.copy(), device), sampler(16, classes, 0.1, "cpu")
     assert runner.executor.captured == (device == "cuda")
     batch = {network.graph.input[0].name: x, step.LABELS: labels}
     batch |= {step.ROW_WEIGHTS: np.ones(16, "f"), step.CONTROLS: np.ones(3, "f")}

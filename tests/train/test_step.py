@@ -8,18 +8,23 @@ import pytest
 
 from arctune.autodiff import Builder
 from arctune.model.export import CENTRES
-from arctune.train.executor import OrtExecutor
+from arctune.runtime.executor import OrtExecutor
 from arctune.train.head import Head
+from arctune.train.optimisers import ParameterGroup
+from arctune.train.optimisers.adagrad import Adagrad
 from arctune.train.ordering import unordered_readers
+from arctune.train.program import build_program
+from arctune.train.runners import StepRunner
+from arctune.train.state import Buffer
 from arctune.train.step import (
     CONTROLS,
     LABELS,
     LOSS_SCALE,
     ROW_WEIGHTS,
     StepOptions,
-    StepRunner,
     build_step,
 )
+from support.training import adagrad_groups
 
 ROWS, CLASSES = 8, 5
 RATES = {"w1": 0.03, "w2": 0.02, CENTRES: 0.05}
@@ -37,7 +42,9 @@ def make_step(head=ARCFACE, sub_centres=1, rows=ROWS, **options):
     hidden = b.op("MatMul", b.input("x", "f", ["n", 6]), b.initializer("w1", values["w1"]))
     output = b.op("MatMul", b.op("Tanh", hidden), b.initializer("w2", values["w2"]))
     network = b.to_model([output])
-    return build_step(network, head, values[CENTRES], RATES, StepOptions(rows, **options))
+    return build_step(
+        network, head, values[CENTRES].shape, adagrad_groups(RATES), StepOptions(rows, **options)
+    )
 
 
 def make_window(steps, soft=False):
@@ -52,12 +59,13 @@ def make_window(steps, soft=False):
 
 
 def train(step, window, device, capture=True):
-    runner = StepRunner(step, device, capture)
+    centres = start(step.buffers[CENTRES].shape[0] // CLASSES)[CENTRES]
+    runner = StepRunner(step, centres, device, capture)
     assert runner.executor.captured == (capture and device == "cuda")
     runner.load(window)
     for _ in window["x"]:
         runner.run()
-    return {name: runner.executor.read(name) for name in runner.saved}, runner.losses()
+    return runner.state(), runner.losses()
 
 
 def reference_loss(values, head, x, labels, row_weights):
@@ -171,7 +179,7 @@ def test_float16_keeps_float32_masters_and_unscales_the_gradients(device, fuse):
 
 def test_an_overflow_halves_the_loss_scale_and_skips_the_step(device):
     step, window = make_step(half=True, device=device, fuse=False), make_window(2)
-    step.buffers[LOSS_SCALE][:] = 2.0**24
+    step.buffers[LOSS_SCALE] = Buffer.of(np.full(1, 2.0**24, "f"))
     if device == "cpu":  # its provider widens float16 nodes, so only float32 can overflow
         window[ROW_WEIGHTS] *= 1e30
     got, losses = train(step, window, device)
@@ -184,8 +192,42 @@ def test_an_overflow_halves_the_loss_scale_and_skips_the_step(device):
 def test_a_large_head_is_fused(classes, fused):
     b = Builder()
     network, centres = b.to_model([b.input("x", "f", ["n", 2])]), np.ones((classes, 2), "f")
-    step = build_step(network, Head(classes, 8.0), centres, {CENTRES: 0.1}, StepOptions(2**10))
+    step = build_step(
+        network,
+        Head(classes, 8.0),
+        centres.shape,
+        adagrad_groups({CENTRES: 0.1}),
+        StepOptions(2**10),
+    )
     assert ("MarginHead" in {node.op_type for node in step.model.graph.node}) == fused
+
+
+class Counting:
+    """An optimiser whose state changes on every run, whatever the gradient is."""
+
+    def update(self, state, gradients, rate, scale):
+        count = state.add("count", Buffer(np.float32, (1,), persistent=True))
+        state.b.op("Add", count, 1.0, out=state.next(count))
+        Adagrad().update(state, gradients, rate, scale)
+
+
+def test_an_optimisers_own_state_is_saved_restarted_and_spared_by_capture(device):
+    b = Builder()
+    network, centres = b.to_model([b.input("x", "f", ["n", 6])]), np.ones((CLASSES, 6), "f")
+    groups = [ParameterGroup((CENTRES,), Counting(), 0.1)]
+    program = build_program(network, ARCFACE, centres.shape, groups, StepOptions(ROWS))
+    runner = StepRunner(program.step, centres.copy(), device)
+    runner.load(make_window(2))
+    runner.run(), runner.run()
+    assert (
+        runner.state()["count"] == 2 and runner.state().keys() == program.manifest["state"].keys()
+    )
+    runner.restart(centres)
+    assert {name: value.max() for name, value in runner.state().items()} == {
+        CENTRES: 1,
+        f"{CENTRES}.moment": 0,
+        "count": 0,
+    }
 
 
 def test_an_update_that_may_overtake_a_reader_is_found():
@@ -226,7 +268,8 @@ def test_captured_steps_equal_uncaptured_ones(options):
 )
 def test_no_node_of_the_step_runs_on_the_cpu(options, tmp_path):
     step = make_step(device="cuda", **options)
-    executor = OrtExecutor(step.model, step.buffers, "cuda", profile=tmp_path / "profile")
+    buffers = {name: buffer.fresh() for name, buffer in step.buffers.items()}
+    executor = OrtExecutor(step.model, buffers, "cuda", profile=tmp_path / "profile")
     executor.run()
     events = json.loads(Path(executor.session.end_profiling()).read_text())
     nodes = [event["args"] for event in events if "provider" in event.get("args", {})]

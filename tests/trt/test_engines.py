@@ -8,11 +8,12 @@ import pytest
 
 import arctune
 from arctune import InputError, runtime, tensorrt
+from arctune.model.export import CENTRES
 from arctune.runtime import DeviceArray
-from arctune.train.step import StepRunner
+from arctune.train.runners import StepRunner
 from support.backends import parse_model
 from support.compare import assert_outputs, assert_same_bits
-from train.test_step import make_step, make_window
+from train.test_step import make_step, make_window, start
 from trt.nodes import MAKERS, make_case, profile_of, types_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engines")]
@@ -103,11 +104,11 @@ def test_bad_feeds_are_explained_and_do_no_harm():
 def test_the_trainers_step_equals_onnx_runtimes():
     results = []
     for device in ("cpu", "tensorrt"):
-        runner = StepRunner(make_step(device=device), device)
+        runner = StepRunner(make_step(device=device), start()[CENTRES], device)
         runner.load(make_window(5))
         for _ in range(5):
             runner.run()
-        results.append([runner.losses()[:5], *map(runner.executor.read, runner.saved)])
+        results.append([runner.losses()[:5], *runner.state().values()])
     for expected, actual in zip(*results, strict=True):
         # Matrix products use TF32, which keeps 10 bits.
         np.testing.assert_allclose(actual, expected, atol=1e-2 * np.abs(expected).max())

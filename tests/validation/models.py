@@ -53,11 +53,14 @@ def one_op(op, kind="float"):
 def step(classes=7, sub_centres=1, **options):
     """The graph that trains a small convolutional network and its head for one batch."""
     network = training.cnn()
-    centres = np.ones((classes * sub_centres, 8), np.float32)
     rates = {tensor.name: 0.1 for tensor in network.graph.initializer if tensor.data_type == 1}
     head = Head(classes, 16.0, margin2=0.3)
     return build_step(
-        network, head, centres, rates | {CENTRES: 0.2}, StepOptions(6, **options)
+        network,
+        head,
+        (classes * sub_centres, 8),
+        training.adagrad_groups(rates | {CENTRES: 0.2}),
+        StepOptions(6, **options),
     ).model
 
 

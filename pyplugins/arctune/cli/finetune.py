@@ -3,18 +3,18 @@
 import argparse
 import json
 from contextlib import nullcontext
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from arctune.cli import data_flags, preprocess_flags
-from arctune.data import open_dataset
 from arctune.errors import ArctuneError
-from arctune.train.distributed.mpi_team import TIMEOUT, launched_ranks, sharded
-from arctune.train.distributed.team import ALONE, Team
-from arctune.train.job import finetune
+from arctune.train import job
+from arctune.train.distributed.mpi_world import TIMEOUT, launched_ranks, sharded
+from arctune.train.distributed.world import SINGLE_PROCESS, World
+from arctune.train.preparation import Request
 from arctune.train.settings import Settings
-from arctune.utils.files import check_destinations, replacing
+from arctune.utils.files import replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,45 +53,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    team = ALONE
+    world = SINGLE_PROCESS
     try:
         with (
             sharded(timeout=args.rank_timeout)
             if launched_ranks() > 1
-            else nullcontext(ALONE) as team
+            else nullcontext(SINGLE_PROCESS) as world
         ):
-            _run(args, team)
+            _run(args, world)
     except (ArctuneError, OSError, KeyboardInterrupt) as error:
-        if team.rank == 0:
+        if world.rank == 0:
             raise
         return 130 if isinstance(error, KeyboardInterrupt) else 1  # rank 0 gives the reason
     return 0
 
 
-def _run(args: argparse.Namespace, team: Team) -> None:
-    others = [args.train, args.eval, args.backbone, args.out, args.embedding_out, args.checkpoint]
-    check_destinations([args.report], [*others, args.start_from])
-    read, held = data_flags.read_options(args), args.eval
-    if held and args.eval_labels_file:
-        held = open_dataset(held, options=replace(read, labels_file=args.eval_labels_file))
-    report = finetune(
-        args.train,
-        args.out,
+def _run(args: argparse.Namespace, world: World) -> None:
+    request = Request(
+        train=args.train,
+        eval=args.eval,
+        eval_labels_file=args.eval_labels_file,
         backbone=args.backbone,
-        start_from=args.start_from,
-        eval=held,
-        device=args.device,
-        embedding_out=args.embedding_out,
-        checkpoint=args.checkpoint,
+        start_from=job.as_path(args.start_from),
+        out=args.out.expanduser(),
+        embedding_out=job.as_path(args.embedding_out),
+        also_written=[args.report],
+        checkpoint=job.as_path(args.checkpoint),
         checkpoint_seconds=args.checkpoint_seconds,
         resume=args.resume,
+        device=args.device,
         progress=not args.quiet,
-        read=read,
-        team=team,
+        read=data_flags.read_options(args),
         preprocess=preprocess_flags.preprocess_options(args),
-        **{setting.name: getattr(args, setting.name) for setting in fields(Settings)},
+        settings=Settings(**{s.name: getattr(args, s.name) for s in fields(Settings)}),
     )
-    if team.rank > 0:
+    report = job.run(request, world)
+    if world.rank > 0:
         return
     print(json.dumps(report.to_dict()) if args.json else report.to_text())
     if args.report:

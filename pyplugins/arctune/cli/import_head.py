@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--key", metavar="NAME", help="the tensor that holds the centres")
     add("--layout", choices=[ROWS, COLUMNS], help="of that tensor")
     add("--embedding", metavar="NAME", help="the backbone's tensor to use as the embedding")
-    add("--pooling", choices=["mean", "first"], default="mean", help="over tokens or pixels (mean)")
+    add("--pooling", choices=["mean", "first", "max", "last"], help="over tokens or pixels")
     add("--json", action="store_true", help="print JSON")
 
     add = parser.add_argument_group("the loss, with its arguments as you gave them").add_argument

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from arctune.data import find_backbone
-from arctune.model.damage import blaming
+from arctune.model.damage import diagnosing
 from arctune.report import printable
 from arctune.train.inspection import inspect_backbone
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with blaming(path := find_backbone(args.model)):
+    with diagnosing(path := find_backbone(args.model)):
         found = inspect_backbone(path, args.model, args.embedding, args.batch_size, args.length)
     if args.json:
         print(json.dumps(found))

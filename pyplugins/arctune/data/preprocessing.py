@@ -76,10 +76,9 @@ def make_preprocessor(
     if data.kind == "features":
         if takes_text(model, backbone, options):
             raise InputError(f"{data.source} holds features, but the model takes text")
-        columns = recorded.columns if isinstance(recorded, FeaturePreprocessor) else ()
-        return FeaturePreprocessor.for_model(model, columns or data.columns)
+        return FeaturePreprocessor.for_model(model, recorded_columns(model) or data.columns)
     if data.kind == "images":
-        return ImagePreprocessor.for_model(model, backbone, options, recorded)
+        return ImagePreprocessor.for_model(model, backbone, options, recorded, data)
     if not isinstance(recorded, TextPreprocessor):
         return TextPreprocessor.for_model(model, backbone, options)
     prefix = recorded.prefix if options.prefix is None else options.prefix
@@ -88,6 +87,12 @@ def make_preprocessor(
             recorded, max_length=options.max_length or recorded.max_length, prefix=prefix
         )
     return TextPreprocessor.for_model(model, backbone, replace(options, prefix=prefix))
+
+
+def recorded_columns(model: onnx.ModelProto) -> tuple[str, ...]:
+    """The names of the features that an exported model was trained on, if it has them."""
+    recorded = _recorded(model)
+    return tuple(recorded.columns) if isinstance(recorded, FeaturePreprocessor) else ()
 
 
 def load_preprocessor(model: onnx.ModelProto) -> Preprocessor:

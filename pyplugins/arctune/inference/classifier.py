@@ -23,7 +23,7 @@ from arctune.errors import InputError
 from arctune.inference.enrolment import enrol_classes
 from arctune.inference.scorer import Scored, gather, score_inputs
 from arctune.inference.snapshot import Snapshot
-from arctune.model.damage import blaming
+from arctune.model.damage import diagnosing
 from arctune.model.export import Parts
 from arctune.report.accuracy import unseen_class_notes
 from arctune.report.threshold import relative_scores, threshold_against
@@ -208,7 +208,7 @@ class Classifier:
     def _updating(self, out: Path) -> Iterator[Snapshot]:
         """Yields the model to change. In place, that is the file as the last writer left it."""
         model = self._model
-        with locked(out), blaming(model.path):
+        with locked(out), diagnosing(model.path):
             yield Snapshot(model.path, self._device) if is_in_place(out, model.path) else model
 
     def _reopened(self, path: Path) -> Classifier:
@@ -237,7 +237,7 @@ class Classifier:
         self, model: Snapshot, data: Dataset, top: int, embedder: Any = None
     ) -> Iterator[Scored]:
         header, session = model.header, embedder or model.session
-        with blaming(model.path):
+        with diagnosing(model.path):
             yield from score_inputs(
                 session,
                 Inputs(data, model.preprocessor, header.signature),

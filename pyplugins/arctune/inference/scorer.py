@@ -132,8 +132,16 @@ def _cosine_model(each: int, width: int, best_only: bool) -> onnx.ModelProto:
     b = Builder()
     rows = b.input("rows", np.float32, ["rows", width])
     scores = b.op("Gemm", rows, b.input("centres", np.float32, ["centres", width]), transB=1)
-    if each > 1:
-        scores = b.op("ReduceMax", b.op("Reshape", scores, [0, -1, each]), [2], keepdims=0)
-    if not best_only:
-        return b.to_model([scores])
-    return b.to_model([b.op("ArgMax", scores, axis=1), b.op("ReduceMax", scores, [1])])
+    return b.to_model(add_best_class(b, scores, each) if best_only else [_nearest(b, scores, each)])
+
+
+def add_best_class(b: Builder, cosines: str, sub_centres: int) -> list[str]:
+    """Each row's best class and its score, as [rows, 1], from the cosines to all centres."""
+    scores = _nearest(b, cosines, sub_centres)
+    return [b.op("ArgMax", scores, axis=1), b.op("ReduceMax", scores, [1])]
+
+
+def _nearest(b: Builder, cosines: str, each: int) -> str:
+    if each == 1:
+        return cosines
+    return b.op("ReduceMax", b.op("Reshape", cosines, [0, -1, each]), [2], keepdims=0)

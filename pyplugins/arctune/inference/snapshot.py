@@ -17,7 +17,7 @@ from arctune.data import load_preprocessor
 from arctune.data.preprocessing import check_inputs
 from arctune.errors import InputError
 from arctune.graph import storage
-from arctune.model.damage import blaming
+from arctune.model.damage import diagnosing
 from arctune.model.export import Parts, read_header, read_parts
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Snapshot:
         self._lock, self._session = threading.Lock(), None
         self._closing = ExitStack()
         weakref.finalize(self, self._closing.close)
-        with blaming(path):
+        with diagnosing(path):
             while not self._open(path):
                 self._closing.close()
             self.preprocessor = load_preprocessor(self.header.signature)
@@ -99,7 +99,7 @@ class Snapshot:
         """Applies `read` to the file, or to a copy of the open one if another has its place."""
         if self._is_current():
             try:
-                with blaming(self._source):
+                with diagnosing(self._source):
                     result = read(self._source)
             except Exception:
                 if self._is_current():

@@ -12,7 +12,7 @@ from arctune.errors import ArctuneError, InputError
 
 
 @contextmanager
-def blaming(*models: Path | None) -> Iterator[None]:
+def diagnosing(*models: Path | None) -> Iterator[None]:
     """Turns an unforeseen error into one that names a model, if that model is not valid ONNX.
 
     The checks come afterwards because they are slow, and stricter than models in use need to be.

@@ -45,7 +45,7 @@ class Thresholds:
 
     Attributes:
         overall: The model's threshold, or None if it accepts everything.
-        factors: For each enrolled class, its own threshold over `overall`; above 0, at most 1.
+        factors: For each class with a threshold of its own, that over `overall`; above 0.
         trained: The threshold that training chose, which tells how tight a class is. It stays
             when the user sets another.
     """
@@ -53,10 +53,6 @@ class Thresholds:
     overall: float | None = None
     factors: Mapping[str, float] = field(default_factory=dict)
     trained: float | None = None
-
-    def after_training(self, overall: float | None, classes: Collection[str]) -> Thresholds:
-        """With a threshold that training chose. The `classes` that it trained lose their own."""
-        return replace(self.without(classes), overall=overall, trained=overall)
 
     def without(self, classes: Collection[str]) -> Thresholds:
         gone = set(classes)
@@ -88,10 +84,10 @@ class Thresholds:
             if value is not None and not (isinstance(value, int | float) and abs(value) <= largest):
                 raise ValueError(f"the threshold is {value}")
         if not isinstance(factors, dict) or not all(
-            isinstance(value, int | float) and 1 / largest < value <= 1
+            isinstance(value, int | float) and 1 / largest < value <= largest
             for value in factors.values()
         ):
-            raise ValueError("threshold_factors must give classes a number above 0 and at most 1")
+            raise ValueError("threshold_factors must give classes a number above 0")
         return cls(overall, factors, trained)
 
 

@@ -41,7 +41,6 @@ def check_parity(
 def check_drop_in(
     model: onnx.ModelProto,
     trained: Backbone,
-    pooling: str,
     feeds: Mapping[str, np.ndarray],
     embeddings: np.ndarray,
     tolerance: float,

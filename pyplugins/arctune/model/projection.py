@@ -1,14 +1,20 @@
 """The layers that training adds between the backbone and the head."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import onnx
+from onnx import numpy_helper
 
 from arctune.data import DiskArray
 from arctune.graph.builder import Builder
+from arctune.graph.edits import with_weights
+from arctune.runtime import create_session
 
+_PREFIX = "arctune.projection."
 _NARROWEST = 32
 _WIDEST = 4096
 _WIDE_INPUT_WIDTH = 512
@@ -36,7 +42,7 @@ class Projection:
         names = []
 
         def weight(hint: str, value: np.ndarray) -> str:
-            names.append(b.initializer(b.name(f"arctune.projection.{hint}"), value))
+            names.append(b.initializer(b.name(_PREFIX + hint), value))
             return names[-1]
 
         x = b.op("Mul", b.op("Sub", x, self.mean), self.gain)
@@ -45,6 +51,28 @@ class Projection:
             if bias is not None:
                 x = b.op("Add", x, weight(f"{index}.bias", bias))
         return x, names
+
+    def apply(self, model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
+        b = Builder(model)
+        output, names = self.add(b, model.graph.output[0].name)
+        return b.to_model([output]), names
+
+    def merge(self, model: onnx.ModelProto, trained: Mapping[str, np.ndarray]) -> onnx.ModelProto:
+        """A lone matrix is multiplied into the projection that `model` ends in, if it has one."""
+        own = self.with_values(list(trained.values())) if trained else self
+        (matrix, bias), *others = own.layers
+        names = _last_layer(model)
+        if not names or others or bias is not None or own.mean.any() or len(matrix) != own.width:
+            return own.apply(model)[0]
+        old = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer if t.name in names}
+        return with_weights(model, {name: value * own.gain @ matrix for name, value in old.items()})
+
+    def function(self) -> Callable[[np.ndarray], np.ndarray]:
+        """The layers, for rows on the host."""
+        b = Builder()
+        x = b.input("x", np.float32, ["rows", len(self.mean)])
+        session = create_session(b.to_model([self.add(b, x)[0]]))
+        return lambda rows: session.run(None, {"x": rows})[0]
 
     def with_values(self, values: list[np.ndarray]) -> "Projection":
         """The same layers with other weights, in the order in which `add` names them."""
@@ -60,17 +88,15 @@ def usual_width(size: int, from_backbone: bool) -> int:
     return size if from_backbone else max(size, _NARROWEST)
 
 
-def identity_projection(size: int) -> Projection:
-    layers: list[tuple[np.ndarray, np.ndarray | None]] = [(np.eye(size, dtype=np.float32), None)]
-    return Projection(np.zeros(size, np.float32), np.ones(size, np.float32), layers)
+def linear_projection(matrix: np.ndarray) -> Projection:
+    size = len(matrix)
+    return Projection(np.zeros(size, np.float32), np.ones(size, np.float32), [(matrix, None)])
 
 
-def new_projection(inputs: DiskArray, hidden: tuple[int, ...], width: int, seed: int) -> Projection:
-    """Starts as close to the identity as its shape allows, after centring `inputs`."""
-    mean, spread = _moments(inputs)
-    # Features in large units are scaled down to the typical one; rare ones are not blown up.
-    typical = np.median(spread[spread > 0]) if spread.any() else 1.0
-    gain = 1 / np.maximum(spread, typical)
+def new_projection(
+    mean: np.ndarray, gain: np.ndarray, hidden: tuple[int, ...], width: int, seed: int
+) -> Projection:
+    """Starts as close to the identity as its shape allows."""
     size = len(mean)
     random = np.random.default_rng(seed)
     layers: list[tuple[np.ndarray, np.ndarray | None]] = []
@@ -84,15 +110,34 @@ def new_projection(inputs: DiskArray, hidden: tuple[int, ...], width: int, seed:
         # A constant extra coordinate lets the direction tell how far a point is from the mean.
         bias = np.eye(1, width, size, np.float32)[0] if width > size else None
         layers.append((np.eye(size, width, dtype=np.float32), bias))
-    return Projection(mean.astype(np.float32), gain.astype(np.float32), layers)
+    return Projection(mean, gain, layers)
 
 
-def _moments(rows: DiskArray) -> tuple[np.ndarray, np.ndarray]:
-    origin = rows[:1][0].astype(np.float64)
-    total, squares = np.zeros_like(origin), np.zeros_like(origin)
-    for _, chunk in rows.chunks():
-        offsets = chunk - origin
-        total += offsets.sum(0)
-        squares += np.einsum("ij,ij->j", offsets, offsets)
-    mean = total / len(rows)
-    return origin + mean, np.sqrt(np.maximum(squares / len(rows) - mean**2, 0))
+def standardisation(rows: DiskArray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean, and a gain for each feature.
+
+    Features in large units are scaled down to the typical one; rare ones are not blown up.
+    """
+    origin, shares = rows[:1][0].astype(np.float64), weights / weights.sum()
+    mean, squares = np.zeros_like(origin), np.zeros_like(origin)
+    for start, chunk in rows.chunks():
+        offsets, own = chunk - origin, shares[start : start + len(chunk)]
+        mean += np.einsum("i,ij->j", own, offsets)
+        squares += np.einsum("i,ij,ij->j", own, offsets, offsets)
+    spread = np.sqrt(np.maximum(squares - mean**2, 0))
+    typical = np.median(spread[spread > 0]) if spread.any() else 1.0
+    return (origin + mean).astype(np.float32), (1 / np.maximum(spread, typical)).astype(np.float32)
+
+
+def _last_layer(model: onnx.ModelProto) -> list[str]:
+    """The weights of the projection that ends `model`, if one does: its matrix, and its bias."""
+    producers = {name: node for node in model.graph.node for name in node.output}
+    names, node = list[str](), producers.get(model.graph.output[0].name)
+    while node and (
+        node.op_type == "Identity" or (node.input[-1:] and node.input[-1].startswith(_PREFIX))
+    ):
+        names[:0] = node.input[1:]
+        if node.op_type == "MatMul":
+            return names
+        node = producers.get(node.input[0])
+    return []

@@ -50,7 +50,7 @@ def threshold_against(unknown_scores: np.ndarray, reject: float = 0.95) -> float
 
 def relative_scores(scores: np.ndarray, factors: np.ndarray) -> np.ndarray:
     """Best scores on the scale of the model's threshold, given their classes' factors."""
-    return np.maximum(scores, scores / factors)  # a threshold below 0 is the same for every class
+    return np.where(scores > 0, scores / factors, scores)  # a threshold below 0 is the same for all
 
 
 def rejection(

@@ -4,18 +4,30 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from arctune import runtime
+from arctune.data import Dataset
 from arctune.graph.builder import Builder
 from arctune.ops import DOMAIN
-from arctune.train.distributed.team import Shard
+from arctune.train.distributed.world import Shard
 from arctune.train.examples import Examples
-from arctune.train.settings import Settings
+from arctune.train.recipe import Recipe
 from arctune.train.step import CONTROLS, LABELS, ROW_WEIGHTS, SEED
 
 _SORTED_BATCHES = 16  # texts of similar length share a batch, within this many batches
+_HEAVIEST_ROW = 100  # in average rows; a heavier one would be the whole of its update
+
+
+def class_weights(data: Dataset, rows: np.ndarray, balanced: bool) -> np.ndarray:
+    """What a row of each class weighs. If `balanced`, every class weighs the same in all."""
+    assert data.labels is not None
+    counts = np.bincount(data.labels[rows], minlength=len(data.classes))
+    if not balanced:
+        return np.ones(len(counts))
+    return np.minimum(len(rows) / np.count_nonzero(counts) / np.maximum(counts, 1), _HEAVIEST_ROW)
 
 
 def rate_factor(update: int, updates: int, warmup: float, decay: str) -> float:
@@ -41,22 +53,25 @@ def epoch_orders(rows: np.ndarray, seed: int) -> Iterator[np.ndarray]:
 
 @dataclass(frozen=True)
 class Batches:
-    """The batches of a run. Any step's batch follows from the settings and its number alone."""
+    """The batches of a run. Any step's batch follows from the recipe and its number alone."""
 
     examples: Examples
     rows: np.ndarray
-    size: int
-    settings: Settings
+    recipe: Recipe
     shard: Shard = field(default_factory=Shard)
 
     @property
     def per_epoch(self) -> int:
-        return math.ceil(len(self.rows) / self.size)
+        return math.ceil(len(self.rows) / self.recipe.batch_size)
+
+    @cached_property
+    def _class_weights(self) -> np.ndarray:
+        return class_weights(self.examples.inputs.data, self.rows, self.recipe.balanced)
 
     def windows(self, start: int, stop: int, slots: int) -> Iterator[dict[str, np.ndarray]]:
         """Yields steps `start` to `stop` in windows, none of which crosses an epoch's end."""
         first_epoch = start // self.per_epoch
-        orders = itertools.islice(epoch_orders(self.rows, self.settings.seed), first_epoch, None)
+        orders = itertools.islice(epoch_orders(self.rows, self.recipe.seed), first_epoch, None)
         for epoch in range(first_epoch, math.ceil(stop / self.per_epoch)):
             order, offset = self._by_length(next(orders)), epoch * self.per_epoch
             end = min(stop - offset, self.per_epoch)
@@ -65,14 +80,14 @@ class Batches:
 
     def ends_update(self, step: int) -> bool:
         done = step % self.per_epoch + 1
-        return done % self.settings.accumulate == 0 or done == self.per_epoch
+        return done % self.recipe.accumulate == 0 or done == self.per_epoch
 
     def _window(self, order: np.ndarray, epoch: int, steps: np.ndarray) -> dict[str, np.ndarray]:
-        settings, data = self.settings, self.examples.inputs.data
-        assert data.labels is not None and settings.epochs is not None
-        places = steps[:, None] * self.size + np.arange(self.size)
+        recipe, data = self.recipe, self.examples.inputs.data
+        assert data.labels is not None
+        places = steps[:, None] * self.recipe.batch_size + np.arange(self.recipe.batch_size)
         rows = order[np.minimum(places, len(order) - 1).ravel()]
-        own = rows.reshape(places.shape)[:, self.shard.batch_places(self.size)]
+        own = rows.reshape(places.shape)[:, self.shard.batch_places(self.recipe.batch_size)]
         window = self.examples.feeds(own.ravel())
         window[LABELS] = data.soft_labels(rows) if data.has_soft_labels else data.labels[rows]
         window = {
@@ -81,17 +96,18 @@ class Batches:
         }
 
         # A short last update weighs each row as any other does.
-        update_rows = min(self.size * settings.accumulate, len(order))
-        window[ROW_WEIGHTS] = ((places < len(order)) / update_rows).astype(np.float32)
-        per_epoch = math.ceil(self.per_epoch / settings.accumulate)
-        updates, controls = per_epoch * settings.epochs, []
+        update_rows = min(self.recipe.batch_size * recipe.accumulate, len(order))
+        weights = self._class_weights[data.labels[rows]].reshape(places.shape)
+        window[ROW_WEIGHTS] = ((places < len(order)) * weights / update_rows).astype(np.float32)
+        per_epoch = math.ceil(self.per_epoch / recipe.accumulate)
+        updates, controls = per_epoch * recipe.epochs, []
         for step in steps.tolist():
-            update, position = divmod(step, settings.accumulate)
-            rate = rate_factor(epoch * per_epoch + update, updates, settings.warmup, settings.decay)
+            update, position = divmod(step, recipe.accumulate)
+            rate = rate_factor(epoch * per_epoch + update, updates, recipe.warmup, recipe.decay)
             controls.append((rate, position == 0, self.ends_update(step)))
         window[CONTROLS] = np.array(controls, np.float32)
-        if settings.sample_rate < 1:
-            first = int(np.random.SeedSequence(settings.seed).generate_state(1)[0]) << 30
+        if recipe.sample_rate < 1:
+            first = int(np.random.SeedSequence(recipe.seed).generate_state(1)[0]) << 30
             window[SEED] = (first + epoch * self.per_epoch + steps)[:, None]
         return window
 
@@ -99,10 +115,15 @@ class Batches:
         lengths = self.examples.lengths
         if lengths is None:
             return order
-        whole, span = len(order) // self.size * self.size, self.size * _SORTED_BATCHES
+        whole, span = (
+            len(order) // self.recipe.batch_size * self.recipe.batch_size,
+            self.recipe.batch_size * _SORTED_BATCHES,
+        )
         for start in range(0, whole, span):
             rows = order[start : min(start + span, whole)]
-            batches = rows[np.argsort(lengths[rows], kind="stable")].reshape(-1, self.size)
+            batches = rows[np.argsort(lengths[rows], kind="stable")].reshape(
+                -1, self.recipe.batch_size
+            )
             # The rows came shuffled, so ranking some of them shuffles the batches.
             rows[:] = batches[np.argsort(rows[: len(batches)])].ravel()
         return order

@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from arctune.errors import ArctuneError, InputError
 from arctune.utils.files import replacing
 
-FORMAT_VERSION = 2  # adds `parts`; a file without them is written as format 1
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,15 @@ class Checkpoint:
     progress: dict[str, Any]
     tensors: dict[str, np.ndarray]
     parts: dict[str, Any] | None = None  # names the files that hold several ranks' centres
+    finished: bool = False  # the run's model is in place
 
     def save(self, path: Path) -> None:
         """Replaces `path` in one move, so that it always holds a whole checkpoint."""
-        parts = {"parts": self.parts} if self.parts else {}
-        record = json.dumps({"identity": self.identity, "progress": self.progress, **parts})
+        record = json.dumps(
+            {name: value for name, value in vars(self).items() if name != "tensors"}
+        )
         metadata = {
-            "arctune_checkpoint": str(FORMAT_VERSION if parts else 1),
+            "arctune_checkpoint": str(FORMAT_VERSION),
             "record": record,
             "crc32": str(checksum(self.tensors, record)),
         }
@@ -49,7 +51,7 @@ class Checkpoint:
         try:
             with safe_open(path, framework="numpy") as file:
                 metadata = file.metadata() or {}
-                _check_version(path, metadata.get("arctune_checkpoint", ""))
+                version = _version(path, metadata.get("arctune_checkpoint", ""))
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except (SafetensorError, OSError, TypeError) as error:
             raise damaged(path, error) from error
@@ -63,15 +65,16 @@ class Checkpoint:
         objects = (checkpoint.identity, checkpoint.progress, checkpoint.parts or {})
         if not checkpoint.identity or not all(isinstance(value, dict) for value in objects):
             raise damaged(path, "its record does not describe a run")
-        return checkpoint
+        return _migrated(checkpoint, path) if version < 3 and checkpoint.progress else checkpoint
 
     def require_run(self, identity: Mapping[str, Any], path: Path) -> None:
-        """Refuses another run. Settings newer than the checkpoint are not compared."""
-        now = json.loads(json.dumps(identity))
+        now, was = json.loads(json.dumps(identity)), self.identity
+        # The first runs did not record all that later ones do.
+        names = was if was.get("rules") == 1 else was | now
         differences = [
-            f"{name} was {saved} and is now {now.get(name)}"
-            for name, saved in self.identity.items()
-            if saved != now.get(name)
+            f"{name} was {was.get(name)} and is now {now.get(name)}"
+            for name in names
+            if was.get(name) != now.get(name)
         ]
         if differences:
             raise InputError(f"The checkpoint {path} is of another run: {'; '.join(differences)}.")
@@ -83,17 +86,30 @@ def damaged(path: Path, reason: object) -> InputError:
     )
 
 
-def check_replaceable(path: Path) -> None:
-    """Refuses to save over a file that is no checkpoint, such as a model's weights."""
+def check_replaceable(path: Path, named: bool) -> None:
+    """Refuses to save over a run that may be wanted, or over a `named` file of another kind."""
     if not path.exists() or not path.stat().st_size:
         return
+    try:
+        finished = Checkpoint.load(path).finished
+    except InputError:
+        if not named or _is_checkpoint(path):
+            return  # nothing could resume it
+        raise InputError(
+            f"The run would be saved over {path}, which is not an arctune checkpoint. Name "
+            "another file. A model to start from is given as the backbone."
+        ) from None
+    if not (named and finished):
+        raise InputError(
+            f"{path} holds a run that did not finish. --resume goes on from it. To start afresh, "
+            "delete it, or name another file with --checkpoint."
+        )
+
+
+def _is_checkpoint(path: Path) -> bool:
     with suppress(SafetensorError), safe_open(path, framework="numpy") as file:
-        if "arctune_checkpoint" in (file.metadata() or {}):
-            return
-    raise InputError(
-        f"The run would be saved over {path}, which is not an arctune checkpoint. Name another "
-        "file. A model to start from is given as the backbone."
-    )
+        return "arctune_checkpoint" in (file.metadata() or {})
+    return False
 
 
 def checksum(tensors: Mapping[str, np.ndarray], text: str = "") -> int:
@@ -105,7 +121,7 @@ def checksum(tensors: Mapping[str, np.ndarray], text: str = "") -> int:
     return crc
 
 
-def _check_version(path: Path, version: str) -> None:
+def _version(path: Path, version: str) -> int:
     if not version.isdecimal() or len(version) > 9:
         raise InputError(f"{path} is not an arctune checkpoint.")
     if int(version) > FORMAT_VERSION:
@@ -113,3 +129,25 @@ def _check_version(path: Path, version: str) -> None:
             f"The checkpoint {path} has format {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade arctune."
         )
+    return int(version)
+
+
+def _migrated(old: Checkpoint, path: Path) -> Checkpoint:
+    """Formats 1 and 2 hold one fold, and a run that follows the first rules."""
+    identity = old.identity | {"rules": 1, "cross_validates": False, "the program's version": 1}
+    try:
+        was = old.progress
+        refitting, threshold = bool(was["refitting"]), was["threshold"]
+        progress = {
+            **{name: was[name] for name in ("step", "skipped", "best_epoch")},
+            "fold": int(refitting),
+            "curves": [[measures for _, *measures in was["history"]]],
+            "calibration": {"overall": threshold} if refitting else None,
+        }
+        finished = len(was["history"]) == identity["epochs"]
+        if identity["refit"] and was["best_epoch"]:
+            steps = was["best_epoch"] * -(-identity["rows"] // identity["batch_size"])
+            finished = refitting and was["step"] == steps
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise damaged(path, f"its record cannot be read ({error!r})") from error
+    return replace(old, identity=identity, progress=progress, finished=finished)

@@ -1,4 +1,4 @@
-"""Batches for the live part of a network, with the frozen part's results kept on disk."""
+"""Batches for the trainable part of a network, with the frozen part's results kept on disk."""
 
 import numpy as np
 import onnx
@@ -8,27 +8,34 @@ from arctune.data import DiskArray
 from arctune.data.inputs import Inputs
 from arctune.errors import InputError
 from arctune.runtime.rows import run_rows
-from arctune.train.distributed.team import ALONE, Team
-from arctune.train.frozen import TOKENS, Cut
+from arctune.train.distributed.world import SINGLE_PROCESS, World
+from arctune.train.frozen import TOKENS, Partition
 from arctune.utils.progress import progress_bar
 
 _BLOCK = 2048  # rows that are embedded, by length, before they are stored
 
 
 class Examples:
-    """The inputs of a cut's live part. Creating it runs the frozen part over the data."""
+    """The inputs of a backbone's trainable part. Creating it runs the frozen part over the data."""
 
     def __init__(
-        self, inputs: Inputs, cut: Cut, device: str, show_progress: bool, team: Team = ALONE
+        self,
+        inputs: Inputs,
+        parts: Partition,
+        device: str,
+        show_progress: bool,
+        world: World = SINGLE_PROCESS,
     ) -> None:
-        self.inputs, self._team = inputs, team
+        self.inputs, self._world = inputs, world
         self._stores: dict[str, DiskArray] = {}
         self._ragged: set[str] = set()
-        self._sorted_rows = _BLOCK if cut.frozen is None else len(inputs.data)
-        if cut.frozen is not None:
-            self._fill(cut.frozen, device, show_progress)
-        self._raw = [value.name for value in cut.live.graph.input if value.name not in self._stores]
-        # Tokens per row, where the live part still sees tokens.
+        self._sorted_rows = _BLOCK if parts.frozen is None else len(inputs.data)
+        if parts.frozen is not None:
+            self._fill(parts.frozen, device, show_progress)
+        self._raw = [
+            value.name for value in parts.trainable.graph.input if value.name not in self._stores
+        ]
+        # Tokens per row, where the trainable part still sees tokens.
         self.lengths = inputs.lengths if self._ragged or self._raw else None
 
     @property
@@ -57,7 +64,7 @@ class Examples:
         return feeds
 
     def embed(self, model: onnx.ModelProto, device: str, show_progress: bool) -> DiskArray:
-        """Runs a live part over all rows, and returns its output in the data's order."""
+        """Runs a trainable part over all rows, and returns its output in the data's order."""
         session = runtime.create_session(model, device)
         data, output = self.inputs.data, model.graph.output[0]
         result = DiskArray(np.float32, (output.type.tensor_type.shape.dim[1].dim_value,))
@@ -65,7 +72,7 @@ class Examples:
             for block in data.batches(_BLOCK):
                 values = np.empty((block.stop - block.start, *result.row_shape), np.float32)
                 batches = self.inputs.batches(np.arange(block.start, block.stop))
-                for rows, results in self._team.map(
+                for rows, results in self._world.map(
                     lambda rows: run_rows(session, self.feeds(rows)), batches
                 ):
                     values[rows - block.start] = results[0]
@@ -86,7 +93,7 @@ class Examples:
         self._places = np.empty(count, np.int64)
         done = 0
         with progress_bar("Frozen part", count, "rows", show_progress) as bar:
-            for rows, results in self._team.map(
+            for rows, results in self._world.map(
                 lambda rows: run_rows(session, self.inputs.feeds(rows)), self.inputs.batches()
             ):
                 for value, result in zip(model.graph.output, results, strict=True):

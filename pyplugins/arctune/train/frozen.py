@@ -1,4 +1,4 @@
-"""Cuts a backbone in two: a frozen part that runs once, and a live part that runs each step."""
+"""Parts a backbone: what is frozen runs once, and what is trainable runs in each step."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -17,11 +17,11 @@ BATCH, TOKENS = "batch", "tokens"
 _COSTLY_OPS = {"Conv", "Gemm", "MatMul", "ConvInteger", "MatMulInteger", "QLinearConv"}
 
 
-class Cut(NamedTuple):
-    """`live` reads the outputs of `frozen`, and perhaps some of the backbone's own inputs."""
+class Partition(NamedTuple):
+    """`trainable` reads the outputs of `frozen`, and perhaps some of the backbone's own inputs."""
 
     frozen: onnx.ModelProto | None
-    live: onnx.ModelProto
+    trainable: onnx.ModelProto
 
 
 def downstream(model: onnx.ModelProto, weights: Collection[str]) -> set[str]:
@@ -33,7 +33,9 @@ def downstream(model: onnx.ModelProto, weights: Collection[str]) -> set[str]:
     return values
 
 
-def cut_backbone(backbone: Backbone, weights: Collection[str], inputs: Inputs, width: int) -> Cut:
+def partition(
+    backbone: Backbone, weights: Collection[str], inputs: Inputs, width: int
+) -> Partition:
     """`weights` are those that train. With none, the model is left whole."""
     ragged = inputs.lengths is not None
     model, output = backbone.pooled, backbone.output
@@ -44,9 +46,9 @@ def cut_backbone(backbone: Backbone, weights: Collection[str], inputs: Inputs, w
     b.include(model)
     b.declare(output, np.float32, [batch, width])
     if not weights:
-        return Cut(None, part(model, b, [output]))
+        return Partition(None, part(model, b, [output]))
 
-    live = downstream(model, weights)
+    trainable = downstream(model, weights)
 
     def has_rows(name: str) -> bool:
         shape = b.info(name).shape or ()
@@ -54,11 +56,11 @@ def cut_backbone(backbone: Backbone, weights: Collection[str], inputs: Inputs, w
         return shape[:1] == (batch,) and all(isinstance(size, int) for size in rest)
 
     # Masks and shapes are cheaper to compute again than to store.
-    storable = [name for name in activations(model) if name not in live and has_rows(name)]
+    storable = [name for name in activations(model) if name not in trainable and has_rows(name)]
     nodes = needed(model.graph.node, [output], storable)
     read = {output, *(name for node in nodes for name in reads(node))}
     cached = [name for name in storable if name in read]
     frozen = part(model, b, cached)
     if _COSTLY_OPS.isdisjoint(node.op_type for node in frozen.graph.node):
         cached = []
-    return Cut(frozen if cached else None, part(model, b, [output], cached))
+    return Partition(frozen if cached else None, part(model, b, [output], cached))

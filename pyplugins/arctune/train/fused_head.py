@@ -9,7 +9,6 @@ from arctune.graph.builder import Builder
 from arctune.model.export import CENTRES
 from arctune.ops import DOMAIN
 from arctune.train.head import Head
-from arctune.train.update import MOMENT, State
 
 
 def sample_classes(b: Builder, labels: str, seed: str, classes: int, rate: float) -> list[str]:
@@ -35,7 +34,7 @@ def sample_classes(b: Builder, labels: str, seed: str, classes: int, rate: float
 
 
 class FusedHead:
-    """Adds the loss and the embeddings' gradient at once, and the centres' update on request."""
+    """Adds the loss and the embeddings' gradient at once. The optimiser updates the centres."""
 
     def __init__(
         self,
@@ -47,21 +46,15 @@ class FusedHead:
         with_norm: bool,
     ) -> None:
         """`batch` names the embeddings, the labels and dLoss; `rows` the sampled centres."""
-        embedding, labels, d_loss = self._batch = batch
-        self._rows = rows
-        self._attributes = {
+        embedding, labels, d_loss = self.batch = batch
+        self.rows = rows
+        self.attributes = {
             **head.attributes,
             "products": onnx.TensorProto.FLOAT16 if half else onnx.TensorProto.FLOAT,
         }
         if rows and head.shard.ranks > 1:
-            self._attributes["class_offset"] = 0  # each rank has its own labels into its rows
+            self.attributes["class_offset"] = 0  # each rank has its own labels into its rows
         inputs = [embedding, CENTRES, labels, d_loss, rows]
-        outputs = b.multi("MarginHead", inputs, 3 + with_norm, DOMAIN, **self._attributes)
-        self.losses, d_embedding, self._log_sum, *self.squares = outputs
+        outputs = b.multi("MarginHead", inputs, 3 + with_norm, DOMAIN, **self.attributes)
+        self.losses, d_embedding, self.log_sum, *self.squares = outputs
         self.seeds = {embedding: d_embedding}
-
-    def update(self, state: State, rate: str, scale: str) -> None:
-        b, moment = state.b, state.zeros_like(CENTRES, MOMENT)
-        inputs = [CENTRES, moment, *self._batch, self._log_sum, rate, scale, self._rows]
-        outputs = [state.next(CENTRES), state.next(moment)]
-        b.multi("MarginHeadAdagrad", inputs, outputs, DOMAIN, **self._attributes)

@@ -8,8 +8,9 @@ from arctune.graph.builder import Builder
 from arctune.graph.edits import unit_rows
 from arctune.model.export import CENTRES, class_scores
 from arctune.ops import DOMAIN
-from arctune.train.distributed.team import Shard
-from arctune.train.settings import MARGINS, Settings
+from arctune.train.distributed.world import Shard
+from arctune.train.recipe import Recipe
+from arctune.train.settings import MARGINS
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,10 @@ class Head:
     shard: Shard = field(default_factory=Shard)  # `classes` counts only this rank's
 
     @classmethod
-    def of(cls, settings: Settings, shard: Shard, soft_labels: bool) -> "Head":
-        assert settings.loss and settings.scale and settings.margin is not None
-        margins = {MARGINS[settings.loss][0]: settings.margin}
+    def of(cls, recipe: Recipe, shard: Shard, soft_labels: bool) -> "Head":
+        margins = {MARGINS[recipe.loss][0]: recipe.margin}
         return cls(
-            len(shard.classes), settings.scale, soft_labels=soft_labels, shard=shard, **margins
+            len(shard.classes), recipe.scale, soft_labels=soft_labels, shard=shard, **margins
         )
 
     @property

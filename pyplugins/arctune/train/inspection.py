@@ -54,16 +54,18 @@ def inspect_backbone(
     embedding_bytes = width * np.dtype(np.float32).itemsize
 
     def choice(tune: str, weights: list[str]) -> dict[str, Any]:
-        live = downstream(model, weights)
-        read = {name for node in model.graph.node if node.output[0] in live for name in reads(node)}
-        cached = [name for name in active if name in read and name not in live]
+        trainable = downstream(model, weights)
+        read = {
+            name for node in model.graph.node if node.output[0] in trainable for name in reads(node)
+        }
+        cached = [name for name in active if name in read and name not in trainable]
         count = sum(size[name] for name in weights)
         count += 0 if tune == "head" else width * usual_width(width, from_backbone=True)
         return {
             "tune": tune,
             "weights": count,
             "state_bytes": _STATE_BYTES * count,
-            "activation_bytes": batch_size * sum(row_bytes(n) for n in active if n in live),
+            "activation_bytes": batch_size * sum(row_bytes(n) for n in active if n in trainable),
             "cache_bytes": sum(map(row_bytes, cached)) if weights else embedding_bytes,
             "possible": set(found.blocked).isdisjoint(weights),
         }

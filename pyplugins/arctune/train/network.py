@@ -1,35 +1,47 @@
-"""What a run trains: the backbone's live part and the projection, with the data that feeds them."""
+"""What a run trains: the backbone's trainable part and the projection, and the data for them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 
 from arctune.data import DiskArray
-from arctune.data.inputs import Inputs
 from arctune.graph.builder import Builder
-from arctune.graph.edits import with_weights
-from arctune.graph.precision import with_single_weights
 from arctune.model.backbone import Backbone
 from arctune.model.export import CENTRES
-from arctune.model.projection import Projection, identity_projection, new_projection, usual_width
-from arctune.runtime import create_session
-from arctune.train.distributed.team import Team
+from arctune.model.projection import (
+    Projection,
+    linear_projection,
+    new_projection,
+    standardisation,
+    usual_width,
+)
+from arctune.model.transforms import Transform, Unfreeze
+from arctune.train.batches import class_weights
 from arctune.train.examples import Examples
-from arctune.train.frozen import cut_backbone
-from arctune.train.settings import Settings
+from arctune.train.frozen import partition
+from arctune.train.optimisers import ParameterGroup
+from arctune.train.optimisers.adagrad import Adagrad
+from arctune.train.preparation import Job
+from arctune.train.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class Network:
-    """`model` maps `examples` to embeddings. `untrained` holds the backbone's own, row by row."""
+    """`model` maps `examples` to embeddings. `untrained` holds the backbone's own, row by row.
+
+    `gain` brings the features of `untrained` to one scale.
+    """
 
     backbone: Backbone
+    adaptation: Transform
     projection: Projection | None
     model: onnx.ModelProto
     examples: Examples
     untrained: DiskArray
+    gain: np.ndarray
     backbone_weights: list[str]
     projection_weights: list[str]
 
@@ -37,80 +49,67 @@ class Network:
     def width(self) -> int:
         return self.projection.width if self.projection else self.untrained.shape[1]
 
-    def rates(self, settings: Settings) -> dict[str, float]:
-        """The learning rate of everything that trains."""
-        rates = dict.fromkeys(self.backbone_weights, settings.backbone_rate)
+    def parameter_groups(self, recipe: Recipe) -> list[ParameterGroup]:
+        groups = []
+        if self.backbone_weights:
+            groups.append(
+                ParameterGroup(tuple(self.backbone_weights), Adagrad(), recipe.backbone_rate)
+            )
         if self.projection:
-            rate = settings.projection_rate
+            rate = recipe.projection_rate
             rate = self.projection.usual_rate if rate is None else rate
-            rates.update(dict.fromkeys(self.projection_weights, rate))
-        usual = (0.2 if rates else 0.4) / math.sqrt(self.width)  # a unit centre's elements
-        rate = settings.learning_rate
-        return {**rates, CENTRES: usual if rate is None else rate}
+            groups.append(ParameterGroup(tuple(self.projection_weights), Adagrad(), rate))
+        usual = (0.2 if groups else 0.4) / math.sqrt(self.width)  # a unit centre's elements
+        rate = usual if recipe.learning_rate is None else recipe.learning_rate
+        return [*groups, ParameterGroup((CENTRES,), Adagrad(), rate)]
 
-    def starting_embeddings(self, rows: np.ndarray) -> DiskArray:
-        result, session = DiskArray(np.float32, (self.width,)), None
-        if self.projection:
-            b = Builder()
-            x = b.input("x", np.float32, ["rows", *self.untrained.row_shape])
-            session = create_session(b.to_model([self.projection.add(b, x)[0]]))
+    def embed(self, projection: Projection | None, rows: np.ndarray) -> DiskArray:
+        """The untrained backbone's embeddings of `rows`, through `projection`."""
+        result = DiskArray(
+            np.float32, (projection.width,) if projection else self.untrained.row_shape
+        )
+        project = projection.function() if projection else np.asarray
         for start in range(0, len(rows), 1024):
-            values = self.untrained[rows[start : start + 1024]]
-            result.append(session.run(None, {"x": values})[0] if session else values)
+            result.append(project(self.untrained[rows[start : start + 1024]]))
         return result
 
-    def trained(self, weights: dict[str, np.ndarray]) -> tuple[Backbone, Projection | None]:
+    def merged(self, weights: Mapping[str, np.ndarray]) -> tuple[Backbone, Projection | None]:
         """The backbone and the projection with these weights."""
-        own = {name: weights[name] for name in self.backbone_weights}
-        backbone = self.backbone
-        if own:
-            whole, pooled = (with_weights(m, own) for m in (backbone.whole, backbone.pooled))
-            backbone = replace(backbone, whole=whole, pooled=pooled)
+        whole, pooled = (
+            self.adaptation.merge(model, weights)
+            for model in (self.backbone.whole, self.backbone.pooled)
+        )
         values = [weights[name] for name in self.projection_weights]
-        return backbone, self.projection and self.projection.with_values(values)
+        projection = self.projection and self.projection.with_values(values)
+        return replace(self.backbone, whole=whole, pooled=pooled), projection
 
 
-def projected(
-    model: onnx.ModelProto, projection: Projection | None
-) -> tuple[onnx.ModelProto, list[str]]:
-    """`model` followed by the projection, and the names of the projection's weights."""
-    if projection is None:
-        return model, []
-    b = Builder(model)
-    output, names = projection.add(b, model.graph.output[0].name)
-    return b.to_model([output]), names
-
-
-def assemble(
-    backbone: Backbone,
-    weights: list[str],
-    inputs: Inputs,
-    width: int,
-    settings: Settings,
-    device: str,
-    show_progress: bool,
-    team: Team,
-    keep_embedding: bool = False,
-) -> Network:
-    """Runs the backbone once over the data, to fill the cache and to start the new layers.
-
-    With `keep_embedding`, the projection changes nothing at first, as given centres require.
-    """
-    cut = cut_backbone(backbone, weights, inputs, width)
-    examples = Examples(inputs, cut, device, show_progress, team)
-    untrained = examples.embed(cut.live, device, show_progress)
-    live, projection = with_single_weights(cut.live, weights), None
-    if not weights:
+def assemble(job: Job) -> Network:
+    """Runs the backbone once over the data, to fill the cache and to start the new layers."""
+    backbone, recipe, data, width = job.backbone, job.recipe, job.inputs.data, job.width
+    assert data.labels is not None
+    parts = partition(backbone, job.weights, job.inputs, width)
+    examples = Examples(job.inputs, parts, job.session_device, job.show_progress, job.world)
+    untrained = examples.embed(parts.trainable, job.session_device, job.show_progress)
+    adaptation = Unfreeze(job.weights)
+    model, backbone_weights = adaptation.apply(parts.trainable)
+    if not job.weights:
         examples.keep_only(backbone.output, untrained)
         b = Builder()
-        live = b.to_model([b.input(backbone.output, np.float32, ["batch", width])])
-    if settings.tune != "head" and keep_embedding:
-        projection = identity_projection(width)
-    elif settings.tune != "head":
-        size = settings.width or usual_width(width, backbone.has_weights)
-        projection = team.on_first(
-            lambda: new_projection(untrained, settings.hidden, size, settings.seed),
-            "for the projection",
-        )
-    model, names = projected(live, projection)
-    return Network(backbone, projection, model, examples, untrained, weights, names)
+        model = b.to_model([b.input(backbone.output, np.float32, ["batch", width])])
+
+    row_weights = class_weights(data, np.arange(len(data)), recipe.balanced)[data.labels]
+    mean, gain = job.world.on_root(
+        lambda: standardisation(untrained, row_weights), "for the projection"
+    )
+    projection, names = None, list[str]()
+    if recipe.tune != "head":
+        size = recipe.width or usual_width(width, backbone.has_weights)
+        if job.start:  # whose centres lie in the backbone's space
+            projection = linear_projection(np.eye(width, dtype=np.float32))
+        else:
+            projection = new_projection(mean, gain, recipe.hidden, size, recipe.seed)
+        model, names = projection.apply(model)
+    return Network(
+        backbone, adaptation, projection, model, examples, untrained, gain, backbone_weights, names
+    )

@@ -9,9 +9,11 @@ import numpy as np
 from arctune import data as reading
 from arctune.data import PreprocessOptions, ReadOptions, sentence_files
 from arctune.data.backbones import ModelFiles
+from arctune.data.dataset import Kind
 from arctune.data.inputs import Inputs
 from arctune.data.modalities.text import tokenizer_file
-from arctune.data.preprocessing import takes_text
+from arctune.data.opening import open_for_features
+from arctune.data.preprocessing import recorded_columns, takes_text
 from arctune.errors import InputError
 from arctune.graph.storage import files_of
 from arctune.model.backbone import (
@@ -74,7 +76,12 @@ def open_inputs(
     if former_defaults and model is not None:
         tensor, mode = tensor or former_tensor(model), mode or "mean"
         preprocess = former_options(model, location, preprocess) if text else preprocess
-    data = reading.open_dataset(train, kind="text" if text else None, options=read)
+    kind: Kind | None = "text" if text else None
+    columns = recorded_columns(model) if model else ()
+    if columns or former_defaults:  # the columns have been chosen
+        data = open_for_features(train, kind, True, read or ReadOptions(), columns)
+    else:
+        data = reading.open_dataset(train, kind=kind, options=read)
     data = start.relabelled(data) if start else data
     if len(data.classes) < 2:
         raise InputError(

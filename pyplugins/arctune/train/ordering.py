@@ -2,7 +2,7 @@
 
 import onnx
 
-from arctune.train.executor import NEXT
+from arctune.runtime.executor import NEXT
 
 # The runtime may give these ops' outputs the memory of their first input.
 _VIEWS = {"Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}

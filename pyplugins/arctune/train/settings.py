@@ -1,8 +1,8 @@
-"""The settings of a training run, their checks, and the defaults that depend on the data."""
+"""What the user asks of a training run, and its checks."""
 
 import math
 import re
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,9 +15,6 @@ MARGINS = {
     "sphereface": ("margin1", 1.2),
     "softmax": ("margin3", 0.0),
 }
-_FEWEST_STEPS = 600
-_FEWEST_ROWS_TO_SPLIT = 300
-_MOST_VALIDATION_ROWS = 5000
 
 
 def _setting(default: Any, kind: type, text: str, **rules: Any) -> Any:
@@ -64,7 +61,11 @@ class Settings:
     clip: float | None = _setting(None, float, "largest gradient norm; off", above=0)
     precision: str = _setting("float32", str, "of the products", choices=("float32", "float16"))
     validation: float | None = _setting(
-        None, float, "share held out: 0.1, at most 5,000 rows", least=0, below=1
+        None,
+        float,
+        "share held out, once; by default cross-validation if rows are few",
+        least=0,
+        below=1,
     )
     refit: bool | None = _setting(
         None, bool, "train again with the held-out rows; on where that is quick and worth it"
@@ -92,25 +93,6 @@ class Settings:
     @property
     def trains_backbone(self) -> bool:
         return self.tune not in ("head", "projection") or bool(self.tune_weights)
-
-    def resolved(self, rows: int, classes: int, soft_labels: bool = False) -> "Settings":
-        """Fills in what was left automatic, but for the rates, which depend on the layers."""
-        loss = self.loss or ("softmax" if soft_labels and not self.margin else "arcface")
-        if soft_labels and loss != "softmax":
-            raise InputError("A margin needs one class per row. Soft labels need loss=softmax.")
-        batch_size = min(rows, self.batch_size or (32 if self.trains_backbone else 128))
-        steps = math.ceil(rows / (batch_size * self.accumulate))
-        usual_epochs = 5 if self.trains_backbone else 10
-        share = min(0.1, _MOST_VALIDATION_ROWS / rows) if rows >= _FEWEST_ROWS_TO_SPLIT else 0.0
-        automatic: dict[str, Any] = {
-            "margin": MARGINS[loss][1],
-            "scale": round(min(max(7 * math.log(classes), 16), 64), 1),
-            "epochs": min(max(usual_epochs, math.ceil(_FEWEST_STEPS / steps)), 10 * usual_epochs),
-            "validation": share,
-            "refit": self.validation is None and share > 0.02 and not self.trains_backbone,
-        }
-        missing = {name: value for name, value in automatic.items() if getattr(self, name) is None}
-        return replace(self, loss=loss, batch_size=batch_size, **missing)
 
 
 def _checked(name: str, value: Any, rules: Any) -> Any:

@@ -9,13 +9,21 @@ from onnx import helper
 
 from arctune.data import Dataset, DiskArray
 from arctune.data.labels import listed
+from arctune.data.storage import chunk_slices
 from arctune.errors import InputError
 from arctune.graph.normalize import normalize
-from arctune.model.model_file import read_header, read_parts, recorded_loss
+from arctune.inference.enrolment import enrol_classes
+from arctune.inference.scorer import score_embeddings
+from arctune.model.export import Thresholds, read_header, read_parts, recorded_loss
+from arctune.report.similarity import unit_rows
+from arctune.train.calibration import Calibration, calibrate
+from arctune.train.selection import Outcome, effective_rows
 from arctune.train.settings import Settings
+from arctune.train.split import Split
 
 _CHECKED_ROWS = 256
 _MOST_SCORES = 2**26
+_ROWS_TO_LOWER = 50
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Start:
     centres: np.ndarray
     classes: list[str]
     loss: Settings
+    thresholds: Thresholds
 
     @classmethod
     def read(cls, path: Path) -> "Start":
@@ -38,7 +47,7 @@ class Start:
             loss = Settings(**recorded_loss(parts.metadata))
         except ValueError as error:
             raise InputError(f"The metadata of {path} is damaged: {error}") from error
-        return cls(path, embedder, parts.centres, header.classes, loss)
+        return cls(path, embedder, parts.centres, header.classes, loss, header.thresholds)
 
     def settings(self, asked: Settings, soft_labels: bool) -> Settings:
         """The recorded loss fills in what was left automatic. Its margin suits no other loss."""
@@ -81,17 +90,61 @@ class Start:
                 f"embedding has {width}."
             )
 
-    def accuracy_notes(self, embeddings: DiskArray, labels: np.ndarray) -> list[str]:
+    def accuracy_notes(self, embeddings: DiskArray, data: Dataset) -> list[str]:
         """Shows at once if the names, the backbone or the preprocessing do not fit the centres."""
-        count, each, width = self.centres.shape
-        rows = np.flatnonzero(labels < count)
+        assert data.labels is not None
+        count, each, _ = self.centres.shape
+        rows = np.flatnonzero(data.labels < count)
         most = min(len(rows), _CHECKED_ROWS, max(1, _MOST_SCORES // (count * each)))
         if not most:
             return []
         rows = rows[np.linspace(0, len(rows) - 1, most).astype(np.int64)]
-        best = (embeddings[rows] @ self.centres.reshape(-1, width).T).argmax(1) // each
-        share = np.mean(best == labels[rows])
+        share = np.mean(
+            score_embeddings(embeddings[rows], self.centres)[0][:, 0] == data.labels[rows]
+        )
         note = f"At the start, {self.path.name} was right on {share:.0%} of {most} training rows."
         if share < 0.5:
             note += " Check the order of the class names, the backbone and the preprocessing."
         return [note]
+
+    def calibration(
+        self, chosen: Outcome, before: Outcome, split: Split, labels: np.ndarray
+    ) -> Calibration | None:
+        """The model's threshold moves as the held-out scores did.
+
+        The model may have been trained on those very rows, which then score too high. So their own
+        quantile can only lower it, as rows from a new setting do.
+        """
+        own = calibrate(chosen, split, labels, on_all_rows=False)
+        known = labels[split.rows] < len(self.classes)
+        if self.thresholds.overall is None:
+            return own and Calibration(own.overall)
+        if not known.any():
+            return None
+        change = np.average((chosen.scores - before.scores)[known], weights=split.weights[known])
+        moved = min(self.thresholds.overall + float(change), 1.0)
+        enough = effective_rows(split.weights[known], split.groups[known]) >= _ROWS_TO_LOWER
+        return Calibration(min(moved, own.overall) if own and enough else moved)
+
+    def thresholds_after(
+        self, calibration: Calibration | None, data: Dataset, embeddings: DiskArray
+    ) -> Thresholds:
+        """The classes keep their own thresholds, and new ones get theirs as in enrolment."""
+        assert data.labels is not None
+        thresholds, count = self.thresholds, len(self.classes)
+        if calibration and calibration.overall != thresholds.overall:
+            thresholds = replace(
+                thresholds, overall=calibration.overall, trained=calibration.overall
+            )
+        rows, new = (
+            np.flatnonzero(data.labels >= count),
+            DiskArray(np.float32, embeddings.row_shape),
+        )
+        if not len(rows):
+            return thresholds
+        for part in chunk_slices(len(rows), embeddings.row_bytes):
+            new.append(unit_rows(embeddings[rows[part]]))
+        numbers, labels = np.unique(data.labels[rows], return_inverse=True)
+        factors = enrol_classes(new, labels, thresholds.usual)[1].tolist()
+        added = {data.classes[n]: f for n, f in zip(numbers.tolist(), factors, strict=True)}
+        return replace(thresholds, factors={**thresholds.factors, **added})

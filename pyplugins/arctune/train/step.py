@@ -4,7 +4,7 @@ The device holds a window of batches, and the graph moves a cursor over it, so a
 from the host. Every batch has the same size: a short one is filled up with rows of weight 0.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,21 +16,23 @@ from arctune.graph.builder import Builder
 from arctune.graph.precision import with_half_products
 from arctune.graph.shape_inference import sizes_of
 from arctune.model.export import CENTRES
-from arctune.train import update
 from arctune.train.distributed.exchange import Exchange, ShardedExchange
-from arctune.train.executor import open_executor
 from arctune.train.fused_head import FusedHead
+from arctune.train.gradients import FIRST_LOSS_SCALE, accumulate, adapt_loss_scale, gradient_scale
 from arctune.train.head import Head
+from arctune.train.optimisers import ParameterGroup
+from arctune.train.optimisers.adagrad import update_fused_head
 from arctune.train.ordering import unordered_readers
+from arctune.train.state import Buffer, State
 
 LABELS = "arctune.labels"
 ROW_WEIGHTS = "arctune.row_weights"  # each row's share of the update
 CONTROLS = "arctune.controls"  # the schedule's factor; whether an update starts; whether it ends
 SEED = "arctune.seed"  # of the classes that a step samples
 LOSS_SCALE = "arctune.loss_scale"
-_CURSOR = "arctune.cursor"
-_LOSSES = "arctune.losses"
-_WINDOW = ".window"
+CURSOR = "arctune.cursor"
+LOSSES = "arctune.losses"
+WINDOW = ".window"
 _WINDOW_BYTES = 2**24
 _MOST_SLOTS = 128
 _FUSED_ELEMENTS = 2**24  # of the logits or the centres
@@ -49,11 +51,10 @@ class StepOptions:
 
 @dataclass(frozen=True)
 class Step:
-    """A step graph, the starting value of each of its buffers, and those that a run must save."""
+    """A step graph and its buffers. `is_static` says that no size varies from batch to batch."""
 
     model: onnx.ModelProto
-    buffers: dict[str, np.ndarray]
-    saved: list[str]
+    buffers: dict[str, Buffer]
     slots: int
     is_static: bool
 
@@ -61,13 +62,13 @@ class Step:
 def build_step(
     network: onnx.ModelProto,
     head: Head,
-    centres: np.ndarray,
-    rates: Mapping[str, float],
+    centres_shape: tuple[int, int],
+    groups: Sequence[ParameterGroup],
     options: StepOptions,
 ) -> Step:
-    """`network` maps a batch to embeddings. `rates` names what trains: its weights and CENTRES."""
+    """`network` maps a batch to embeddings. `groups` hold what trains: its weights and CENTRES."""
     b = Builder()
-    state = update.State(b)
+    state = State(b)
     batch = _batch_types(network, head, options)
     is_static = all(isinstance(size, int) for _, shape in batch.values() for size in shape)
     slots = _count_slots(batch) if is_static else 1
@@ -81,34 +82,34 @@ def build_step(
         b.name(value.name)
     slot = _add_window(state, batch, slots)
     (embedding,) = b.include(network)
-    for name in rates:
+    trained = {name: group for group in groups for name in group.names}
+    for name in trained:
         if name != CENTRES:
-            state.values[name] = np.array(b.promote(name))
-    state.new(CENTRES, centres)
-    loss = _add_training(state, embedding, head, rates, options)
+            state.promote(name)
+    state.add(CENTRES, Buffer(np.float32, centres_shape, persistent=True))
+    loss = _add_training(state, embedding, head, trained, options)
 
-    record = state.new(_LOSSES, np.zeros(slots, np.float32))
+    record = state.add(LOSSES, Buffer(np.float32, (slots,)))
     here = b.op("Equal", np.arange(slots, dtype=np.int32), slot)
     b.op("Where", here, loss, record, out=state.next(record))
 
     model = b.to_model(state.updated, "step")
     assert not (unordered := unordered_readers(model.graph)), unordered
-    saved = [*rates, *(name + update.MOMENT for name in rates), *{LOSS_SCALE} & set(state.values)]
-    return Step(model, state.values, saved, slots, is_static)
+    return Step(model, state.buffers, slots, is_static)
 
 
 def _add_training(
-    state: update.State,
+    state: State,
     embedding: str,
     head: Head,
-    rates: Mapping[str, float],
+    trained: Mapping[str, ParameterGroup],
     options: StepOptions,
 ) -> str:
     """Adds the loss, the gradients and the updates. Returns the loss, or NaN for a skipped step."""
     b = state.b
     schedule, starts, ends = b.multi("Split", [CONTROLS], 3, num_outputs=3)
-    fuse = _fuses(head, state.values[CENTRES].shape, options)
-    weights = [name for name in rates if name != CENTRES or not fuse]
+    fuse = _fuses(head, state.buffers[CENTRES].shape, options)
+    weights = [name for name in trained if name != CENTRES or not fuse]
 
     exchange = Exchange(b, embedding)
     if head.shard.ranks > 1:
@@ -117,7 +118,7 @@ def _add_training(
 
     loss_scale, d_loss = None, ROW_WEIGHTS
     if options.half and weights:
-        loss_scale = state.new(LOSS_SCALE, np.full(1, update.FIRST_LOSS_SCALE, np.float32))
+        loss_scale = state.add(LOSS_SCALE, Buffer.of(np.full(1, FIRST_LOSS_SCALE, np.float32)))
         d_loss = b.op("Mul", ROW_WEIGHTS, loss_scale)
     fused, squares = None, []
     if fuse:
@@ -136,61 +137,21 @@ def _add_training(
 
     last = None
     if options.accumulate:
-        gradients = update.accumulate(state, gradients, b.op("Greater", starts, 0.0))
+        gradients = accumulate(state, gradients, b.op("Greater", starts, 0.0))
         last = b.op("Greater", ends, 0.0)
     gradients, squares = exchange.total(gradients, squares)
-    finite, scale = update.gradient_scale(b, squares, loss, loss_scale, options.clip)
+    finite, scale = gradient_scale(b, squares, loss, loss_scale, options.clip)
     if last:
         scale = b.op("Where", last, scale, 0.0)
     if loss_scale:
-        update.adapt_loss_scale(state, loss_scale, finite, last)
-    scheduled = {rate: b.op("Mul", schedule, rate) for rate in sorted(set(rates.values()))}
-    for name, gradient in gradients.items():
-        update.adagrad(state, name, gradient, scheduled[rates[name]], scale)
-    if fused:
-        fused.update(state, scheduled[rates[CENTRES]], scale)
+        adapt_loss_scale(state, loss_scale, finite, last)
+    for group in dict.fromkeys(trained.values()):
+        rate = b.op("Mul", schedule, group.rate)
+        own = {name: gradients[name] for name in group.names if name in gradients}
+        group.optimiser.update(state, own, rate, scale)
+        if fused and CENTRES in group.names:
+            update_fused_head(state, fused, rate, scale)
     return b.op("Where", finite, loss, np.nan)
-
-
-class StepRunner:
-    """Feeds windows of batches to a step graph on a device."""
-
-    def __init__(self, step: Step, device: str, capture: bool = True) -> None:
-        """Takes over the step's buffers."""
-        self.slots, self.saved = step.slots, step.saved
-        self.layouts = {n: (step.buffers[n].dtype, step.buffers[n].shape) for n in step.saved}
-        self._windows = {
-            name.removesuffix(_WINDOW): np.zeros_like(value)
-            for name, value in step.buffers.items()
-            if name.endswith(_WINDOW)
-        }
-        loss_scale = np.array(step.buffers.get(LOSS_SCALE, ()))
-        capture = capture and step.is_static and device != "cpu"
-        self.executor = open_executor(step.model, step.buffers, device, capture)
-        step.buffers.clear()
-        if capture:
-            # Capturing executes the graph more than once. Rows of weight 0 change no weight.
-            self.executor.run()
-            if loss_scale.size:
-                self.executor.write(LOSS_SCALE, loss_scale)
-
-    def load(self, window: Mapping[str, np.ndarray]) -> None:
-        """Takes the next batches: each value is [batches, ...], for at most `slots` batches."""
-        for name, value in window.items():
-            if name in self._windows:
-                self._windows[name][: len(value)] = value
-                self.executor.write(name + _WINDOW, self._windows[name])
-            else:
-                self.executor.write(name, value[0])
-        self.executor.write(_CURSOR, np.full(1, self.slots - 1, np.int32))
-
-    def run(self) -> None:
-        """Trains on the next batch of the window."""
-        self.executor.run()
-
-    def losses(self) -> np.ndarray:
-        """The weighted loss of each batch of the window; NaN where it was not finite."""
-        return self.executor.read(_LOSSES)
 
 
 def _fuses(head: Head, centres_shape: tuple[int, ...], options: StepOptions) -> bool:
@@ -230,10 +191,10 @@ def _count_slots(batch: Mapping[str, tuple[type, list]]) -> int:
     return min(max(_WINDOW_BYTES // size, 1), _MOST_SLOTS)
 
 
-def _add_window(state: update.State, batch: Mapping[str, tuple[type, list]], slots: int) -> str:
+def _add_window(state: State, batch: Mapping[str, tuple[type, list]], slots: int) -> str:
     """Defines each value of `batch` as the next slot of its window. Returns that slot's number."""
     b, numbers = state.b, np.arange(slots, dtype=np.int32)
-    cursor = state.new(_CURSOR, np.zeros(1, np.int32))
+    cursor = state.add(CURSOR, Buffer(np.int32, (1,)))
     # Lookups always copy, so only the first of them reads the cursor's own memory.
     slot = b.op("Gather", np.roll(numbers, -1), cursor)
     b.op("Gather", numbers, slot, out=state.next(cursor))
@@ -241,6 +202,6 @@ def _add_window(state: update.State, batch: Mapping[str, tuple[type, list]], slo
         if not all(isinstance(size, int) for size in shape):
             b.input(name, dtype, shape)
             continue
-        window = state.new(name + _WINDOW, np.zeros([slots, *shape], dtype))
+        window = state.add(name + WINDOW, Buffer(dtype, (slots, *shape)))
         b.op("Squeeze", b.op("Gather", window, slot) if slots > 1 else window, [0], out=name)
     return slot

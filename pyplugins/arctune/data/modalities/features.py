@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from arctune.data.column_names import column_order
 from arctune.data.dataset import Dataset, Rows, row_indices
 from arctune.data.model_inputs import is_companion, model_inputs, only_input
 from arctune.data.preprocessor import Preprocessor
-from arctune.data.readers.columns import column_order
 from arctune.errors import InputError
 
 

@@ -114,7 +114,7 @@ class ImagePreprocessor(Preprocessor):
         backbone: Location | None,
         options: PreprocessOptions,
         recorded: Preprocessor | None,
-        data: Dataset | None = None,
+        data: Dataset,
     ) -> ImagePreprocessor:
         """Options come first, then the model's own shape and record, then the files beside it.
 

@@ -7,8 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from arctune.data import PreprocessOptions, find_backbone
-from arctune.data.backbone_files import FilesBeside
+from arctune.data import PreprocessOptions
 from arctune.errors import InputError
 from arctune.importers.heads import conventions
 from arctune.importers.heads.class_names import class_names
@@ -16,6 +15,7 @@ from arctune.importers.heads.conventions import INSIGHTFACE
 from arctune.importers.heads.embedder import Embedder
 from arctune.importers.heads.finding import COLUMNS, ROWS, Found, find_centres
 from arctune.model.export import loss_metadata, save_classifier
+from arctune.train.opening import backbone_files
 from arctune.utils.files import check_destinations
 
 __all__ = ["import_head"]
@@ -37,7 +37,7 @@ def import_head(
     key: str | None = None,
     layout: str | None = None,
     embedding: str | None = None,
-    pooling: str = "mean",
+    pooling: str | None = None,
     preprocess: PreprocessOptions | None = None,
 ) -> dict[str, Any]:
     """Writes a classifier like those of `finetune`, and returns what was read and recorded.
@@ -56,14 +56,12 @@ def import_head(
     path, destination = Path(checkpoint).expanduser(), Path(out).expanduser()
     if layout not in (None, ROWS, COLUMNS):
         raise InputError(f"layout must be {ROWS} or {COLUMNS}, not {layout!r}.")
-    if pooling not in ("mean", "first"):
-        raise InputError(f"pooling must be mean or first, not {pooling!r}.")
+    if pooling not in (None, "mean", "first", "max", "last"):
+        raise InputError(f"pooling must be mean, first, max or last, not {pooling!r}.")
     if backbone is None and embedding:
         raise InputError("embedding needs a backbone.")
     found = find_centres(path, key)
-    file = None if backbone is None else find_backbone(backbone)
-    tokenizer = preprocess.tokenizer if preprocess else None
-    sources = [*found.paths, classes, file, tokenizer, FilesBeside(file), FilesBeside(tokenizer)]
+    sources = [*found.paths, classes, *backbone_files(backbone, preprocess)]
     check_destinations([destination], sources)
 
     given = {"margin": margin, "scale": scale, "temperature": temperature}

@@ -13,7 +13,7 @@ from arctune.data.modalities.images import ImagePreprocessor
 from arctune.data.model_inputs import is_companion, model_inputs
 from arctune.data.preprocessing import takes_text
 from arctune.model.backbone import identity_model, open_backbone, probe, read_model
-from arctune.model.model_file import inherited_metadata
+from arctune.model.export import inherited_metadata
 from arctune.model.publisher import Publisher
 
 _SAMPLE_TEXTS = ["one", "one or two", "three"]

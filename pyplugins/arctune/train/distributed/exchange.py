@@ -9,9 +9,9 @@ from arctune import autodiff
 from arctune.graph.builder import Builder
 from arctune.model.export import CENTRES
 from arctune.ops import DOMAIN
-from arctune.train.distributed.team import RING_ID, Shard
+from arctune.train.distributed.world import RING_ID, Shard
 from arctune.train.fused_head import sample_classes
-from arctune.train.update import Gradient, squared_norm
+from arctune.train.gradients import Gradient, squared_norm
 
 
 class Exchange:

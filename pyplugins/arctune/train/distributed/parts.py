@@ -6,6 +6,7 @@ The main file names the set of parts. It is replaced last, so a set counts only 
 import re
 import secrets
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,31 +17,56 @@ from arctune.data.records import fits
 from arctune.errors import ArctuneError, InputError
 from arctune.model.export import CENTRES
 from arctune.train.checkpoint import Checkpoint, damaged
-from arctune.train.distributed.team import Team
+from arctune.train.distributed.world import World
 
 _SET_NAME = re.compile("[0-9a-f]{16}")
 _WHERE = "for a checkpoint"
 
 
-def save(checkpoint: Checkpoint, path: Path, team: Team) -> None:
-    if team.size == 1:
+def save(checkpoint: Checkpoint, path: Path, world: World) -> None:
+    if world.size == 1:
         checkpoint.save(path)
         return remove_parts(path)
-    name = team.gather(secrets.token_hex(8), _WHERE)[0]
+    name = world.all_gather(secrets.token_hex(8), _WHERE)[0]
     own = {key: value for key, value in checkpoint.tensors.items() if _is_per_class(key)}
-    file = _part_path(path, name, team.rank)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    Checkpoint({"set": name, "rank": team.rank}, {}, own).save(file)
-    counts = team.gather(len(own[CENTRES]), _WHERE)
+    file = _part_path(path, name, world.rank)
+    counts = _all_or_none(world, name, path, lambda: _save_part(file, name, world.rank, own))
 
-    if team.rank == 0:
-        for rank in range(team.size):
-            if not (part := _part_path(path, name, rank)).is_file():
-                raise ArctuneError(f"Rank 0 cannot see {part}. All ranks must share its folder.")
-        rest = {key: value for key, value in checkpoint.tensors.items() if key not in own}
-        replace(checkpoint, tensors=rest, parts={"set": name, "rows": counts}).save(path)
-        remove_parts(path, keep=name)
-    team.gather(None, _WHERE)
+    def commit() -> int:
+        if world.rank == 0:
+            for rank in range(world.size):
+                if not (part := _part_path(path, name, rank)).is_file():
+                    raise ArctuneError(
+                        f"Rank 0 cannot see {part}. All ranks must share its folder."
+                    )
+            rest = {key: value for key, value in checkpoint.tensors.items() if key not in own}
+            replace(checkpoint, tensors=rest, parts={"set": name, "rows": counts}).save(path)
+            remove_parts(path, keep=name)
+        return 0
+
+    _all_or_none(world, name, path, commit)
+
+
+def _save_part(file: Path, name: str, rank: int, tensors: dict[str, np.ndarray]) -> int:
+    with suppress(OSError):  # saving says why
+        file.parent.mkdir(parents=True, exist_ok=True)
+    Checkpoint({"set": name, "rank": rank}, {}, tensors).save(file)
+    return len(tensors[CENTRES])
+
+
+def _all_or_none(world: World, name: str, path: Path, write: Callable[[], int]) -> list[int]:
+    """Every rank's result. If one rank cannot write, all raise its error, and the set goes."""
+    result: int | ArctuneError
+    try:
+        result = write()
+    except ArctuneError as error:
+        result = error
+    results = world.all_gather(result, _WHERE)
+    for failure in results:
+        if isinstance(failure, ArctuneError):
+            shutil.rmtree(_folder(path) / name, ignore_errors=True)
+            raise failure
+    return [count for count in results if isinstance(count, int)]
 
 
 def own_tensors(checkpoint: Checkpoint, path: Path, rows: range | None) -> dict[str, np.ndarray]:
@@ -85,7 +111,7 @@ def remove_parts(path: Path, keep: str = "") -> None:
 
 
 def _is_per_class(key: str) -> bool:
-    """The centres, their moments and their best epoch's values."""
+    """The centres, their optimiser's state and their best epoch's values."""
     return CENTRES in key
 
 

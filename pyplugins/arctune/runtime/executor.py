@@ -12,9 +12,9 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
-from arctune import runtime
 from arctune.errors import SetupError
-from arctune.tensorrt import executor as tensorrt
+from arctune.runtime.devices import import_onnxruntime
+from arctune.runtime.session import create_session
 
 NEXT = ".next"
 
@@ -32,32 +32,13 @@ class Executor(Protocol):
         """Executes the graph once. The first call may execute it several times, to capture it."""
 
 
-def open_executor(
-    model: onnx.ModelProto, buffers: Mapping[str, np.ndarray], device: str, capture: bool
-) -> Executor:
-    """Returns the executor for `device`, which takes over the arrays in `buffers`."""
-    if str(device).startswith("tensorrt"):
-        return tensorrt.TensorRtExecutor(model, buffers, device, capture, NEXT)
-    try:
-        return OrtExecutor(model, buffers, device, capture)
-    except Exception as error:  # ONNX Runtime's errors have no common base
-        if not capture or "graph capture feature" not in str(error):
-            raise
-        # A backbone with control flow, or with an op that the GPU lacks, still trains.
-        return OrtExecutor(model, buffers, device)
-
-
-def session_device(device: str) -> str:
-    """Where the graphs around the step run: the frozen part, validation and the parity check."""
-    return tensorrt.session_device(device) if str(device).startswith("tensorrt") else device
-
-
 @contextmanager
 def explaining_exhaustion() -> Iterator[None]:
     """Turns the runtime's failure to allocate into advice."""
     try:
         yield
     except Exception as error:
+        # ONNX Runtime gives a failed allocation no error type or code of its own.
         if not re.search("Failed to allocate|out of memory|bad_alloc|ALLOC_FAILED", str(error)):
             raise
         raise SetupError(
@@ -80,9 +61,7 @@ class OrtExecutor:
         self._kind, _, index = device.partition(":")
         self._index = int(index or 0)
         self.captured = capture and self._kind == "cuda"
-        self.session = runtime.create_session(
-            model, device, cuda_graph=self.captured, **session_arguments
-        )
+        self.session = create_session(model, device, cuda_graph=self.captured, **session_arguments)
         self._binding = self.session.io_binding()
         self._inputs = {value.name for value in model.graph.input}
         outputs = [value.name for value in model.graph.output]
@@ -119,7 +98,7 @@ class OrtExecutor:
         return self._binding.copy_outputs_to_cpu() if self._results else []
 
     def _to_device(self, value: np.ndarray) -> Any:
-        return runtime.import_onnxruntime().OrtValue.ortvalue_from_numpy(
+        return import_onnxruntime().OrtValue.ortvalue_from_numpy(
             np.require(value, requirements=["C", "W"]), self._kind, self._index
         )
 

@@ -1,4 +1,4 @@
-"""A team of MPI ranks: its start, its exchanges on the host, and its end."""
+"""The ranks of an MPI job: their start, their exchanges on the host, and their end."""
 
 import itertools
 import math
@@ -15,8 +15,8 @@ from arctune.data.storage import chunk_slices
 from arctune.errors import ArctuneError, InputError, SetupError
 from arctune.runtime import ProcessGroup, devices, session
 from arctune.runtime.collectives import import_mpi, wait
-from arctune.train.distributed.team import ALONE, RING_ID, T, Team, U
 from arctune.train.distributed.watchdog import Watchdog, abort
+from arctune.train.distributed.world import RING_ID, SINGLE_PROCESS, T, U, World
 
 TIMEOUT = 300.0
 _FAILURE_SECONDS = 3.0  # for the other ranks to meet an error too
@@ -30,7 +30,7 @@ def launched_ranks() -> int:
 
 
 @contextmanager
-def sharded(communicator: Any = None, timeout: float = TIMEOUT) -> Iterator[Team]:
+def sharded(communicator: Any = None, timeout: float = TIMEOUT) -> Iterator[World]:
     """Yields the `team` for `finetune`, and stops all ranks if one fails inside the block.
 
     An error that all ranks meet is raised on each. Any other is printed, and aborts the job.
@@ -49,22 +49,22 @@ def sharded(communicator: Any = None, timeout: float = TIMEOUT) -> Iterator[Team
                 "mpiexec of the MPI that mpi4py loads, or give srun --mpi=pmi2 or --mpi=pmix."
             )
     if communicator.size == 1:
-        yield ALONE
+        yield SINGLE_PROCESS
         return
-    team = MpiTeam(communicator, timeout)
+    world = MpiWorld(communicator, timeout)
     try:
-        yield team
-        team.gather(None, "at the end")
+        yield world
+        world.all_gather(None, "at the end")
     except BaseException as error:
-        shared = team.fail(error)
-        team.close()
+        shared = world.fail(error)
+        world.close()
         if shared is error:
             raise
         raise shared from error
-    team.close()
+    world.close()
 
 
-class MpiTeam(Team):
+class MpiWorld(World):
     def __init__(self, communicator: Any, timeout: float) -> None:
         self._mpi = mpi = import_mpi()
         if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
@@ -76,7 +76,7 @@ class MpiTeam(Team):
         self._device = ""
 
         host, cores = mpi.Get_processor_name(), os.sched_getaffinity(0)
-        places = self.gather((host, cores), "at the start")
+        places = self.all_gather((host, cores), "at the start")
         self._local_rank = sum(name == host for name, _ in places[: self.rank])
         sharing = sum(name == host and bool(cores & theirs) for name, theirs in places)
         session.usual_threads = max(1, len(cores) // sharing)
@@ -91,7 +91,7 @@ class MpiTeam(Team):
             device = f"cuda:{gpu}"
         if gpu is not None and (obstacle := devices.cuda_obstacle(gpu)):
             raise SetupError(f"Cannot use device {device!r}: {obstacle}.")
-        if any(self.gather(device != self._device, "at the start")):
+        if any(self.all_gather(device != self._device, "at the start")):
             with self.waiting("to connect the ranks"):
                 if self._group:
                     self._group.close()
@@ -101,19 +101,19 @@ class MpiTeam(Team):
     def waiting(self, where: str) -> AbstractContextManager[None]:
         return self._watchdog.waiting(where)
 
-    def gather(self, value: T, where: str) -> list[T]:
+    def all_gather(self, value: T, where: str) -> list[T]:
         with self.waiting(where):
             wait(self._world.Ibarrier())
             return self._world.allgather(value)
 
-    def any_of(self, *flags: bool) -> list[bool]:
+    def any(self, *flags: bool) -> list[bool]:
         counts = np.array(flags, np.int32)
         with self.waiting("between steps"):
             wait(self._world.Iallreduce(self._mpi.IN_PLACE, counts))
         return (counts > 0).tolist()
 
-    def on_first(self, function: Callable[[], T], where: str) -> T:
-        self.gather(None, where)
+    def on_root(self, function: Callable[[], T], where: str) -> T:
+        self.all_gather(None, where)
         result: Any = None
         if self.rank == 0:
             try:
@@ -132,12 +132,12 @@ class MpiTeam(Team):
         remaining = iter(items)
         while turn := list(itertools.islice(remaining, self.size)):
             own = function(turn[self.rank]) if self.rank < len(turn) else None
-            results: list[Any] = self.gather(own, "while the backbone reads the data")
+            results: list[Any] = self.all_gather(own, "while the backbone reads the data")
             yield from zip(turn, results, strict=False)
 
-    def stack_on_first(self, rows: np.ndarray) -> np.ndarray:
+    def gather_rows(self, rows: np.ndarray) -> np.ndarray:
         where = "to collect the centres"
-        counts = self.gather(len(rows), where)
+        counts = self.all_gather(len(rows), where)
         whole = np.empty((0 if self.rank else sum(counts), *rows.shape[1:]), rows.dtype)
         for rank, (count, end) in enumerate(zip(counts, np.cumsum(counts), strict=True)):
             for chunk in chunk_slices(count, rows[:1].nbytes):

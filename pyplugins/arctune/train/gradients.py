@@ -1,40 +1,17 @@
-"""The end of a step: accumulation, the check for overflow, clipping and Adagrad."""
+"""The end of a step: accumulation, the check for overflow, and clipping."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from arctune.autodiff import Builder, SparseGradient
-from arctune.ops import DOMAIN
-from arctune.train.executor import NEXT
+from arctune.train.state import State
 
 Gradient = str | SparseGradient
 
-MOMENT = ".moment"
 FIRST_LOSS_SCALE = 2.0**12
 _LARGEST_LOSS_SCALE = 2.0**24
 _LOSS_SCALE_GROWTH = 2 ** (1 / 200)  # doubles in 200 good steps; a bad one halves it
-
-
-class State:
-    """The buffers of a step graph, and their starting values."""
-
-    def __init__(self, b: Builder) -> None:
-        self.b = b
-        self.values: dict[str, np.ndarray] = {}
-        self.updated: list[str] = []
-
-    def new(self, name: str, value: np.ndarray) -> str:
-        self.values[name] = value
-        return self.b.input(name, value.dtype, value.shape)
-
-    def zeros_like(self, name: str, suffix: str) -> str:
-        return self.new(name + suffix, np.zeros(self.values[name].shape, np.float32))
-
-    def next(self, name: str) -> str:
-        """The name to give to a buffer's next value."""
-        self.updated.append(name + NEXT)
-        return name + NEXT
 
 
 def accumulate(state: State, gradients: Mapping[str, Gradient], first: str) -> dict[str, Gradient]:
@@ -42,7 +19,7 @@ def accumulate(state: State, gradients: Mapping[str, Gradient], first: str) -> d
     b, sums = state.b, dict[str, Gradient]()
     for name, gradient in gradients.items():
         assert isinstance(gradient, str)
-        total = state.zeros_like(name, ".sum")
+        total = state.zeros(f"{name}.sum", like=name)
         sums[name] = b.op("Add", b.op("Where", first, 0.0, total), gradient, out=state.next(total))
     return sums
 
@@ -82,10 +59,3 @@ def adapt_loss_scale(state: State, loss_scale: str, finite: str, last: str | Non
         change = b.op("Where", last, change, 1.0)
     changed = b.op("Min", b.op("Mul", loss_scale, change), _LARGEST_LOSS_SCALE)
     b.op("Max", changed, 1 / _LARGEST_LOSS_SCALE, out=state.next(loss_scale))
-
-
-def adagrad(state: State, weight: str, gradient: Gradient, rate: str, scale: str) -> None:
-    moment = state.zeros_like(weight, MOMENT)
-    op, grad = ("Adagrad", [gradient]) if isinstance(gradient, str) else ("SparseAdagrad", gradient)
-    outputs = [state.next(weight), state.next(moment)]
-    state.b.multi(op, [weight, *grad, moment, rate, scale], outputs, domain=DOMAIN)

@@ -34,13 +34,18 @@ class Shard:
         place = {"rank": self.rank, "nranks": self.ranks, "ring_id": RING_ID}
         return {**place, "class_offset": self.classes.start}
 
+    def centre_rows(self, sub_centres: int) -> range | None:
+        """Its rows of all the centres; None if it has them all."""
+        own = self.classes
+        return range(own.start * sub_centres, own.stop * sub_centres) if self.ranks > 1 else None
+
     def batch_places(self, batch_size: int) -> np.ndarray:
         """Every rank takes as many rows. Those past the end repeat the last, and are dropped."""
         count = -(-batch_size // self.ranks)
         return np.minimum(self.rank * count + np.arange(count), batch_size - 1)
 
 
-class Team:
+class World:
     """Every rank calls the same methods in the same order."""
 
     rank, size = 0, 1
@@ -58,15 +63,15 @@ class Team:
         """Marks work that cannot end without the other ranks, so that it can time out."""
         return nullcontext()
 
-    def gather(self, value: T, where: str) -> list[T]:
+    def all_gather(self, value: T, where: str) -> list[T]:
         """Every rank's `value`."""
         return [value]
 
-    def any_of(self, *flags: bool) -> list[bool]:
+    def any(self, *flags: bool) -> list[bool]:
         """Whether each flag is set on any rank."""
         return list(flags)
 
-    def on_first(self, function: Callable[[], T], where: str) -> T:
+    def on_root(self, function: Callable[[], T], where: str) -> T:
         """Runs on rank 0, for as long as it takes. All get its result, or its ArctuneError."""
         return function()
 
@@ -74,12 +79,21 @@ class Team:
         """Yields each item with its result, which only one rank computes."""
         return ((item, function(item)) for item in items)
 
-    def stack_on_first(self, rows: np.ndarray) -> np.ndarray:
+    def gather_rows(self, rows: np.ndarray) -> np.ndarray:
         """On rank 0, all ranks' rows in order. The others get none."""
         return rows
 
+    def best_classes(
+        self, shard: Shard, classes: np.ndarray, scores: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """From each row's best class in this rank's shard to its best of all, and its score."""
+        everyones = self.all_gather((shard.classes.start + classes, scores), "to score rows")
+        classes, scores = map(np.array, zip(*everyones, strict=True))
+        winners, rows = scores.argmax(0), np.arange(scores.shape[1])
+        return classes[winners, rows], scores[winners, rows]
+
     def require_same(self, facts: Mapping[str, Any]) -> None:
-        first, *others = self.gather(facts, "at the start")
+        first, *others = self.all_gather(facts, "at the start")
         for rank, theirs in enumerate(others, 1):
             differences = [
                 f"{name} is {first.get(name)} on rank 0 and {theirs.get(name)} on rank {rank}"
@@ -90,4 +104,4 @@ class Team:
                 raise InputError(f"The ranks disagree: {'; '.join(differences)}.")
 
 
-ALONE = Team()
+SINGLE_PROCESS = World()

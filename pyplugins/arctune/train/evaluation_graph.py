@@ -1,0 +1,30 @@
+"""The forward pass alone, in float32, with the weights of a step graph's buffers."""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx
+
+from arctune.graph.builder import Builder
+from arctune.graph.edits import unit_rows
+from arctune.inference.scorer import add_best_class
+from arctune.model.export import CENTRES
+
+NORMS = "arctune.norms"
+
+
+def build_evaluation(
+    network: onnx.ModelProto, weights: Collection[str], centres_shape: tuple[int, int], classes: int
+) -> onnx.ModelProto:
+    """Gives each row's best class, its score and its unit embedding.
+
+    Dividing the products by the centres' NORMS spares a normalised copy of the centres. The host
+    supplies them, as the GPU's reductions stop at 2^31 elements.
+    """
+    b = Builder(network)
+    for name in weights:
+        b.promote(name)
+    embedding = unit_rows(b, network.graph.output[0].name)
+    products = b.op("Gemm", embedding, b.input(CENTRES, np.float32, centres_shape), transB=1)
+    cosines = b.op("Div", products, b.input(NORMS, np.float32, centres_shape[:1]))
+    return b.to_model([*add_best_class(b, cosines, centres_shape[0] // classes), embedding])
