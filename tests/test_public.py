@@ -17,7 +17,7 @@ import pytest
 
 import arctune
 from arctune import cli
-from arctune.ops.signatures import SIGNATURES
+from arctune.ops.table import OPS
 from arctune.train.settings import Settings
 from support.commands import command_parsers
 
@@ -96,11 +96,11 @@ def surface():
             lines.update(_facts(path, value) if first == path else [f"{path} is {first}"])
     for setting in dataclasses.fields(Settings):
         lines.add(f"arctune.finetune({setting.name}={setting.default!r})")
-    for op, signature in SIGNATURES.items():
+    for op, signature in OPS.items():
         for side in ("inputs", "outputs"):
             for place, tensor in enumerate(getattr(signature, side)):
                 lines.add(f"op {op} {side}[{place}] {tensor}{'?' * (tensor in signature.optional)}")
-        lines.update(f"op {op} {key}={value!r}" for key, value in signature.attributes.items())
+        lines.update(f"op {op} {key}={value!r}" for key, value in signature.defaults.items())
     for command, parser in command_parsers().items():
         lines.update(_flags(command, parser))
     return lines

@@ -14,7 +14,6 @@ from arctune import InputError, ops, runtime
 from arctune.ops.shapes import output_types
 from arctune.ops.table import OPS
 from arctune.script import ops as fused
-from arctune.tensorrt.fields import prepare_node
 from native.trial.trial_ops import DESCEND, POWERS, powers_reference
 from support.backends import model_of, parse_model
 from trt.conftest import adapter, builder, plugin_library, trt, use_adapter  # noqa: F401
@@ -223,7 +222,6 @@ def test_tensorrt_dimensions(builder, adapter):  # noqa: F811
 @pytest.mark.parametrize("layouts", [MIXED[:1], MANY], ids=["one", "many"])
 def test_tensorrt_groups(builder, adapter, layouts, in_place):  # noqa: F811
     step = Step(layouts, counted=True)
-    prepare_node(step.node, in_place)
     names = {"float32": "FLOAT", "int64": "INT64"}
     expected = [(x.shape, names[x.dtype.name]) for x in step.expected.values()]
     assert build(step.model(), in_place=in_place)[1:] == (["Descend"], expected)

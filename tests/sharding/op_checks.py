@@ -18,7 +18,7 @@ from onnx import TensorProto, helper
 import arctune
 from arctune import ops, runtime
 from arctune.ops import reference
-from arctune.ops.signatures import SIGNATURES
+from arctune.ops.table import OPS
 
 DEVICE, GOLDEN = sys.argv[1], Path(sys.argv[2])
 TOLERANCES = {np.float32: 1e-4, np.float64: 1e-10, np.float16: 2e-3, bfloat16: 1.6e-2}
@@ -29,7 +29,7 @@ def run(op, *inputs, **attributes):
     """All of an op's outputs, on the device under test."""
     if DEVICE != "cpu":
         inputs = [None if x is None else on_gpu(x) for x in inputs]
-    results = arctune.call(op, *inputs, outputs=len(SIGNATURES[op].outputs), **attributes)
+    results = arctune.call(op, *inputs, outputs=len(OPS[op].outputs), **attributes)
     results = results if isinstance(results, tuple) else (results,)
     return [x if DEVICE == "cpu" else x.numpy() for x in results]
 

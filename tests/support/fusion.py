@@ -5,8 +5,8 @@ import onnx
 import onnx.parser
 
 import arctune
+from arctune.graph.nodes import all_nodes
 from arctune.ops import DOMAIN
-from arctune.ops.portable.graphs import all_nodes
 from arctune.runtime import create_session
 
 

@@ -96,6 +96,10 @@ def inline(model: ModelProto, wanted: Callable[[FunctionProto], bool] = lambda _
         reason = error.__cause__ or error
         raise InputError(f"The model's functions cannot be inlined: {reason}") from error
 
+    names = {node.name for x in (source, *model.functions) for node in all_nodes(x.node)}
+    for node in all_nodes(light.graph.node):
+        if node.name not in names:  # onnx-ir makes up names, which tell a user nothing.
+            node.ClearField("name")
     set_nodes(source, light.graph.node)
     source.value_info.extend(light.graph.value_info)
     del model.functions[:]

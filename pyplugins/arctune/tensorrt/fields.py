@@ -22,13 +22,7 @@ NODE_FIELDS = ("plugin_inputs", "plugin_outputs", "plugin_in_place")
 _OWN_DEFAULTS = {"plugin_format": FORMAT, **dict.fromkeys(NODE_FIELDS, 0), "plugin_workspace": -1}
 
 
-@functools.cache
-def op_table() -> dict[str, dict[str, Any]]:
-    """The library's description of each op, with its `number`."""
-    return {op["name"]: op | {"number": i} for i, op in enumerate(native.describe()["ops"])}
-
-
-def mask_of(flags: Iterable[object]) -> int:
+def _mask_of(flags: Iterable[object]) -> int:
     return sum(bool(flag) << bit for bit, flag in enumerate(flags))
 
 
@@ -46,7 +40,7 @@ def prepare_node(node: onnx.NodeProto, in_place: bool) -> None:
     if "plugin_inputs" not in given:  # else it was prepared before, and its gaps are closed
         op.check_names(_trimmed(node.input), _trimmed(node.output))
         for side, names in (("inputs", node.input), ("outputs", node.output)):
-            values[f"plugin_{side}"] = 0 if op.variadic else mask_of(names)
+            values[f"plugin_{side}"] = 0 if op.variadic else _mask_of(names)
             names[:] = [name for name in names if name]
     values["plugin_in_place"] = int(in_place and op.updates_state)
 
@@ -139,7 +133,7 @@ class Settings:
         return [] if self.op.variadic else list(getattr(self.op, side))
 
     def _required(self, side: str) -> int:
-        return mask_of(name not in self.op.optional for name in self._masked(side))
+        return _mask_of(name not in self.op.optional for name in self._masked(side))
 
     def _checked_mask(self, side: str) -> int:
         mask, required = int(self.values[f"plugin_{side}"]), self._required(side)

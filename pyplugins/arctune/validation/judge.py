@@ -8,10 +8,9 @@ from typing import Any
 
 import onnx
 
-from arctune.graph.nodes import described, needed, qualified, reads, subgraphs
+from arctune.graph.nodes import all_nodes, described, needed, qualified, reads, subgraphs
 from arctune.model.parity import is_quantised
 from arctune.ops import DOMAIN
-from arctune.ops.portable.graphs import all_nodes
 from arctune.validation.backends import Backend, NotRun
 from arctune.validation.expectation import Expectation
 from arctune.validation.interpreter import Interpreter, NodeError

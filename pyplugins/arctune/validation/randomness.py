@@ -7,8 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from arctune.graph.nodes import attribute, constant_tensor, qualified, reads
-from arctune.ops.portable.graphs import all_nodes
+from arctune.graph.nodes import all_nodes, attribute, constant_tensor, qualified, reads
 from arctune.validation.interpreter import Interpreter
 from arctune.validation.subject import Subject
 from arctune.validation.tensors import Values, widened

@@ -41,12 +41,8 @@ def make_portable(model: storage.Model) -> onnx.ModelProto:
         return result
     keep(result.functions, lambda function: function.domain != DOMAIN)
     domains.add_import(result, DOMAIN)
-    names = {node.name for x in (result.graph, *result.functions) for node in all_nodes(x.node)}
     passes.inline_callers(result, DOMAIN)
     result, version = _reach_opset(result)
-    for node in all_nodes(result.graph.node):
-        if node.name not in names:  # Inlining makes up names, which tell a user nothing.
-            node.ClearField("name")
     result.ir_version = max(result.ir_version, _OLDEST_IR_VERSION)
 
     _even_out_groups(result.graph)
