@@ -94,7 +94,7 @@ def test_the_cuda_wheel_has_kernels_for_each_gpu(unpacked):
 
     assert listed("elf") == {"90a" if number == "90" else number for number in numbers}
     assert listed("ptx") == {gpu for gpu in gpus if gpu.isdigit() and gpu != "90"}
-    describe = "from arctune.runtime import _native; print(_native.ask('describe'))"
+    describe = "from arctune.runtime import native; print(native.ask('describe'))"
     described = run(sys.executable, "-c", describe, ARCTUNE_LIBRARY_DIR=library.parent)
     assert json.loads(described)["cuda_architectures"] == sorted(map(int, numbers))
 
