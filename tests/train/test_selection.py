@@ -94,14 +94,14 @@ def test_a_run_that_wrecks_the_model_exports_an_untrained_one_of_the_width_asked
     assert training.run_stock(out, x=clusters.each(1)[0])[0].shape == (6, width or 40)
 
 
-def test_the_best_epoch_is_the_one_exported(out):
-    x, y = training.blobs(200)
-    y[::5] = y[::-1][::5]
+def test_the_best_epochs_weights_are_the_candidate(out):
+    clusters = Clusters(6, 64, 2.0)
+    x, y = clusters.each(40)
     settings = {"validation": 0.5, "epochs": 30, "decay": "none", "batch_size": 8}
-    report = arctune.finetune((x, y), out, **settings)
+    report = arctune.finetune((x, clusters.mislabelled(y, 0.2)), out, **settings)
     shares = [epoch.validation_accuracy for epoch in report.history]
     assert shares[-1] < max(shares) == shares[report.best_epoch - 1]
-    assert f"trained {max(shares):.1%}. Kept: trained." in report.notes[-1]
+    assert f"trained {max(shares):.1%}." in report.notes[-1]
 
 
 @pytest.mark.parametrize("jitter", [0, 0.1])

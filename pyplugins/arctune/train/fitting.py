@@ -149,10 +149,11 @@ class Fitting:
             )
         else:
             calibration = calibrate(outcomes[chosen], split, labels, on_all_rows)
-        shares = ", ".join(
-            f"{name} {selection.accuracy(split, labels, outcome.classes):.1%}"
+        job.state.candidates = [
+            (name, selection.accuracy(split, labels, outcome.classes))
             for name, outcome in outcomes.items()
-        )
+        ]
+        shares = ", ".join(f"{name} {share:.1%}" for name, share in job.state.candidates)
         folds = f" in {split.fold_count} folds" * (split.fold_count > 1)
         note = (
             f"On {len(np.unique(split.rows)):,} held-out rows{folds}, the mean accuracy over "

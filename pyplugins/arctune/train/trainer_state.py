@@ -22,7 +22,8 @@ class TrainerState:
         curves: For each fold that has begun, each epoch's mean loss and held-out accuracy.
         losses: Of each step of those folds.
         outcomes: For each fold of a cross-validation, what each epoch made of its rows.
-        calibration, notes: Set when training has been chosen, before the refit.
+        candidates: Each model that was compared, with its held-out accuracy.
+        calibration, notes: Set with `candidates`, before the refit.
     """
 
     fold: int = 0
@@ -30,6 +31,7 @@ class TrainerState:
     skipped: int = 0
     curves: list[list[tuple[float, float | None]]] = field(default_factory=lambda: [[]])
     best_epoch: int | None = None
+    candidates: list[tuple[str, float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     calibration: Calibration | None = None
     losses: array = field(default_factory=lambda: array("f"))
