@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from arctune.data.augmenter import Augmenter
 from arctune.data.dataset import Dataset, Kind, Rows
 from arctune.errors import InputError
 
@@ -25,10 +26,12 @@ class Preprocessor(ABC):
 
     Attributes:
         kind: The kind of data that it takes.
+        augments: Whether it has an `augmenter`.
         notes: What was assumed for want of a setting, for the user to see.
     """
 
     kind: ClassVar[Kind]
+    augments: ClassVar[bool] = False
     notes: tuple[str, ...] = ()
 
     def feeds(self, data: Dataset, rows: Rows, length: int | None = None) -> dict[str, np.ndarray]:
@@ -40,6 +43,13 @@ class Preprocessor(ABC):
     def lengths(self, data: Dataset) -> np.ndarray | None:
         """Return the tokens in each row, or None where all rows have one shape."""
         return None
+
+    def augmenter(self) -> Augmenter:
+        """Return what varies training rows, at its usual strength."""
+        raise NotImplementedError
+
+    def expect_repeats(self, data: Dataset) -> None:  # noqa: B027
+        """Hear that every row will be fed again, so that costly work is worth keeping."""
 
     def metadata(self) -> dict[str, str]:
         """Return the model metadata from which `load_preprocessor` rebuilds this."""

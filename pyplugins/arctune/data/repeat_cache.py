@@ -32,17 +32,23 @@ class RepeatCache:
         )
         self._most_rows = int(room // self._store.row_bytes)
 
+    def expect_repeats(self) -> None:
+        """From now on, a row is stored the first time."""
+        with self._lock:
+            self._places[self._places == _UNSEEN] = _SEEN
+
     def get(self, rows: np.ndarray, make: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         places = self._places[rows]
-        result = np.empty((len(rows), *self._store.row_shape), self._store.dtype)
         stored = places >= 0
+        if stored.all():
+            return self._store[places]
+        result = np.empty((len(rows), *self._store.row_shape), self._store.dtype)
         result[stored] = self._store[places[stored]]
-        if not stored.all():
-            result[~stored] = make(rows[~stored])
-            with self._lock:
-                self._places[rows[self._places[rows] == _UNSEEN]] = _SEEN
-                first = len(self._store)
-                again = np.flatnonzero(places == _SEEN)[: self._most_rows - first]
-                self._store.append(result[again])
-                self._places[rows[again]] = first + np.arange(len(again))
+        result[~stored] = make(rows[~stored])
+        with self._lock:
+            self._places[rows[self._places[rows] == _UNSEEN]] = _SEEN
+            first = len(self._store)
+            again = np.flatnonzero(places == _SEEN)[: self._most_rows - first]
+            self._store.append(result[again])
+            self._places[rows[again]] = first + np.arange(len(again))
         return result

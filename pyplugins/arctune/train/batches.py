@@ -87,8 +87,7 @@ class Batches:
         assert data.labels is not None
         places = steps[:, None] * self.recipe.batch_size + np.arange(self.recipe.batch_size)
         rows = order[np.minimum(places, len(order) - 1).ravel()]
-        own = rows.reshape(places.shape)[:, self.shard.batch_places(self.recipe.batch_size)]
-        window = self.examples.feeds(own.ravel())
+        window = self._feeds(rows.reshape(places.shape), epoch * self.per_epoch + steps)
         window[LABELS] = data.soft_labels(rows) if data.has_soft_labels else data.labels[rows]
         window = {
             name: value.reshape(len(steps), len(value) // len(steps), *value.shape[1:])
@@ -110,6 +109,18 @@ class Batches:
             first = int(np.random.SeedSequence(recipe.seed).generate_state(1)[0]) << 30
             window[SEED] = (first + epoch * self.per_epoch + steps)[:, None]
         return window
+
+    def _feeds(self, rows: np.ndarray, steps: np.ndarray) -> dict[str, np.ndarray]:
+        """This rank's share of `rows`, which is [steps, batch size]."""
+        size, augmenter = self.recipe.batch_size, self.examples.augmenter
+        own = self.shard.batch_places(size)
+        if augmenter is None:
+            return self.examples.feeds(rows[:, own].ravel())
+        draws = [
+            np.random.default_rng([self.recipe.seed, 1 + step]).random((size, augmenter.draws))[own]
+            for step in steps.tolist()
+        ]
+        return augmenter.feeds(self.examples.inputs.data, rows[:, own].ravel(), np.vstack(draws))
 
     def _by_length(self, order: np.ndarray) -> np.ndarray:
         lengths = self.examples.lengths

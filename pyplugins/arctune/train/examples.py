@@ -5,6 +5,7 @@ import onnx
 
 from arctune import runtime
 from arctune.data import DiskArray
+from arctune.data.augmenter import Augmenter
 from arctune.data.inputs import Inputs
 from arctune.errors import InputError
 from arctune.runtime.rows import run_rows
@@ -16,7 +17,10 @@ _BLOCK = 2048  # rows that are embedded, by length, before they are stored
 
 
 class Examples:
-    """The inputs of a backbone's trainable part. Creating it runs the frozen part over the data."""
+    """The inputs of a backbone's trainable part. Creating it runs the frozen part over the data.
+
+    Training steps take theirs from `augmenter`, if there is one. `feeds` never does.
+    """
 
     def __init__(
         self,
@@ -25,8 +29,9 @@ class Examples:
         device: str,
         show_progress: bool,
         world: World = SINGLE_PROCESS,
+        augmenter: Augmenter | None = None,
     ) -> None:
-        self.inputs, self._world = inputs, world
+        self.inputs, self._world, self.augmenter = inputs, world, augmenter
         self._stores: dict[str, DiskArray] = {}
         self._ragged: set[str] = set()
         self._sorted_rows = _BLOCK if parts.frozen is None else len(inputs.data)

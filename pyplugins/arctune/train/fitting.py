@@ -102,9 +102,10 @@ class Fitting:
         )
         head = Head.of(recipe, job.shard, job.inputs.data.has_soft_labels)
         centres, groups = self._starting_centres(job.state.fold), network.parameter_groups(recipe)
-        program = build_program(network.model, head, centres.shape, groups, options)
+        augmenter = network.examples.augmenter
+        program = build_program(network.model, head, centres.shape, groups, options, augmenter)
         # A backbone may hold any op, and not all of ONNX Runtime's kernels survive a replay.
-        capture = job.shard.ranks == 1 and not network.backbone_weights
+        capture = job.shard.ranks == 1 and not (network.backbone_weights or augmenter)
         runner = StepRunner(program.step, centres, job.device, capture)
         evaluation = EvaluationRunner(program, runner.executor, job.device)
         trainer = Trainer(

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from arctune.data import DiskArray
+from arctune.data.augmenter import Augmenter
 from arctune.graph.builder import Builder
 from arctune.model.backbone import Backbone
 from arctune.model.export import CENTRES
@@ -19,6 +20,7 @@ from arctune.model.projection import (
     usual_width,
 )
 from arctune.model.transforms import Transform, Unfreeze
+from arctune.train.augmentation import choose_augmenter
 from arctune.train.batches import class_weights
 from arctune.train.examples import Examples
 from arctune.train.frozen import partition
@@ -85,15 +87,41 @@ class Network:
 
 
 def assemble(job: Job) -> Network:
-    """Runs the backbone once over the data, to fill the cache and to start the new layers."""
+    """The network of the job's own recipe."""
+    if not job.recipe.augment:
+        return build_network(job)
+    untrained = embed_backbone(job)
+    augmenter = choose_augmenter(job, untrained)
+    job.notes.append(augmenter.describe())
+    return build_network(job, untrained, augmenter)
+
+
+def embed_backbone(job: Job) -> DiskArray:
+    """The untrained backbone's embedding of every row, which several networks may share."""
+    if job.recipe.augment:
+        job.inputs.preprocessor.expect_repeats(job.inputs.data)
+    parts = partition(job.backbone, [], job.inputs, job.width)
+    examples = Examples(job.inputs, parts, job.session_device, job.show_progress, job.world)
+    return examples.embed(parts.trainable, job.session_device, job.show_progress)
+
+
+def build_network(
+    job: Job, untrained: DiskArray | None = None, augmenter: Augmenter | None = None
+) -> Network:
+    """Caches the frozen part's results, and computes `untrained` from them unless it is given.
+
+    With an `augmenter` nothing is cached, and the frozen part runs in each step.
+    """
     backbone, recipe, data, width = job.backbone, job.recipe, job.inputs.data, job.width
     assert data.labels is not None
-    parts = partition(backbone, job.weights, job.inputs, width)
-    examples = Examples(job.inputs, parts, job.session_device, job.show_progress, job.world)
-    untrained = examples.embed(parts.trainable, job.session_device, job.show_progress)
+    device, show_progress = job.session_device, job.show_progress
+    parts = partition(backbone, [] if augmenter else job.weights, job.inputs, width)
+    examples = Examples(job.inputs, parts, device, show_progress, job.world, augmenter)
+    if untrained is None:
+        untrained = examples.embed(parts.trainable, device, show_progress)
     adaptation = Unfreeze(job.weights)
     model, backbone_weights = adaptation.apply(parts.trainable)
-    if not job.weights:
+    if not job.weights and not augmenter:
         examples.keep_only(backbone.output, untrained)
         b = Builder()
         model = b.to_model([b.input(backbone.output, np.float32, ["batch", width])])

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import onnx
 
+from arctune.data.augmenter import Augmenter
 from arctune.model.export import CENTRES
 from arctune.train.evaluation_graph import build_evaluation
 from arctune.train.head import Head
 from arctune.train.optimisers import ParameterGroup
-from arctune.train.step import Step, StepOptions, build_step
+from arctune.train.step import Step, StepOptions, augmented, build_step
 
 PROGRAM_VERSION = 1  # of the buffers' names and meanings
 
@@ -41,10 +42,13 @@ def build_program(
     centres_shape: tuple[int, int],
     groups: Sequence[ParameterGroup],
     options: StepOptions,
+    augmenter: Augmenter | None = None,
 ) -> Program:
+    """Only the step sees `augmenter`."""
+    stepped = augmented(network, augmenter, options.device) if augmenter else network
     own = [name for group in groups for name in group.names if name != CENTRES]
     return Program(
-        build_step(network, head, centres_shape, groups, options),
+        build_step(stepped, head, centres_shape, groups, options),
         build_evaluation(network, own, centres_shape, head.classes),
         (*own, CENTRES),
     )

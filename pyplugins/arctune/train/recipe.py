@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from arctune.data import Dataset
+from arctune.data.modalities import MODALITIES
 from arctune.errors import InputError
 from arctune.train.settings import MARGINS, Settings
 
@@ -47,6 +48,7 @@ class Recipe:
     decay: str
     clip: float | None
     precision: str
+    augment: bool
     validation: float
     refit: bool | None
     seed: int
@@ -71,6 +73,10 @@ def resolve(
     loss = asked.loss or ("softmax" if soft and not asked.margin else "arcface")
     if soft and loss != "softmax":
         raise InputError("A margin needs one class per row. Soft labels need loss=softmax.")
+    augments = MODALITIES[data.kind].augments
+    if asked.augment and not augments:
+        raise InputError(f"--augment cannot vary {data.kind}, which {data.source} holds.")
+    augment = augments and tunes and rules > 1 if asked.augment is None else asked.augment
     batch_size, accumulate = min(rows, asked.batch_size or (32 if tunes else 128)), asked.accumulate
     steps, usual_epochs = math.ceil(rows / (batch_size * accumulate)), 5 if tunes else 10
     automatic: dict[str, Any] = {
@@ -84,20 +90,20 @@ def resolve(
         refit = asked.validation is None and share > 0.02 and not tunes
         automatic |= {"validation": share, "refit": refit, "pooling": "mean"}
     notes = []
-    if fixed_batch and tunes:
+    if fixed_batch and (tunes or augment):
         batch_size, accumulate = fixed_batch, max(1, batch_size * accumulate // fixed_batch)
         notes.append(
             f"The batch size is fixed at {batch_size}; {accumulate} batches make an update."
         )
     given = asdict(asked)
     filled = {name: value for name, value in automatic.items() if given[name] is None}
-    filled |= {"loss": loss, "batch_size": batch_size, "accumulate": accumulate}
+    filled |= {"loss": loss, "augment": augment, "batch_size": batch_size, "accumulate": accumulate}
     recipe = Recipe(
         **given | filled,
         rules=rules,
         cross_validates=rules > 1 and asked.validation is None,
         balanced=rules > 1 and not soft,  # weights would change the probabilities that are learnt
-        insists=rules == 1 or bool(tunes or soft or asked.epochs or asked.hidden),
+        insists=rules == 1 or bool(tunes or augment or soft or asked.epochs or asked.hidden),
         trains_backbone=tunes,
     )
     return recipe, notes

@@ -46,8 +46,12 @@ class StepRunner:
         """Takes the next batches: each value is [batches, ...], for at most `slots` batches."""
         for name, value in window.items():
             if name in self._windows:
-                self._windows[name][: len(value)] = value
-                self.executor.write(name + WINDOW, self._windows[name])
+                whole = self._windows[name]
+                if (value.dtype, value.shape) == (whole.dtype, whole.shape):
+                    whole = value
+                else:
+                    whole[: len(value)] = value
+                self.executor.write(name + WINDOW, whole)
             else:
                 self.executor.write(name, value[0])
         self.executor.write(CURSOR, np.full(1, self.slots - 1, np.int32))

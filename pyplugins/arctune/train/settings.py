@@ -60,6 +60,9 @@ class Settings:
     decay: str = _setting("cosine", str, "after warm-up", choices=("cosine", "linear", "none"))
     clip: float | None = _setting(None, float, "largest gradient norm; off", above=0)
     precision: str = _setting("float32", str, "of the products", choices=("float32", "float16"))
+    augment: bool | None = _setting(
+        None, bool, "vary training images by crops, flips and colour; on if the backbone trains"
+    )
     validation: float | None = _setting(
         None,
         float,

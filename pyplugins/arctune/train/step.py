@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from arctune import autodiff
+from arctune.data.augmenter import Augmenter
 from arctune.errors import InputError
 from arctune.graph.builder import Builder
 from arctune.graph.precision import with_half_products
@@ -96,6 +97,17 @@ def build_step(
     model = b.to_model(state.updated, "step")
     assert not (unordered := unordered_readers(model.graph)), unordered
     return Step(model, state.buffers, slots, is_static)
+
+
+def augmented(model: onnx.ModelProto, augmenter: Augmenter, device: str) -> onnx.ModelProto:
+    """`model`, which takes the backbone's inputs, behind the augmenter's graph."""
+    graph, b = model.graph, Builder()
+    b.reserve(value.name for value in (*graph.input, *graph.initializer))
+    b.reserve(name for node in graph.node for name in node.output)
+    batch = (sizes_of(graph.input[0].type) or [None])[0] or "batch"
+    # TensorRT can cast bytes, but cannot pick a batch of them from a window.
+    augmenter.add_to(b, batch, takes_bytes=not device.startswith("tensorrt"))
+    return b.to_model(b.include(model))
 
 
 def _add_training(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from arctune.data.dataset import Dataset, Rows
 from arctune.data.decoding import Levels, RangeError, load_image
 from arctune.data.limits import MAX_IMAGE_SIDE
 from arctune.data.modalities import image_geometry as geometry
+from arctune.data.modalities.image_augmentation import ImageAugmenter
 from arctune.data.modalities.image_configs import IMAGENET, published_settings
 from arctune.data.modalities.image_levels import fit_levels
 from arctune.data.modalities.options import PreprocessOptions
@@ -46,6 +47,7 @@ class ImagePreprocessor(Preprocessor):
     """
 
     kind = "images"
+    augments = True
 
     input: str
     dtype: str
@@ -154,7 +156,42 @@ class ImagePreprocessor(Preprocessor):
         preprocessor.notes = tuple(notes)
         return preprocessor
 
-    def _pixels(self, path: str) -> np.ndarray:
+    @property
+    def pixel_shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, 1 if self.channels == "grey" else 3
+
+    def augmenter(self) -> ImageAugmenter:
+        return ImageAugmenter(self)
+
+    def expect_repeats(self, data: Dataset) -> None:
+        self._cache(data).expect_repeats()
+
+    def pixels(self, data: Dataset, rows: np.ndarray) -> np.ndarray:
+        """The rows at the model's size, as uint8 [rows, height, width, channels]."""
+
+        def decode(chosen: np.ndarray) -> np.ndarray:
+            paths, result = data.inputs(chosen), np.empty((len(chosen), *self.pixel_shape), "u1")
+
+            def fill(part: slice) -> None:
+                result[part] = [self._decoded(path) for path in paths[part]]
+
+            self._in_parts(fill, len(chosen))
+            return result
+
+        return self._cache(data).get(rows, decode)
+
+    def _cache(self, data: Dataset) -> RepeatCache:
+        if data not in self._caches:
+            self._caches[data] = RepeatCache(len(data), np.uint8, self.pixel_shape)
+        return self._caches[data]
+
+    def _in_parts(self, fill: Callable[[slice], None], count: int) -> None:
+        step = max(1, _PART_VALUES // math.prod(self.pixel_shape))
+        parts = [slice(start, start + step) for start in range(0, count, step)]
+        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+            list((pool.map if len(parts) > 1 else map)(fill, parts))
+
+    def _decoded(self, path: str) -> np.ndarray:
         try:
             image = load_image(path, "L" if self.channels == "grey" else "RGB", self.levels)
         except RangeError as error:
@@ -179,28 +216,17 @@ class ImagePreprocessor(Preprocessor):
         return tuple(round(255 * v) for v in colour[:: -1 if self.channels == "bgr" else 1])
 
     def _feeds(self, data: Dataset, rows: Rows, length: int | None) -> dict[str, np.ndarray]:
-        indices, count = row_indices(rows, len(data)), 1 if self.channels == "grey" else 3
-        shape, first = (self.height, self.width, count), self.layout == "NCHW"
-        if data not in self._caches:
-            self._caches[data] = RepeatCache(len(data), np.uint8, shape)
-        cache = self._caches[data]
-        batch = np.empty((len(indices), *(np.roll(shape, 1) if first else shape)), self.dtype)
+        pixels, first = self.pixels(data, row_indices(rows, len(data))), self.layout == "NCHW"
+        pixels = pixels.transpose(0, 3, 1, 2) if first else pixels
+        batch = np.empty(pixels.shape, self.dtype)
         axes = (-1, 1, 1) if first else (-1,)
         mean, std = (np.array(v, np.float32).reshape(axes) for v in (self.mean, self.std))
 
-        def decode(chosen: np.ndarray) -> np.ndarray:
-            return np.stack([self._pixels(path) for path in data.inputs(chosen)])
-
         def fill(part: slice) -> None:
-            values = cache.get(indices[part], decode)
-            values = np.ascontiguousarray(values.transpose(0, 3, 1, 2)) if first else values
-            integers = batch.dtype.kind in "iu"
+            values, integers = np.ascontiguousarray(pixels[part]), batch.dtype.kind in "iu"
             batch[part] = values if integers else (values / np.float32(255) - mean) / std
 
-        step = max(1, _PART_VALUES // math.prod(shape))
-        parts = [slice(start, start + step) for start in range(0, len(indices), step)]
-        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
-            list((pool.map if len(parts) > 1 else map)(fill, parts))
+        self._in_parts(fill, len(batch))
         return {self.input: batch}
 
     def _description(self) -> dict[str, Any]:
