@@ -152,7 +152,7 @@ def _position(names: Iterable[str], name: str | None) -> str:
 
 
 def _snake_case(name: str) -> str:
-    return re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
+    return re.sub(r"(?<=.)([A-Z][a-z])", r"_\1", name).lower()
 
 
 def _exports(docstring: str, imports: str, names: list[str], role: str) -> str:

@@ -229,6 +229,15 @@ void expect_one_element(const Call& call, int input) {
   reject(call, call.op->inputs[input].name, "one element, of shape [] or [1]", tensor.shape.str());
 }
 
+void expect_rows_of(const Call& call, int table, int rows, int values) {
+  expect_min_rank(call, table, 1);
+  expect_rank(call, rows, 1);
+  const Shape whole = call.in[table].shape;
+  std::vector<int64_t> dims(whole.dims, whole.dims + whole.rank);
+  dims[0] = call.in[rows].shape[0];
+  expect_shape(call, values, {dims.data(), whole.rank});
+}
+
 std::string out_of_range_message(const Op& op, int input, int64_t position, int64_t value,
                                  int64_t limit) {
   const std::string expected = limit == kHeldByOneRank ? "a class that exactly one rank holds"

@@ -35,6 +35,7 @@ void expect_shape(const Call& call, int input, Shape shape);
 void expect_same_shape(const Call& call, int input, int other);
 void expect_one_per_row(const Call& call, int input);  // [...] or [..., 1], for input 0 [..., D]
 void expect_one_element(const Call& call, int input);
+void expect_rows_of(const Call& call, int table, int rows, int values);  // [N, ...], [K], [K, ...]
 
 // As a limit: the range is that of all ranks' classes.
 constexpr int64_t kHeldByOneRank = -1;

@@ -19,6 +19,8 @@ Implementation sparse_adagrad_op();
 Implementation margin_head_op();
 Implementation margin_head_adagrad_op();
 Implementation all_reduce_op();
+Implementation adamw_op();
+Implementation sparse_adamw_op();
 
 const std::vector<Op>& op_table() {
   static const std::vector<Op> table = {
@@ -172,6 +174,46 @@ const std::vector<Op>& op_table() {
      {{integer_attribute("nranks", 1)},
       {integer_attribute("ring_id", 0), "a value of at least 0", 0, INT64_MAX, {}}},
      false, kNone},
+    {adamw_op(), "AdamW",
+     {{"LearningRate", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"GradScale", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"Step", {{DType::kInt64}, kNone, false}, false, false, kNone},
+      {"Param", {{DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}, kNone, false}, false, true, kNone},
+      {"Grad", {{}, 3, false}, false, true, kNone},
+      {"FirstMoment", {{}, 3, true}, false, true, kNone},
+      {"SecondMoment", {{}, 3, true}, false, true, kNone},
+      {"MasterParam", {{}, 3, true}, false, true, 5}},
+     {{Parameter{"ParamOut", {{}, 3, false}, false, true, kNone}, {{ARCTUNE_PART_AXES, 3, 0, ARCTUNE_ALL_AXES}}, 3},
+      {Parameter{"FirstMomentOut", {{}, 3, true}, false, true, kNone}, {{ARCTUNE_PART_AXES, 3, 0, ARCTUNE_ALL_AXES}}, 5},
+      {Parameter{"SecondMomentOut", {{}, 3, true}, false, true, kNone}, {{ARCTUNE_PART_AXES, 3, 0, ARCTUNE_ALL_AXES}}, 6},
+      {Parameter{"MasterParamOut", {{}, 3, true}, false, true, 5}, {{ARCTUNE_PART_AXES, 3, 0, ARCTUNE_ALL_AXES}}, 7}},
+     {{real_attribute("beta1", 0.9f), "a value of at least 0 and at most 1", 0, 1, {}},
+      {real_attribute("beta2", 0.999f), "a value of at least 0 and at most 1", 0, 1, {}},
+      {real_attribute("epsilon", 1e-08f), "a value of at least 0", 0, INT64_MAX, {}},
+      {real_attribute("weight_decay", 0.01f), "a value of at least 0", 0, INT64_MAX, {}},
+      {integer_attribute("min_decay_rank", 0), "a value of at least 0", 0, INT64_MAX, {}},
+      {integer_attribute("master_weights", 0), "0 or 1", INT64_MIN, INT64_MAX, {0, 1}},
+      {integer_attribute("groups", 1), "a value of at least 1 and at most 4096", 1, 4096, {}}},
+     true, 6},
+    {sparse_adamw_op(), "SparseAdamW",
+     {{"Param", {{DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}, kNone, false}, false, false, kNone},
+      {"Rows", {{DType::kInt32, DType::kInt64}, kNone, false}, false, false, kNone},
+      {"Grad", {{}, 0, false}, false, false, kNone},
+      {"FirstMoment", {{}, 0, true}, false, false, kNone},
+      {"SecondMoment", {{}, 0, true}, false, false, kNone},
+      {"LearningRate", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"GradScale", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"Step", {{DType::kInt64}, kNone, false}, false, false, kNone},
+      {"MasterParam", {{}, 0, true}, true, false, kNone}},
+     {{Parameter{"ParamOut", {{}, 0, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 0},
+      {Parameter{"FirstMomentOut", {{}, 0, true}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 3},
+      {Parameter{"SecondMomentOut", {{}, 0, true}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 4},
+      {Parameter{"MasterParamOut", {{}, 0, true}, true, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, ARCTUNE_ALL_AXES}}, 8}},
+     {{real_attribute("beta1", 0.9f), "a value of at least 0 and at most 1", 0, 1, {}},
+      {real_attribute("beta2", 0.999f), "a value of at least 0 and at most 1", 0, 1, {}},
+      {real_attribute("epsilon", 1e-08f), "a value of at least 0", 0, INT64_MAX, {}},
+      {real_attribute("weight_decay", 0.01f), "a value of at least 0", 0, INT64_MAX, {}}},
+     true, kNone},
   };
   return table;
 }

@@ -5,6 +5,7 @@
 #include "cpu/exponential_kernels.h"
 #include "cpu/matrix_kernels.h"
 #include "ops/adagrad/cpu_kernels.h"
+#include "ops/adamw/cpu_kernels.h"
 #include "ops/cross_entropy/cpu_kernels.h"
 #include "ops/margin_cross_entropy/cpu_kernels.h"
 #include "ops/shuffle_batch/cpu_kernels.h"
@@ -31,6 +32,8 @@ constexpr Kernels<T> kernels_of() {
   table.soft_cross_entropy_grad = soft_cross_entropy_grad<T>;
   table.adagrad = adagrad_span<T, T>;
   table.adagrad_summed = adagrad_span<T, A>;
+  table.adamw = adamw_span<T, T>;
+  table.adamw_summed = adamw_span<T, A>;
   return table;
 }
 

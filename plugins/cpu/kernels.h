@@ -9,6 +9,7 @@
 #include "cpu/float_types.h"
 #include "cpu/matrix.h"
 #include "cpu/tile.h"
+#include "ops/adamw/coefficients.h"
 #include "ops/shuffle_batch/feistel_network.h"
 
 namespace arctune::cpu {
@@ -23,6 +24,15 @@ struct AdagradSpan {
   A* moment_out;
   A* master_out;
   A learning_rate, grad_scale, epsilon;
+};
+
+template <class T, class A = Accumulator<T>>
+struct AdamWSpan {
+  const T* param;
+  const A *first, *second, *master;
+  T* param_out;
+  A *first_out, *second_out, *master_out;
+  AdamWCoefficients<A> coefficients;
 };
 
 // The arguments and results of join_target (margin.h), for each row of a tile.
@@ -60,6 +70,8 @@ struct Kernels {
   // Update `count` weights from `offset` on; the gradient starts at its own pointer.
   void (*adagrad)(const AdagradSpan<T>&, int64_t offset, int64_t count, const T* grad);
   void (*adagrad_summed)(const AdagradSpan<T>&, int64_t offset, int64_t count, const A* grad);
+  void (*adamw)(const AdamWSpan<T>&, int64_t offset, int64_t count, const T* grad);
+  void (*adamw_summed)(const AdamWSpan<T>&, int64_t offset, int64_t count, const A* grad);
 };
 
 struct KernelTable : Kernels<float>, Kernels<double>, Kernels<Float16>, Kernels<BFloat16> {

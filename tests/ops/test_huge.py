@@ -48,7 +48,7 @@ def test_huge_rowwise_ops():
     """One test, so that parallel workers do not hold these tensors at the same time."""
     rng, shape = cases.generator(), (3, WIDTH)
     for kernel, make in cases.KERNELS.items():
-        if not kernel.startswith(("shuffle", "sparse", "adagrad_master")):
+        if not kernel.startswith(("shuffle", "sparse", "adagrad_master", "adamw")):
             case = make(rng, shape, np.float16)
             assert_outputs(case, run_stretched(case))
     inner = cases.softmax(rng, (3, 256, 256), np.float16, axis=1)

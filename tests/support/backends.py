@@ -37,7 +37,7 @@ class Case:
 
     def __post_init__(self):
         self.inputs = [None if x is None else np.asarray(x) for x in self.inputs]
-        op = OPS[self.op]
+        op = self.described
         impossible = sum(input not in self.feeds for input in op.needs.values())
         self.outputs = self.outputs or len(op.outputs) - impossible
 
@@ -46,17 +46,22 @@ class Case:
         return f"{self.op}({tensors}, {self.attrs})"
 
     @property
+    def described(self):
+        """The op, with a variadic one's tensors spelled out."""
+        return OPS[self.op].expanded(self.attrs)
+
+    @property
     def feeds(self):
-        pairs = zip(OPS[self.op].inputs, self.inputs, strict=False)
+        pairs = zip(self.described.inputs, self.inputs, strict=False)
         return {name: x for name, x in pairs if x is not None}
 
     @property
     def output_names(self):
-        return tuple(OPS[self.op].outputs)[: self.outputs]
+        return tuple(self.described.outputs)[: self.outputs]
 
     def output_layouts(self):
         """The shape and type of each output, as the description gives them."""
-        op, of = OPS[self.op], helper.tensor_dtype_to_np_dtype
+        op, of = self.described, helper.tensor_dtype_to_np_dtype
         shapes = {name: x.shape for name, x in self.feeds.items()}
         types = {name: x.dtype for name, x in self.feeds.items()}
         return [
@@ -65,8 +70,8 @@ class Case:
         ]
 
     def reference(self):
-        results = OPS[self.op].reference(*self.inputs, **self.attrs)
-        return list(results if isinstance(results, tuple) else [results])[: self.outputs]
+        op, attrs = self.described, {k: v for k, v in self.attrs.items() if k != "groups"}
+        return op.by_group(functools.partial(op.reference, **attrs), self.inputs)[: self.outputs]
 
     def model(self, static=False, version=18):
         """A model of this one node. Unless static, it serves every shape of the same rank."""
@@ -77,7 +82,7 @@ class Case:
                 name, kind, shape if static else [None] * len(shape)
             )
 
-        names = [name if name in self.feeds else None for name in OPS[self.op].inputs]
+        names = [name if name in self.feeds else None for name in self.described.inputs]
         node = ops.make_node(self.op, names, self.output_names, **self.attrs)
         inputs = [info(name, x.shape, x.dtype) for name, x in self.feeds.items()]
         layouts = zip(self.output_names, self.output_layouts(), strict=True)
@@ -202,13 +207,6 @@ class Arena:
         return self._host_views(memory)
 
 
-@functools.cache
-def shared_inputs(op):
-    """For each output, the position of the input whose buffer it may be, or -1."""
-    described = next(entry for entry in native.describe()["ops"] if entry["name"] == op)
-    return [output["may_share"] for output in described["outputs"]]
-
-
 class DirectBackend:
     """`arctune.call`, on the CPU with one instruction set or on CUDA."""
 
@@ -227,12 +225,10 @@ class DirectBackend:
         """The outputs and the InputError, if any. Checks that nothing else was written."""
         arrays = list(case.feeds.values())
         slots = {name: slot for slot, name in enumerate(case.feeds)}
-        inputs = [slots.get(name) for name in OPS[case.op].inputs]
-        outputs = []
-        for share, (shape, dtype) in zip(
-            shared_inputs(case.op), case.output_layouts(), strict=False
-        ):
-            slot = inputs[share] if in_place and share >= 0 else None
+        op, outputs = case.described, []
+        inputs = [slots.get(name) for name in op.inputs]
+        for output, (shape, dtype) in zip(op.outputs.values(), case.output_layouts(), strict=False):
+            slot = slots.get(output.may_share) if in_place else None
             if slot is None or arrays[slot].shape != shape:
                 slot = len(arrays)
                 arrays.append(np.full((*shape, dtype.itemsize), 0xFF, np.uint8).view(dtype)[..., 0])

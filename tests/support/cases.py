@@ -136,6 +136,36 @@ def sparse_adagrad(rng, shape, dtype, index=np.int64, count=None, **options):
     return Case("SparseAdagrad", [param, rows.astype(index), grad, moment, *rest], dense.attrs)
 
 
+def _adamw_group(rng, shape, dtype, master):
+    param, grad, second, _, _, master_param = adagrad(rng, shape, dtype, master=master).inputs
+    first = np.asarray(np.sqrt(second) * rng.uniform(-1, 1, shape), second.dtype)
+    return [param, grad, first, second, *[master_param] * master]
+
+
+def _adamw_scalars(scale, step):
+    return [np.array(0.75, np.float32), np.array([scale], np.float32), np.array([step])]
+
+
+def adamw_list(rng, layouts, scale=0.5, step=3, master=False, **attrs):
+    """A group for each (shape, dtype). As in `adagrad`, steps are large, and so is the decay."""
+    groups = [x for layout in layouts for x in _adamw_group(rng, *layout, master)]
+    attrs = {"weight_decay": 0.25, "groups": len(layouts), "master_weights": int(master), **attrs}
+    return Case("AdamW", [*_adamw_scalars(scale, step), *groups], attrs)
+
+
+def adamw(rng, shape, dtype, **options):
+    return adamw_list(rng, [(shape, dtype), ((3,), dtype)], **options)
+
+
+def sparse_adamw(
+    rng, shape, dtype, index=np.int64, count=None, scale=0.5, step=3, master=False, **attrs
+):
+    _, rows, grad, *_ = sparse_adagrad(rng, shape, dtype, index, count).inputs
+    param, _, first, second, *rest = _adamw_group(rng, shape, dtype, master)
+    inputs = [param, rows, grad, first, second, *_adamw_scalars(scale, step), *rest]
+    return Case("SparseAdamW", inputs, {"weight_decay": 0.25, **attrs})
+
+
 def _variant(function, **fixed):
     return lambda rng, shape, dtype: function(rng, shape, dtype, **fixed)
 
@@ -156,5 +186,9 @@ KERNELS = {
     "adagrad_master": _variant(adagrad, scale=0.5, master=True),
     "sparse": sparse_adagrad,
     "sparse_master": _variant(sparse_adagrad, index=np.int32, scale=-2.0, master=True),
+    "adamw": _variant(adamw, min_decay_rank=2),
+    "adamw_master": _variant(adamw, master=True, beta1=0.5, beta2=0.75, epsilon=0.125),
+    "sparse_adamw": sparse_adamw,
+    "sparse_adamw_master": _variant(sparse_adamw, index=np.int32, scale=-2.0, master=True),
 }
 """A maker `(rng, shape, dtype) -> Case` for each path through the ops but the fused head."""

@@ -46,7 +46,10 @@ def _relative_entries(case, name):
     if name == "dLogits":
         logits, label = case.inputs[:2]
         return label.reshape(*logits.shape[:-1], 1) != np.arange(logits.shape[-1])
-    return name in ("Y", "Softmax", "MomentOut") or case.op == "CrossEntropyGrad"
+    return (
+        name.startswith(("Y", "Softmax", "MomentOut", "SecondMomentOut"))
+        or case.op == "CrossEntropyGrad"
+    )
 
 
 def assert_outputs(case, results, expected=None, atol=None, note=""):

@@ -24,8 +24,6 @@ struct AdagradArgs {
         master_out(call.out[2]),
         epsilon(call.real(0)) {}
 
-  int64_t row_width() const { return param.shape.slice(1, param.shape.rank).size(); }
-
   Tensor param, rows, grad, moment, learning_rate, grad_scale, master;
   Tensor param_out, moment_out, master_out;
   double epsilon;

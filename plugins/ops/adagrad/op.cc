@@ -18,13 +18,7 @@ void check_dense(const Call& call) {
 }
 
 void check_sparse(const Call& call) {
-  expect_min_rank(call, 0, 1);
-  expect_rank(call, AdagradArgs::kRowsInput, 1);
-  const Shape param = call.in[0].shape;
-  const Shape rows = call.in[AdagradArgs::kRowsInput].shape;
-  std::vector<int64_t> grad(param.dims, param.dims + param.rank);
-  grad[0] = rows[0];
-  expect_shape(call, 2, {grad.data(), param.rank});
+  expect_rows_of(call, 0, AdagradArgs::kRowsInput, 2);
   check_state(call, 3);
 }
 

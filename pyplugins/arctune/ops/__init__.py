@@ -19,10 +19,13 @@ from arctune.ops.families.adagrad import adagrad
 from arctune.ops.families.adagrad import sparse_adagrad
 from arctune.ops.families.margin_head import margin_head
 from arctune.ops.families.margin_head import margin_head_adagrad
+from arctune.ops.families.adamw import adamw
+from arctune.ops.families.adamw import sparse_adamw
 
 __all__ = [
     "DOMAIN",
     "adagrad",
+    "adamw",
     "cross_entropy",
     "cross_entropy_grad",
     "make_node",
@@ -38,4 +41,5 @@ __all__ = [
     "softmax",
     "softmax_grad",
     "sparse_adagrad",
+    "sparse_adamw",
 ]

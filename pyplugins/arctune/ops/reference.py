@@ -20,9 +20,12 @@ from arctune.ops.families.adagrad import sparse_adagrad_reference as sparse_adag
 from arctune.ops.families.margin_head import margin_head_reference as margin_head
 from arctune.ops.families.margin_head import margin_head_adagrad_reference as margin_head_adagrad
 from arctune.ops.families.all_reduce import all_reduce_reference as all_reduce
+from arctune.ops.families.adamw import adamw_reference as adamw
+from arctune.ops.families.adamw import sparse_adamw_reference as sparse_adamw
 
 __all__ = [
     "adagrad",
+    "adamw",
     "all_reduce",
     "cross_entropy",
     "cross_entropy_grad",
@@ -35,4 +38,5 @@ __all__ = [
     "softmax",
     "softmax_grad",
     "sparse_adagrad",
+    "sparse_adamw",
 ]

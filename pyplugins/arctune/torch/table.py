@@ -130,7 +130,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 
 def snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name).lower()
+    return re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name).lower()
 
 
 OPERATORS = {name: Operator.of(op) for name, op in OPS.items() if op.builder}

@@ -1,20 +1,13 @@
 """Adagrad, on a whole tensor or on some of its rows."""
 
-from collections.abc import Container
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto
 
-from arctune.graph.function_body import (
-    Body,
-    Value,
-    float_or,
-    last_positions,
-    product,
-    tensor_or,
-)
-from arctune.ops.arrays import Floats, check_range, float64, stored
+from arctune.graph.function_body import Body, Value, float_or, tensor_or
+from arctune.ops.arrays import Floats, float64, stored
 from arctune.ops.description import (
     FLOATS,
     INDICES,
@@ -26,8 +19,9 @@ from arctune.ops.description import (
     accumulator,
     like,
 )
-from arctune.ops.hints import Demand, Hints, Use
+from arctune.ops.hints import Demand
 from arctune.ops.node import node_of
+from arctune.ops.updates import UpdateHints, summed_rows, update_rows
 
 
 def adagrad(
@@ -107,12 +101,9 @@ def sparse_adagrad_reference(
     epsilon: float = 1e-6,
 ) -> tuple[Floats, Floats, Floats | None]:
     """ParamOut, MomentOut and MasterParamOut, which is None without MasterParam."""
-    param, moment, rows = float64(param), float64(moment), np.asarray(rows)
+    param, moment = float64(param), float64(moment)
     master = None if master_param is None else float64(master_param)
-    check_range("SparseAdagrad", "Rows", rows, len(param))
-    named, slots = np.unique(rows, return_inverse=True)
-    sums = np.zeros((len(named), *param.shape[1:]))
-    np.add.at(sums, slots, float64(grad))
+    named, sums = summed_rows("SparseAdagrad", param, rows, grad)
     master_rows = None if master is None else master[named]
     param[named], moment[named], master_rows = adagrad_reference(
         param[named], sums, moment[named], learning_rate, grad_scale, master_rows, epsilon=epsilon
@@ -165,24 +156,9 @@ def sparse_adagrad_body(
     grad_scale: Value,
     master_param: Value,
 ) -> list[Value]:
-    rows, height = rows.to(TensorProto.INT64), param.shape(end=1)
-    width = product(b, param.shape(start=1))
-    grad = grad.to(moment).reshape(rows.shape(), width)
-    # Repeats are summed at the row's last position, and each then reads that sum.
-    slots = b.Gather(last_positions(b, rows, height), rows)
-    spread = b.Expand(b.Unsqueeze(slots, [1]), grad.shape())
-    sums = b.ScatterElements(
-        b.ConstantOfShape(grad.shape()).to(grad), spread, grad, reduction="add"
-    )
-
-    tables = [table.reshape(height, width) for table in _state(b, param, moment, master_param)]
-    named = [b.Gather(table, rows) for table in tables]
-    updated = _update(b, named, b.Gather(sums, slots), learning_rate, grad_scale)
-    places = b.Expand(b.Unsqueeze(rows, [1]), grad.shape())
-    wide, *rest = (
-        b.ScatterElements(table, places, values).reshape(param.shape())
-        for table, values in zip(tables, updated, strict=True)
-    )
+    update = partial(_update, b, learning_rate=learning_rate, grad_scale=grad_scale)
+    state = _state(b, param, moment, master_param)
+    wide, *rest = update_rows(b, state, rows, grad.to(moment), update)
     return [wide.to(param), *rest]
 
 
@@ -191,20 +167,6 @@ UPDATE_DEMANDS = {
     "LearningRate": Demand("rate"),
     "GradScale": Demand("positive"),
 }
-
-
-class _Hints(Hints):
-    def demands(self, use: Use) -> dict[str, Demand]:
-        return UPDATE_DEMANDS | {"Rows": Demand("index", use.shape[0])}
-
-    def coupled(self, use: Use, free: Container[str]) -> dict[str, np.ndarray]:
-        """Param is MasterParam, rounded."""
-        if "MasterParam" in use.tensors and "Param" in free:
-            return {"Param": use.tensors["MasterParam"]}
-        return {"MasterParam": use.tensors["Param"]} if "MasterParam" in free else {}
-
-    def terms(self, use: Use) -> int:
-        return 16 if "Rows" in use.tensors else 1
 
 
 EPSILON = {"epsilon": Attribute(1e-6, least=0)}
@@ -229,7 +191,7 @@ ADAGRAD = Op(
     builder=adagrad,
     reference=adagrad_reference,
     body=adagrad_body,
-    hints=_Hints(),
+    hints=UpdateHints(UPDATE_DEMANDS),
     updates_state=True,
     elementwise=True,
 )
@@ -242,6 +204,6 @@ SPARSE_ADAGRAD = Op(
     builder=sparse_adagrad,
     reference=sparse_adagrad_reference,
     body=sparse_adagrad_body,
-    hints=_Hints(),
+    hints=UpdateHints(UPDATE_DEMANDS),
     updates_state=True,
 )
