@@ -37,7 +37,8 @@ def run(args: argparse.Namespace) -> None:
         ],
     )
     header = ["", "weights", "training state", "activations", "cache per row", ""]
-    _table(f"--tune, at inputs of {found['sizes']}", [header, *map(_choice, found["choices"])])
+    choices = map(_choice, found["choices"] + found["light_choices"])
+    _table(f"--tune, at inputs of {found['sizes']}", [header, *choices])
     print("The head adds 12 bytes x classes x width. Activations are an upper estimate.")
     if found["missing_rules"]:
         print()

@@ -5,13 +5,16 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 import onnx
 
-from arctune.autodiff import coverage
+from arctune.autodiff import Coverage, coverage
 from arctune.errors import InputError
 from arctune.graph.builder import Builder
 from arctune.graph.nodes import reads
+from arctune.model.lora import USUAL_RANK, Lora, adaptable
+from arctune.model.transforms import Chain, Transform, Unfreeze
 
 SHAPE_OPS = {"Shape", "Size"}
 _PRODUCTS = {"Conv", "Gather", "Gemm", "MatMul", "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN"}
@@ -19,6 +22,11 @@ _INTEGER_PRODUCTS = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatM
 _FUSED_PRODUCTS = {"FusedConv", "FusedGemm", "FusedMatMul", "Attention", "MatMulNBits"}
 _ALL_PRODUCTS = _PRODUCTS | _INTEGER_PRODUCTS | _FUSED_PRODUCTS
 _ATTENTION = {"Softmax", "Attention", "MultiHeadAttention"}
+# A gain or a bias is still one after these. Some norms scale by 1 + gain.
+_CARRIERS = {
+    *("Add", "Cast", "Concat", "Expand", "Identity", "Reshape", "Slice", "Split", "Squeeze"),
+    *("Transpose", "Unsqueeze"),
+}
 _NEVER_WEIGHTS = (onnx.TensorProto.BOOL, onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 
 
@@ -88,34 +96,114 @@ def find_blocks(model: onnx.ModelProto, weights: Collection[str]) -> list[Block]
     return _with_heads_joined(_join(stretches), Builder(model))
 
 
-def choose_weights(model: onnx.ModelProto, tune: str, patterns: Collection[str]) -> list[str]:
-    """The backbone's weights that `tune` and `tune_weights` name, if all of them can train."""
+def norms_and_biases(model: onnx.ModelProto) -> set[str]:
+    """The gains and biases of layers, and vectors that scale or shift a layer's results.
+
+    The latter are how exporters write a dense layer's bias, a layer scale or a spelled-out norm.
+    """
+    vectors = {t.name for t in model.graph.initializer if sum(size > 1 for size in t.dims) <= 1}
+    pending = {t.name: {t.name} for t in model.graph.initializer}  # value -> its weights
+    active, after_layer, found = activations(model), set[str](), set[str]()
+    for node in model.graph.node:
+        op, sources = node.op_type, [pending.get(name, set()) for name in node.input]
+        if node.output[0] not in active:
+            if op in _CARRIERS:
+                pending.update((name, set().union(*sources)) for name in node.output)
+            continue
+        if op.endswith("Normalization"):
+            found.update(*sources[1:3])
+        elif op in ("Conv", "ConvTranspose", "Gemm"):
+            found.update(*sources[2:])
+        elif op in ("Add", "Mul") and not after_layer.isdisjoint(node.input):
+            found.update(*(weights & vectors for weights in sources))
+        if op in _ALL_PRODUCTS or not after_layer.isdisjoint(reads(node)):
+            after_layer.update(node.output)
+    return found
+
+
+def lora_rank(tune: str) -> int | None:
+    kind, _, number = tune.partition(":")
+    return int(number or USUAL_RANK) if kind == "lora" else None
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What can train in a model. Each fact is found once, and only if it is asked for."""
+
+    model: onnx.ModelProto
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        return coverage(self.model)
+
+    @property
+    def candidates(self) -> list[str]:
+        return [*self.coverage.blocked, *self.coverage.trainable]
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return find_blocks(self.model, self.candidates)
+
+    def of_last(self, count: int) -> list[str]:
+        if not 0 < count <= (found := len(self.blocks)):
+            raise InputError(f"Cannot train the last {count} blocks of the {found} found.")
+        return [name for block in self.blocks[-count:] for name in block.weights]
+
+    def named(self, tune: str) -> list[str]:
+        """The weights that `tune` changes, whether or not a gradient can reach them."""
+        if tune.startswith("last"):
+            return self.of_last(int(tune.partition(":")[2] or 1))
+        if rank := lora_rank(tune):
+            return list(adaptable(self.model, self.candidates, rank))
+        if tune == "norms":
+            found = norms_and_biases(self.model)
+            return [name for name in self.candidates if name in found]
+        return self.candidates if tune == "all" else []
+
+    def require_gradients(self, weights: Collection[str]) -> None:
+        found = self.coverage
+        if blocked := set(found.blocked).intersection(weights):
+            size = sizes(self.model)
+            free = sum(size[name] for name in found.trainable)
+            total = sum(size[name] for name in self.candidates)
+            missing = ", ".join(f"{op} ({count})" for op, count in found.missing.items())
+            raise InputError(
+                f"{len(blocked)} of the chosen weights come before ops with no gradient rule: "
+                f"{missing}. Without them, {free:,} of {total:,} "
+                "values can train; `arctune inspect` shows which. "
+                "arctune.autodiff.register_rule adds a rule."
+            )
+
+
+def choose_adaptation(
+    model: onnx.ModelProto, tune: str, patterns: Collection[str], seed: int, last: int | None = None
+) -> tuple[list[str], Transform]:
+    """The backbone's own weights that `tune` and `patterns` change, and how they train.
+
+    Those that match a pattern train in full, beside LoRA too. `last` keeps to the last blocks.
+    """
     if tune in ("head", "projection") and not patterns:
-        return []
-    found = coverage(model)
-    candidates = [*found.blocked, *found.trainable]
-    chosen = candidates if tune == "all" else []
-    if tune.startswith("last"):
-        count = int(tune.partition(":")[2] or 1)
-        blocks = find_blocks(model, candidates)
-        if count > len(blocks):
-            raise InputError(f"Cannot train the last {count} blocks of the {len(blocks)} found.")
-        chosen = [name for block in blocks[-count:] for name in block.weights]
-    for pattern in patterns:
-        chosen = chosen + _matching(model, candidates, pattern)
+        return [], Unfreeze([])
+    choices, rank = Choices(model), lora_rank(tune)
+    matched = [name for one in patterns for name in _matching(model, choices.candidates, one)]
+    allowed = set(choices.candidates if last is None else choices.of_last(last))
+    chosen = [name for name in dict.fromkeys(choices.named(tune) + matched) if name in allowed]
     if not chosen:
-        raise InputError("The backbone has no floating-point weights to train.")
-    if blocked := set(found.blocked).intersection(chosen):
-        size = sizes(model)
-        free = sum(size[name] for name in found.trainable)
-        missing = ", ".join(f"{op} ({count})" for op, count in found.missing.items())
-        raise InputError(
-            f"{len(blocked)} of the chosen weights come before ops with no gradient rule: "
-            f"{missing}. Without them, {free:,} of {sum(size[name] for name in candidates):,} "
-            "values can train; `arctune inspect` shows which. "
-            "arctune.autodiff.register_rule adds a rule."
-        )
-    return list(dict.fromkeys(chosen))
+        wanted = "norms or biases" if tune == "norms" else "floating-point weights"
+        if rank and allowed:
+            wanted = f"matrices or filters large enough for LoRA of rank {rank}"
+        where = "" if last is None else f" in its last {last} blocks"
+        raise InputError(f"The backbone has no {wanted} to train{where}.")
+    choices.require_gradients(chosen)
+    if not rank:
+        return chosen, Unfreeze(chosen)
+    lora = Lora([name for name in chosen if name not in matched], rank, seed)
+    in_full = [name for name in chosen if name in matched]
+    return chosen, Chain([lora, Unfreeze(in_full)]) if in_full else lora
+
+
+def choose_weights(model: onnx.ModelProto, tune: str, patterns: Collection[str]) -> list[str]:
+    return choose_adaptation(model, tune, patterns, seed=0)[0]
 
 
 def _matching(model: onnx.ModelProto, candidates: list[str], pattern: str) -> list[str]:

@@ -31,3 +31,22 @@ class Unfreeze:
     def merge(self, model: onnx.ModelProto, trained: Mapping[str, np.ndarray]) -> onnx.ModelProto:
         own = {name: trained[name] for name in self.weights}
         return with_weights(model, own) if own else model
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Several transforms, each of which adapts weights of its own."""
+
+    transforms: list[Transform]
+
+    def apply(self, model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
+        weights = []
+        for transform in self.transforms:
+            model, own = transform.apply(model)
+            weights += own
+        return model, weights
+
+    def merge(self, model: onnx.ModelProto, trained: Mapping[str, np.ndarray]) -> onnx.ModelProto:
+        for transform in self.transforms:
+            model = transform.merge(model, trained)
+        return model

@@ -8,20 +8,22 @@ from typing import Any
 import numpy as np
 import onnx
 
-from arctune.autodiff import Builder, coverage
+from arctune.autodiff import Builder
 from arctune.data import backbone_kind
 from arctune.data.backbones import Location, ModelFiles
 from arctune.data.model_inputs import ModelInput, is_companion, model_inputs
 from arctune.errors import InputError
 from arctune.graph.nodes import reads
 from arctune.model.backbone import Backbone, open_backbone, probe, read_model
-from arctune.model.blocks import activations, find_blocks, sizes
+from arctune.model.blocks import Choices, activations, sizes
 from arctune.model.embedding import classifier_input, tower
+from arctune.model.lora import USUAL_RANK, factor_size
 from arctune.model.projection import usual_width
 from arctune.model.publisher import Publisher
 from arctune.train.frozen import downstream
 
-_STATE_BYTES = 12  # a weight, its gradient and its moment
+_ADAGRAD_BYTES = 12  # a weight, its gradient and its moment
+_ADAMW_BYTES = 16  # with two moments
 _LENGTHS = {"images": (224, 518), "text": (64, 16), "features": (64, 224)}
 _SOUND_SAMPLES = 16000
 
@@ -49,8 +51,8 @@ def inspect_backbone(
     def shown(name: str) -> list[int | str]:
         return [size if isinstance(size, int) else "any" for size in stated.info(name).shape or ()]
 
-    found, size, active = coverage(model), sizes(model), activations(model)
-    blocks = find_blocks(model, [*found.blocked, *found.trainable])
+    offered, size, active = Choices(model), sizes(model), activations(model)
+    found, blocks = offered.coverage, offered.blocks
     embedding_bytes = width * np.dtype(np.float32).itemsize
 
     def choice(tune: str, weights: list[str]) -> dict[str, Any]:
@@ -60,11 +62,13 @@ def inspect_backbone(
         }
         cached = [name for name in active if name in read and name not in trainable]
         count = sum(size[name] for name in weights)
-        count += 0 if tune == "head" else width * usual_width(width, from_backbone=True)
+        if tune == "lora":
+            count = sum(factor_size(b.initializers[name], USUAL_RANK) for name in weights)
+        projection = 0 if tune == "head" else width * usual_width(width, from_backbone=True)
         return {
             "tune": tune,
-            "weights": count,
-            "state_bytes": _STATE_BYTES * count,
+            "weights": count + projection,
+            "state_bytes": _ADAMW_BYTES * count + _ADAGRAD_BYTES * projection,
             "activation_bytes": batch_size * sum(row_bytes(n) for n in active if n in trainable),
             "cache_bytes": sum(map(row_bytes, cached)) if weights else embedding_bytes,
             "possible": set(found.blocked).isdisjoint(weights),
@@ -72,8 +76,9 @@ def inspect_backbone(
 
     choices = [choice("head", []), choice("projection", [])]
     for count in range(1, len(blocks) + 1):
-        weights = [name for block in blocks[-count:] for name in block.weights]
+        weights = offered.of_last(count)
         choices.append(choice(f"last:{count}" if count < len(blocks) else "all", weights))
+    light = {tune: offered.named(tune) for tune in ("norms", "lora")}
     candidates = [backbone.tensor, *(v.name for v in whole.graph.output), classifier_input(whole)]
     candidates += [block.output for block in blocks[-3:-1]]
     readers = {name: node.name or node.op_type for node in model.graph.node for name in node.input}
@@ -88,6 +93,7 @@ def inspect_backbone(
         "embeddings": [{"name": n, "shape": shown(n)} for n in dict.fromkeys(candidates) if n],
         "sizes": [batch_size, *b.shape(b.inputs[0])[1:]],
         "choices": choices,
+        "light_choices": [choice(tune, weights) for tune, weights in light.items() if weights],
         "missing_rules": found.missing,
         "weights": [
             {
