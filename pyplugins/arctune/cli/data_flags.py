@@ -18,7 +18,6 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading data (found from the file if left out)").add_argument
     add(
         "--input-column",
-        "--text-column",
         metavar="NAME",
         help="column of texts, image paths or vectors: its name, or its position from 1",
     )

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from arctune.fusion import cosines, formulas
-from arctune.fusion.probe import MOST_NODES, Probe, layout_of
+from arctune.fusion.probe import MOST_NODES, Probe, probe_setup
 from arctune.fusion.rules import BY_VALUE, probes
 from arctune.fusion.scope import FLOATS, HALVES, Scope
 from arctune.fusion.sites import ANGLES, OTHER, TARGET, Field, NotUnderstood
@@ -85,12 +85,12 @@ def find_margin(
     for source in reversed(sources[-_MOST_SOURCES:]):  # nearest first
         if leaves & _read_by(scope, logits, [source, label]) - {source}:
             continue  # Another tensor of this size goes into the logits.
-        layout = layout_of(scope, source, axis, label, logits)
-        layout = layout or layout_of(scope, source, axis, None, logits)
-        if layout is None:
+        setup = probe_setup(scope, source, axis, label, logits)
+        setup = setup or probe_setup(scope, source, axis, None, logits)
+        if setup is None:
             continue
         is_before_margin = logits in labelled and source not in labelled
-        for probe in probes(scope, layout, [logits], "margin", ignored):
+        for probe in probes(scope, setup, [logits], "margin", ignored):
             try:
                 margin = _read(probe, logits, tail)
             except NotUnderstood as error:
@@ -125,7 +125,7 @@ def _may_be_source(scope: Scope, name: str, logits: str, axis: int) -> bool:
 
 
 def _read(probe: Probe, logits: str, tail: Collection[int]) -> Margin:
-    scope, sites, source = probe.scope, probe.sites, probe.layout.source
+    scope, sites, source = probe.scope, probe.sites, probe.setup.source
     field = probe.field(logits)
     is_whole = field.tags == sites.tags and probe.shape(logits) == sites.sizes
     if not is_whole or "source" not in field.follows or "index" in field.follows:

@@ -25,7 +25,7 @@ MOST_NODES = 200
 _STAND_INS = (10007, 10009, 10037, 10039, 10061, 10067, 10069, 10079, 10091, 10093)
 
 
-class Layout(NamedTuple):
+class ProbeSetup(NamedTuple):
     """A source with classes along `axis`, and its labels, with a number for each dynamic size."""
 
     source: str
@@ -34,9 +34,9 @@ class Layout(NamedTuple):
     sizes: dict[str, int]
 
 
-def layout_of(
+def probe_setup(
     scope: Scope, source: str, axis: int, label: str | None, like: str | None = None
-) -> Layout | None:
+) -> ProbeSetup | None:
     """None unless there is one label for each row. `like` is known to have the source's shape."""
     shape = scope.shape(source)
     if shape is None or not 0 <= axis < len(shape) <= len(_STAND_INS):
@@ -64,7 +64,7 @@ def layout_of(
         if number == 1 and set(sizes) != {1}:  # it may be broadcast
             return None
         numbers.update((size, number) for size in sizes if isinstance(size, str))
-    return Layout(source, axis, label, numbers)
+    return ProbeSetup(source, axis, label, numbers)
 
 
 def by_value(rules: Rules) -> frozenset[str]:
@@ -79,13 +79,13 @@ class Probe:
         self,
         rules: Rules,
         scope: Scope,
-        layout: Layout,
+        setup: ProbeSetup,
         names: Sequence[str],
         kind: str,
         ignored: int | None,
         ranges_count_rows: bool,
     ) -> None:
-        self.scope, self.layout, self.ignored = scope, layout, ignored
+        self.scope, self.setup, self.ignored = scope, setup, ignored
         self.label_uses: set[str] = set()  # of "index", "flat", "one_hot", "equal" and "test"
         self.branches: list[Field] = []  # comparisons, and roundings, that depend on the source
         self.clamps: list[tuple[float, float]] = []
@@ -94,7 +94,7 @@ class Probe:
         self._fields: dict[str, Field | NotUnderstood] = {}
         self._sized: set[str] = set()  # values that follow from a dynamic size
 
-        source, axis, label, _ = layout
+        source, axis, label, _ = setup
         self._declare(source)
         understood = {*by_value(rules), "Shape", "Size"}
         self.nodes = scope.upstream(names, understood, (source, label or source), MOST_NODES)
@@ -188,7 +188,7 @@ class Probe:
 
     def _intermediates(self, result: str) -> list[str]:
         """The values on the way to `result` that are as large as the source and depend on it."""
-        given = (self.layout.source, self.layout.label or "")
+        given = (self.setup.source, self.setup.label or "")
         nodes = self.scope.upstream([result], by_value(self._rules), given, MOST_NODES)
         return [name for node in nodes for name in node.output if self._is_large(name)]
 
@@ -206,12 +206,12 @@ class Probe:
         self._known.declare(name, element_type, sizes)
 
     def _number(self, size: symbolic.Dim) -> symbolic.Dim:
-        if size in self.layout.sizes:
-            return self.layout.sizes[str(size)]
+        if size in self.setup.sizes:
+            return self.setup.sizes[str(size)]
         number, names = symbolic.factors(size)
-        if not names.keys() <= self.layout.sizes.keys():
+        if not names.keys() <= self.setup.sizes.keys():
             return size
-        return number * math.prod(self.layout.sizes[name] for name in names.elements())
+        return number * math.prod(self.setup.sizes[name] for name in names.elements())
 
     def _infer(self, node: NodeProto) -> None:
         for name in node.input:

@@ -4,7 +4,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from arctune.fusion.findings import Findings
-from arctune.fusion.probe import Probe, layout_of
+from arctune.fusion.probe import Probe, probe_setup
 from arctune.fusion.rules import probes
 from arctune.fusion.scope import FLOATS, RESHAPES, Scope
 from arctune.fusion.sites import NotUnderstood, close
@@ -74,12 +74,12 @@ def exponent_of(scope: Scope, name: str) -> str | None:
 def _fuse_spelled(scope: Scope, findings: Findings, total: NodeProto, policy: str) -> None:
     x = exponent_of(scope, total.input[0]) if total.op_type == "ReduceSum" else total.input[0]
     axis = scope.reduced_axis(total)
-    if x is None or axis is None or not (layout := layout_of(scope, x, axis, None)):
+    if x is None or axis is None or not (setup := probe_setup(scope, x, axis, None)):
         return
     steps = (*RESHAPES, "Expand", "Reciprocal", "Div", "Mul", "Log", "Sub", "Exp")
     for node in scope.downstream(total.output[0], steps, 8):
         y = node.output[0]
-        probe = next(probes(scope, layout, [y], "logits"))
+        probe = next(probes(scope, setup, [y], "logits"))
         if not _is_softmax(probe, y):
             continue
         try:

@@ -11,7 +11,7 @@ from arctune.fusion.findings import Findings
 from arctune.fusion.loss_nodes import NO_LABEL
 from arctune.fusion.losses import report
 from arctune.fusion.margins import find_margin
-from arctune.fusion.probe import MOST_NODES, Probe, layout_of
+from arctune.fusion.probe import MOST_NODES, Probe, probe_setup
 from arctune.fusion.rules import BY_VALUE, probes
 from arctune.fusion.scope import FLOATS, Scope
 from arctune.fusion.sites import OTHER, TARGET, NotUnderstood, close
@@ -83,7 +83,7 @@ def _try(
     if loss is None:
         return False
     probe, where = loss.probe, (loss.total.output[0] if loss.total else loss.result)
-    label = str(probe.layout.label)
+    label = str(probe.setup.label)
     try:
         probe.check_unshared(loss.result)
         _check_rows(scope, probe)
@@ -125,7 +125,7 @@ def _try(
 
 def _check_rows(scope: Scope, probe: Probe) -> None:
     """A gather takes fewer labels than rows, as when a sequence's last step has none."""
-    source, axis, label, _ = probe.layout
+    source, axis, label, _ = probe.setup
     rows = [size for a, size in enumerate(scope.shape(source) or ()) if a != axis and size != 1]
     labels = [size for size in scope.shape(str(label)) or () if size != 1]
     unequal = [size for pair in zip(rows, labels, strict=True) if len({*pair}) > 1 for size in pair]
@@ -140,12 +140,12 @@ def _find(scope: Scope, anchor: NodeProto, source: str, axis: int, kind: str) ->
     before = scope.upstream(results, BY_VALUE, [source], MOST_NODES)
     names = dict.fromkeys(name for node in before for name in node.input if name)
     for label in (name for name in names if scope.type(name) in _INTEGERS):
-        if (layout := layout_of(scope, source, axis, label)) is None:
+        if (setup := probe_setup(scope, source, axis, label)) is None:
             continue
         for result in results:
             if not any(label in node.input for node in _feeding(scope, result, source)):
                 continue
-            for probe in probes(scope, layout, [result], kind):
+            for probe in probes(scope, setup, [result], kind):
                 if loss := _as_loss(probe, result):
                     return loss
     return None

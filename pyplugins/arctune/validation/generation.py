@@ -15,7 +15,7 @@ from arctune.graph.storage import Model
 from arctune.validation.demands import Demand, Survey
 from arctune.validation.draws import couple, draw
 from arctune.validation.interpreter import Interpreter, NodeError
-from arctune.validation.sizes import PIXELS, Layout, Shapes, Sizes
+from arctune.validation.sizes import PIXELS, InputShapes, Shapes, Sizes
 from arctune.validation.subject import Subject, open_subject
 from arctune.validation.tensors import Values, has_nan, is_all_nan
 
@@ -47,11 +47,11 @@ def complete(
     """Adds to `given` the inputs that it lacks."""
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InputError(f"The seed must be a whole number from 0 up, got {seed!r}.")
-    layout = Layout(subjects[0].inputs, shapes or {}, given)
+    input_shapes = InputShapes(subjects[0].inputs, shapes or {}, given)
     if all(value.name in given for value in subjects[0].inputs):
         return given
-    generator = _Generator(subjects, given, layout, seed)
-    sizes = layout.defaults
+    generator = _Generator(subjects, given, input_shapes, seed)
+    sizes = input_shapes.defaults
     first = best = generator.attempt(sizes)
     tried = [sizes]
     while best.error and len(tried) < _MOST_SIZES:
@@ -90,14 +90,16 @@ def _other_sizes(sizes: Sizes, error: NodeError) -> Iterator[Sizes]:
 
 
 class _Generator:
-    def __init__(self, subjects: Sequence[Subject], given: Values, layout: Layout, seed: int):
+    def __init__(
+        self, subjects: Sequence[Subject], given: Values, input_shapes: InputShapes, seed: int
+    ):
         self._interpreters = list(map(Interpreter, subjects))
-        self._given, self._layout, self._seed = given, layout, seed
+        self._given, self._input_shapes, self._seed = given, input_shapes, seed
         self._types = {v.name: _dtype(v) for v in subjects[0].inputs if v.name not in given}
 
     def attempt(self, sizes: Sizes, gentle: bool = False) -> _Trial:
         demands: dict[str, Demand] = {}
-        shapes = self._layout.shapes(sizes)
+        shapes = self._input_shapes.shapes(sizes)
         for _ in range(_MOST_ROUNDS):
             free = {
                 name: draw(self._random(name), name, shapes[name], dtype, demands.get(name), gentle)

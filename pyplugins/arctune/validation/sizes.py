@@ -45,7 +45,7 @@ def _shown(value: onnx.ValueInfoProto) -> str:
     return f"the input {value.name!r} {shape}"
 
 
-class Layout:
+class InputShapes:
     """The inputs' shapes: what the user has set, and the `defaults` of the rest."""
 
     def __init__(self, inputs: list[onnx.ValueInfoProto], shapes: Shapes, given: Values) -> None:

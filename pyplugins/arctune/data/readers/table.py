@@ -9,7 +9,7 @@ from typing import Any
 from arctune.data.options import ReadOptions
 from arctune.errors import InputError
 
-# Layout and column types are judged on the first rows, up to this many rows or characters.
+# Columns' roles and types are judged on the first rows, up to this many rows or characters.
 _SAMPLE_ROWS = 1000
 _SAMPLE_CHARACTERS = 2**19
 

@@ -14,8 +14,8 @@ from arctune.data.decoding import check_image
 from arctune.data.labels import LabelCollector, shown
 from arctune.data.limits import CHUNK_BYTES, MAX_ROWS, MAX_TEXT_CHARACTERS, check_width
 from arctune.data.options import ReadOptions
-from arctune.data.readers.layout import Layout, find_layout, vector_items
 from arctune.data.readers.numbers import NumberReader
+from arctune.data.readers.roles import ColumnRoles, find_roles, vector_items
 from arctune.data.readers.table import BadRows, Table
 from arctune.data.storage import DiskArray, DiskStrings
 from arctune.errors import InputError
@@ -45,15 +45,15 @@ def label_of(cell: Any) -> str:
 class _Strings:
     """Collects texts, or the paths of images."""
 
-    def __init__(self, layout: Layout, folder: Path, options: ReadOptions) -> None:
-        self._layout, self._folder, self._decode = layout, folder, options.skip_bad_rows
+    def __init__(self, roles: ColumnRoles, folder: Path, options: ReadOptions) -> None:
+        self._roles, self._folder, self._decode = roles, folder, options.skip_bad_rows
         self._store, self._named = DiskStrings(), DiskStrings()
         self.add = self._store.append
 
     def parse(self, cells: Sequence[Any]) -> str:
-        cell = cells[self._layout.inputs[0]]
-        if self._layout.kind == "text":
-            return checked_text(cell, allow_empty=self._layout.label is None)
+        cell = cells[self._roles.inputs[0]]
+        if self._roles.kind == "text":
+            return checked_text(cell, allow_empty=self._roles.label is None)
         name = checked_text(cell, allow_empty=False)
         path = self._folder / name
         if "\\" in name and not path.exists():
@@ -74,27 +74,27 @@ class _Strings:
 class _Features:
     """Collects rows of numbers."""
 
-    def __init__(self, layout: Layout, table: Table, options: ReadOptions) -> None:
-        self._layout = layout
-        self._names = [table.names[i] for i in layout.inputs]
-        self._columns = tuple(self._names) if table.has_header and not layout.packed else ()
-        sample = (row[i] for row in table.sample for i in layout.inputs)
-        if layout.packed:
-            lengths = [len(vector_items(cell) or ()) for cell in table.column(layout.inputs[0])]
+    def __init__(self, roles: ColumnRoles, table: Table, options: ReadOptions) -> None:
+        self._roles = roles
+        self._names = [table.names[i] for i in roles.inputs]
+        self._columns = tuple(self._names) if table.has_header and not roles.packed else ()
+        sample = (row[i] for row in table.sample for i in roles.inputs)
+        if roles.packed:
+            lengths = [len(vector_items(cell) or ()) for cell in table.column(roles.inputs[0])]
             width = max(set(lengths), key=lengths.count)
             check_width(width, table.source)
             self._names = [f"{self._names[0]}[{i}]" for i in range(width)]
         check_width(len(self._names), table.source)
-        label = table.names[layout.label] if layout.label is not None and table.has_header else ""
-        self._table = None if layout.packed else TableColumns(table.names, layout.inputs, label)
-        decimal = "." if layout.packed else options.decimal
+        label = table.names[roles.label] if roles.label is not None and table.has_header else ""
+        self._table = None if roles.packed else TableColumns(table.names, roles.inputs, label)
+        decimal = "." if roles.packed else options.decimal
         self._numbers = NumberReader(decimal, sample, table.delimiter)
         self._store = DiskArray(np.float32, (len(self._names),))
         self._pending: list[np.ndarray] = []
 
     def parse(self, cells: Sequence[Any]) -> np.ndarray:
-        values = [cells[i] for i in self._layout.inputs]
-        if self._layout.packed:
+        values = [cells[i] for i in self._roles.inputs]
+        if self._roles.packed:
             values = vector_items(values[0]) or []
             if "..." in values:
                 raise InputError("the vector was cut to '...' when it was printed; save it whole")
@@ -132,11 +132,11 @@ def table_dataset(
             if isinstance(problem, InputError):
                 raise InputError(f"{source}, {unit} {number}: {problem}")
         raise InputError(f"{source} has a header but no rows")
-    layout = find_layout(table, kind, labelled, options, features)
+    roles = find_roles(table, kind, labelled, options, features)
     inputs: Any = (
-        _Features(layout, table, options)
-        if layout.kind == "features"
-        else _Strings(layout, Path(source).absolute().parent, options)
+        _Features(roles, table, options)
+        if roles.kind == "features"
+        else _Strings(roles, Path(source).absolute().parent, options)
     )
     collector, line_numbers = LabelCollector(), array("I")
     for number, cells in table.rows:
@@ -144,8 +144,8 @@ def table_dataset(
             if isinstance(cells, InputError):
                 raise cells
             value = inputs.parse(cells)
-            if layout.label is not None:
-                collector.add(label_of(cells[layout.label]))
+            if roles.label is not None:
+                collector.add(label_of(cells[roles.label]))
         except InputError as error:
             bad.add(f"{source}, {unit} {number}", error)
             continue
@@ -158,7 +158,7 @@ def table_dataset(
     classes, labels = collector.finish()
     return Dataset(
         source=source,
-        kind=layout.kind,
+        kind=roles.kind,
         classes=classes,
         labels=labels if labelled else None,
         notes=(*table.notes, *bad.notes()),

@@ -51,8 +51,8 @@ def export(
     except InputError as error:
         if "unsupported operators" not in str(error):
             raise
-        _run(python, shown, folder, "blame", program, folder / "blamed")
-        for op in pir.outer_block(document)["ops"][int((folder / "blamed").read_text()) :]:
+        _run(python, shown, folder, "find_refused", program, folder / "refused")
+        for op in pir.outer_block(document)["ops"][int((folder / "refused").read_text()) :]:
             raise InputError(f"Cannot convert {shown}. {_refusal(op)}") from error
         raise
     return storage.load(result)

@@ -2,7 +2,7 @@
 
 usage: worker.py translate PROGRAM.pdmodel OUT.json
        worker.py export PROGRAM.json WEIGHTS OUT.onnx
-       worker.py blame PROGRAM.json OUT.txt
+       worker.py find_refused PROGRAM.json OUT.txt
 """
 
 import bisect
@@ -94,7 +94,7 @@ def export(program: str, weights: str, destination: str) -> None:
     Path(destination).write_bytes(model)
 
 
-def blame(program: str, destination: str) -> None:
+def find_refused(program: str, destination: str) -> None:
     """Writes the position of the first op that paddle2onnx refuses, which it does not name."""
     document = json.loads(Path(program).read_bytes())
     block = document["program"]["regions"][0]["blocks"][0]
@@ -129,7 +129,9 @@ def main() -> None:
         cause = error.__context__ or error
         print(f"\n{' '.join(str(cause).split())}")
         sys.exit(_NOT_INSTALLED)
-    command: Any = {"translate": translate, "export": export, "blame": blame}[sys.argv[1]]
+    command: Any = {"translate": translate, "export": export, "find_refused": find_refused}[
+        sys.argv[1]
+    ]
     command(*sys.argv[2:])
 
 

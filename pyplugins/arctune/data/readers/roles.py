@@ -19,7 +19,7 @@ from arctune.errors import InputError
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnRoles:
     """`packed` features are one column of lists; otherwise each input column is one number."""
 
     kind: Kind
@@ -133,9 +133,9 @@ class _Finder:
         return found
 
 
-def find_layout(
+def find_roles(
     table: Table, kind: Kind | None, labelled: bool, options: ReadOptions, features: Sequence[str]
-) -> Layout:
+) -> ColumnRoles:
     """Find the inputs and labels, and add a note to the table for each guess.
 
     `features` names the columns that a model was trained on, which then need no guess.
@@ -171,7 +171,7 @@ def find_layout(
 
     label = label if labelled else None
     if known:
-        return Layout("features", known, label)
+        return ColumnRoles("features", known, label)
 
     single = finder.single_input(kind) if given is None else given
     if single is not None:
@@ -179,7 +179,7 @@ def find_layout(
         packed = kind in (None, "features") and bool(finder.holding(_is_vector))
         if kind is None:
             kind = "features" if packed else "images" if finder.holding(_is_image) else "text"
-        return Layout(kind, [single], label, packed)
+        return ColumnRoles(kind, [single], label, packed)
     numeric = set(finder.numeric())
     numeric |= finder.kept
     inputs = [i for i in finder.free if i in numeric and not finder.is_id(i)]
@@ -191,4 +191,4 @@ def find_layout(
     if left_out := sorted(offered.difference(inputs, [label])):
         unused = listed([names[i] or f"column {i + 1}" for i in left_out])
         table.notes.append(f"{table.source}: not used as features: {unused}.")
-    return Layout("features", inputs, label)
+    return ColumnRoles("features", inputs, label)
