@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 import arctune
 from arctune.cli import main
 from arctune.graph import storage
+from arctune.utils.external_data import data_files
 from support.fusion import assert_close, margins, optimized, ours, parse, reasons, run
 
 RNG = np.random.default_rng(0)
@@ -232,9 +233,9 @@ def test_out_may_not_be_a_file_of_small_weights_under_another_name(tmp_path):
 def test_a_second_result_leaves_the_first_ones_weights_until_it_is_in_place(tmp_path):
     source, out = saved(tmp_path / "a"), tmp_path / "out.onnx"
     arctune.optimize(source, out)
-    _, first = storage.files_of(out)
+    (first,) = data_files(out)
     result = arctune.optimize(source, out)
-    _, second = storage.files_of(out)
+    (second,) = data_files(out)
     assert second != first
     assert not first.exists()
     assert result.model == storage.load(out, weights=False)

@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from arctune import InputError
 from arctune.graph import external_data, storage
 from arctune.graph.weights import is_external, without_weights
+from arctune.utils.external_data import data_files
 
 WEIGHT = np.random.default_rng(0).standard_normal((64, 32), np.float32)
 BIAS = np.arange(32, dtype=np.float32)
@@ -58,7 +59,7 @@ def test_weights_are_loaded_or_left(path):
     weight, bias = storage.load(path, weights=False).graph.initializer
     assert (is_external(weight), is_external(bias)) == (True, False)
     np.testing.assert_array_equal(external_data.values(weight, path), WEIGHT)
-    assert storage.files_of(path) == [path, path.with_name("weights")]
+    assert data_files(path) == [path.with_name("weights")]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +125,7 @@ def test_files_that_are_no_model(tmp_path, data, message):
 
 
 def test_the_limit_counts_external_data(path):
-    size = sum(file.stat().st_size for file in storage.files_of(path))
+    size = sum(file.stat().st_size for file in (path, *data_files(path)))
     assert_whole(storage.load(path, limit=size))
     with pytest.raises(InputError, match="The limit is"):
         storage.load(path, limit=size - 1)
@@ -143,7 +144,7 @@ def test_a_model_too_large_for_one_file_gets_two(tmp_path, monkeypatch, as_array
     if as_array:
         del model.graph.initializer[0]
     storage.save(model, tmp_path / "out.onnx", arrays={"weight": WEIGHT} if as_array else None)
-    assert len(storage.files_of(tmp_path / "out.onnx")) == 2
+    assert len(data_files(tmp_path / "out.onnx")) == 1
     assert_runs(tmp_path / "out.onnx")
 
 

@@ -13,9 +13,10 @@ from arctune.autodiff import Builder
 from arctune.data import PreprocessOptions
 from arctune.model.backbone import open_backbone, read_model
 from arctune.model.blocks import choose_weights
+from arctune.model.sources import backbone_files
 from arctune.runtime import import_onnxruntime
 from arctune.train.inspection import inspect_backbone
-from arctune.train.opening import backbone_files, open_inputs
+from arctune.train.opening import open_inputs
 from arctune.train.settings import Settings
 from support import training
 from support.training import cnn, run_stock, saved, sentences, stripes

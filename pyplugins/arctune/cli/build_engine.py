@@ -6,9 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from onnx.external_data_helper import uses_external_data
-
 from arctune.errors import InputError
+from arctune.graph.weights import is_external
 from arctune.runtime import native
 from arctune.tensorrt import build_engine, prepare_model, save_engine
 from arctune.tensorrt.engine import has_plugins
@@ -54,7 +53,7 @@ def _write_prepared(args: argparse.Namespace) -> None:
         raise InputError("--for-trtexec takes no --shape: give the shapes to trtexec.")
     model = prepare_model(args.model, in_place=args.in_place)
     is_beside = args.out.parent.samefile(args.model.parent)
-    if not is_beside and any(map(uses_external_data, model.graph.initializer)):
+    if not is_beside and any(map(is_external, model.graph.initializer)):
         raise InputError(f"--out must be in the folder of {args.model}, which holds its weights.")
     with replacing(args.out) as draft:
         draft.write_bytes(model.SerializeToString())

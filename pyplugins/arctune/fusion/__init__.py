@@ -20,6 +20,7 @@ from arctune.graph import external_data, storage
 from arctune.graph.nodes import subgraphs
 from arctune.graph.opsets import version_of
 from arctune.graph.weights import is_external
+from arctune.utils.external_data import all_tensors, data_files
 from arctune.utils.files import check_writable, same_file
 
 SOFTMAX_POLICIES = ("faster", "always", "never")
@@ -60,7 +61,7 @@ def optimize(
     findings = _fuse(result, source, softmax)
     if out is not None:
         storage.save(result, Path(out), source=source)
-        if any(map(is_external, external_data.all_tensors(result))):
+        if any(map(is_external, all_tensors(result))):
             result = storage.load(out, weights=False)
     elif source:
         for tensor in result.graph.initializer:
@@ -71,7 +72,7 @@ def optimize(
 def _check_destination(out: Path, source: Path | None) -> None:
     """It may be the model itself, but none of the model's other files."""
     check_writable(out)
-    if source and out.exists() and any(same_file(out, f) for f in storage.files_of(source)[1:]):
+    if source and out.exists() and any(same_file(out, f) for f in data_files(source)):
         raise InputError(f"Cannot write {out}: it holds the weights of {source}.")
 
 

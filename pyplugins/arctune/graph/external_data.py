@@ -1,16 +1,15 @@
 """Tensors whose values are in a file beside the model."""
 
 import os
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from arctune.errors import InputError
-from arctune.graph.nodes import all_nodes, subgraphs
 from arctune.graph.weights import byte_size, is_external
+from arctune.utils.external_data import data_file
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -22,23 +21,12 @@ class Place(NamedTuple):
     length: int
 
 
-def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """Initializers and attributes, of subgraphs and functions too."""
-    nodes = [node for holder in (model.graph, *model.functions) for node in all_nodes(holder.node)]
-    for graph in (model.graph, *(graph for node in nodes for graph in subgraphs(node))):
-        yield from graph.initializer
-        for sparse in graph.sparse_initializer:
-            yield from (sparse.values, sparse.indices)
-    for attr in (attr for node in nodes for attr in node.attribute):
-        yield from [attr.t] if attr.HasField("t") else attr.tensors
-
-
 def locate(tensor: TensorProto, source: Path | None) -> Place:
     """Where the values of an external tensor are, given the path of its model."""
     if source is None:
         raise InputError(f"The data of '{tensor.name}' is not loaded: give the model's path.")
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    file = _file(source, entries.get("location", ""))
+    file = data_file(source, entries.get("location", ""))
     if file is None:
         raise InputError(
             f"The data of '{tensor.name}' is not in the folder of {source}: "
@@ -58,25 +46,6 @@ def locate(tensor: TensorProto, source: Path | None) -> Place:
     if offset + needed > size:
         raise InputError(f"{file} is cut short: it does not hold all of '{tensor.name}'.")
     return Place(file, offset, needed)
-
-
-def _file(source: Path, location: str) -> Path | None:
-    """None if the location leaves the model's folder, by its spelling or through a link."""
-    if not isinstance(location, str) or "\0" in location:
-        return None
-    relative = PurePosixPath(location)
-    if relative.is_absolute() or ".." in relative.parts or not relative.parts:
-        return None
-    real_folder = Path(os.path.realpath(source)).parent
-    file = source.parent / relative
-    if not os.path.lexists(file) and os.path.lexists(real_folder / relative):
-        file = real_folder / relative
-    folder = source.parent.resolve()
-    roots = [folder, real_folder]
-    # The hub's CACHE/REPOSITORY/snapshots holds links into REPOSITORY/blobs and CACHE/blobs.
-    for snapshots in (parent for parent in folder.parents if parent.name == "snapshots"):
-        roots += [parent / "blobs" for parent in snapshots.parents[:2]]
-    return file if any(map(Path(os.path.realpath(file)).is_relative_to, roots)) else None
 
 
 def _as_ir(tensor: TensorProto, source: Path | None) -> "onnx_ir.TensorProtocol":

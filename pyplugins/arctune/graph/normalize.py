@@ -1,17 +1,16 @@
 """Bringing any model to the one form that the rules expect."""
 
-import math
 from collections import Counter
 
 import onnx
-import onnx.inliner
 from onnx import helper
 
-from arctune import ops
 from arctune.errors import InputError
-from arctune.graph import inlining, opsets, rewrites, symbolic
+from arctune.graph import inlining, opsets, passes, rewrites, symbolic
 from arctune.graph.builder import Builder
+from arctune.graph.domains import DOMAINS
 from arctune.graph.nodes import constant_tensor, reads
+from arctune.graph.weights import is_external, without_weights
 
 
 def normalize(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -22,8 +21,13 @@ def normalize(model: onnx.ModelProto) -> onnx.ModelProto:
     Every constant is an initializer, named after the value that held it, and none is also an input.
     Inputs, outputs and weights keep their names. External data must be loaded.
     """
-    light, weights = _without_weights(model)
-    _inline_functions(light)
+    light, weights = without_weights(model, symbolic.LONGEST)
+    for tensor in filter(is_external, weights):
+        raise InputError(f"the external data of '{tensor.name}' is not loaded")
+    # A registered domain's functions are portable bodies, and its ops have rules of their own.
+    passes.inline(light, lambda function: function.domain not in DOMAINS)
+    del light.functions[:]
+    _clean_sizes(light.graph)
     light = opsets.raised(light)
     _lift_constants(light.graph)
     outputs = [value.name for value in model.graph.output]
@@ -52,49 +56,6 @@ def normalize(model: onnx.ModelProto) -> onnx.ModelProto:
     return normal
 
 
-def _without_weights(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
-    """A copy with large weights as inputs: ONNX's own passes serialise a model, up to 2 GB."""
-    light = onnx.ModelProto(
-        ir_version=max(model.ir_version, 8),
-        opset_import=model.opset_import,
-        functions=model.functions,
-    )
-    source, graph = model.graph, light.graph
-    graph.name = source.name or "graph"
-    graph.node.extend(source.node)
-    graph.output.extend(source.output)
-    for value in graph.output:
-        for dim in value.type.tensor_type.shape.dim:
-            dim.Clear()
-    for item in (*graph.node, *light.opset_import):
-        if item.domain == "ai.onnx":
-            item.domain = ""
-    constant = {tensor.name for tensor in source.initializer}
-    graph.input.extend(value for value in source.input if value.name not in constant)
-    _clean_sizes(graph)
-    weights = []
-    for tensor in source.initializer:
-        if onnx.external_data_helper.uses_external_data(tensor):
-            raise InputError(f"the external data of '{tensor.name}' is not loaded")
-        if math.prod(tensor.dims) <= symbolic.LONGEST:
-            graph.initializer.append(tensor)
-        else:
-            weights.append(tensor)
-            graph.input.append(
-                helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-            )
-    return light, weights
-
-
-def _inline_functions(model: onnx.ModelProto) -> None:
-    """Inlines all but the portable bodies of arctune's ops, which have rules of their own."""
-    foreign = [function for function in model.functions if function.domain != ops.DOMAIN]
-    del model.functions[:]
-    if foreign:
-        model.functions.extend(foreign)
-        model.CopyFrom(onnx.inliner.inline_local_functions(model))
-
-
 def _lift_constants(graph: onnx.GraphProto) -> None:
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]
@@ -105,7 +66,11 @@ def _lift_constants(graph: onnx.GraphProto) -> None:
 
 
 def _clean_sizes(graph: onnx.GraphProto) -> None:
-    """Clears size names that say nothing: exporters write -1, "?" or "None" for any free size."""
+    """Clears inferred sizes, and names that say nothing, such as -1, "?" or "None"."""
+    del graph.value_info[:]
+    for value in graph.output:
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
     for value in graph.input:
         dims = value.type.tensor_type.shape.dim
         uses = Counter(dim.dim_param for dim in dims)

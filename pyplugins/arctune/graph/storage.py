@@ -9,9 +9,10 @@ from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from arctune.errors import InputError
-from arctune.graph.external_data import all_tensors, externalize, internalize, locate
+from arctune.graph.external_data import externalize, internalize, locate
 from arctune.graph.nodes import all_graphs
 from arctune.graph.weights import byte_size, is_external, is_large
+from arctune.utils.external_data import all_tensors
 from arctune.utils.files import replacing
 
 LARGEST_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB
@@ -68,13 +69,6 @@ def parse(data: bytes, name: str) -> ModelProto:
         if bytes in set(map(type, names)):  # what Protobuf gives for text that does not decode
             raise InputError(f"{name} is not a valid ONNX model: a name is damaged, and not UTF-8.")
     return model
-
-
-def files_of(path: str | os.PathLike[str]) -> list[Path]:
-    """The files that loading a model reads: its own, then those of its external data."""
-    path = Path(path)
-    external = filter(is_external, all_tensors(_read(path)))
-    return [path, *dict.fromkeys(locate(tensor, path).file for tensor in external)]
 
 
 def save(

@@ -11,7 +11,7 @@ from arctune.data import DiskArray
 from arctune.data.inputs import Inputs
 from arctune.errors import InputError
 from arctune.graph.builder import Builder
-from arctune.model.export import row_norms
+from arctune.model.export import nearest_centres, row_norms
 from arctune.report.similarity import Embeddings, unit_rows
 from arctune.runtime.rows import run_rows
 from arctune.utils.progress import progress_bar
@@ -132,16 +132,12 @@ def _cosine_model(each: int, width: int, best_only: bool) -> onnx.ModelProto:
     b = Builder()
     rows = b.input("rows", np.float32, ["rows", width])
     scores = b.op("Gemm", rows, b.input("centres", np.float32, ["centres", width]), transB=1)
-    return b.to_model(add_best_class(b, scores, each) if best_only else [_nearest(b, scores, each)])
+    if best_only:
+        return b.to_model(add_best_class(b, scores, each))
+    return b.to_model([nearest_centres(b, scores, each)])
 
 
 def add_best_class(b: Builder, cosines: str, sub_centres: int) -> list[str]:
     """Each row's best class and its score, as [rows, 1], from the cosines to all centres."""
-    scores = _nearest(b, cosines, sub_centres)
+    scores = nearest_centres(b, cosines, sub_centres)
     return [b.op("ArgMax", scores, axis=1), b.op("ReduceMax", scores, [1])]
-
-
-def _nearest(b: Builder, cosines: str, each: int) -> str:
-    if each == 1:
-        return cosines
-    return b.op("ReduceMax", b.op("Reshape", cosines, [0, -1, each]), [2], keepdims=0)

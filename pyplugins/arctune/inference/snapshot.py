@@ -16,9 +16,9 @@ from arctune import runtime
 from arctune.data import load_preprocessor
 from arctune.data.preprocessing import check_inputs
 from arctune.errors import InputError
-from arctune.graph import storage
 from arctune.model.damage import diagnosing
 from arctune.model.export import Parts, read_header, read_parts
+from arctune.utils.external_data import data_files
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class Snapshot:
         try:
             self._hold(path)
             self.header = read_header(path)
-            data = [file.absolute() for file in storage.files_of(path)[1:]]
+            data = [file.absolute() for file in data_files(path)]
             for file in data:
                 self._hold(file)
         except InputError:

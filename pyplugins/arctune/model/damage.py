@@ -9,6 +9,7 @@ import onnx
 
 from arctune import runtime
 from arctune.errors import ArctuneError, InputError
+from arctune.graph import storage
 
 
 @contextmanager
@@ -29,7 +30,7 @@ def diagnosing(*models: Path | None) -> Iterator[None]:
 
 
 def _damage(path: Path) -> str | None:
-    if name := next(_undecoded(onnx.load(path, "protobuf", load_external_data=False)), None):
+    if name := next(_undecoded(storage.load(path, weights=False)), None):
         return f"{name!r:.80} is not UTF-8 text."
     options = runtime.import_onnxruntime().SessionOptions()
     options.log_severity_level = 4

@@ -33,10 +33,15 @@ def row_norms(rows: np.ndarray) -> np.ndarray:
 
 def class_scores(b: Builder, cosines: str, classes: int) -> str:
     """[batch, classes * sub-centres] -> [batch, classes]: each class's nearest centre."""
-    sub_centres = int(b.shape(cosines)[1]) // classes
+    return nearest_centres(b, cosines, int(b.shape(cosines)[1]) // classes, classes)
+
+
+def nearest_centres(b: Builder, cosines: str, sub_centres: int, classes: int | None = None) -> str:
+    """`class_scores` for graphs in which the number of classes may be dynamic."""
     if sub_centres == 1:
         return cosines
-    return b.op("ReduceMax", b.op("Reshape", cosines, [-1, classes, sub_centres]), [2], keepdims=0)
+    shape = [0, -1, sub_centres] if classes is None else [-1, classes, sub_centres]
+    return b.op("ReduceMax", b.op("Reshape", cosines, shape), [2], keepdims=0)
 
 
 @dataclass(frozen=True)

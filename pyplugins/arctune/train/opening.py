@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 
 from arctune import data as reading
-from arctune.data import PreprocessOptions, ReadOptions, sentence_files
-from arctune.data.backbones import ModelFiles
+from arctune.data import PreprocessOptions, ReadOptions
 from arctune.data.dataset import Kind
 from arctune.data.inputs import Inputs
-from arctune.data.modalities.text import tokenizer_file
 from arctune.data.opening import open_for_features
 from arctune.data.preprocessing import recorded_columns, takes_text
 from arctune.errors import InputError
-from arctune.graph.storage import files_of
 from arctune.model.backbone import (
     Backbone,
     identity_model,
@@ -24,31 +21,12 @@ from arctune.model.backbone import (
     read_model,
 )
 from arctune.model.embedding import tower
-from arctune.model.publisher import WEIGHTS_FILE, Publisher
+from arctune.model.publisher import Publisher
 from arctune.train.former import former_options, former_tensor
 from arctune.train.settings import Settings
 from arctune.train.start import Start
 
 Location = str | PathLike[str]
-
-_SETTINGS_FILES = (
-    *("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json"),
-    *sentence_files.SETTINGS_FILES,
-)
-
-
-def backbone_files(location: Location | None, options: PreprocessOptions | None) -> list[Path]:
-    """The files here that opening a backbone may read. One on the Hub is fetched."""
-    tokenizer = options.tokenizer if options else None
-    found = [tokenizer_file(location, tokenizer)]
-    if location is not None:
-        found += files_of(reading.find_backbone(location))
-    for files in map(ModelFiles, filter(None, (location, tokenizer))):
-        found += map(files.find, _SETTINGS_FILES)
-        for module in sentence_files.modules(files):
-            weights = [WEIGHTS_FILE] if module.kind == "Dense" else []
-            found += (files.find(module.file(name)) for name in (*_SETTINGS_FILES, *weights))
-    return list(dict.fromkeys(filter(None, found)))
 
 
 def open_inputs(

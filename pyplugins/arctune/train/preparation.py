@@ -19,12 +19,13 @@ from arctune.errors import InputError
 from arctune.model.backbone import Backbone, identity_model
 from arctune.model.blocks import choose_weights
 from arctune.model.damage import diagnosing
+from arctune.model.sources import backbone_files
 from arctune.report.accuracy import unseen_class_notes
 from arctune.train.checkpoint import Checkpoint, check_replaceable, checksum
 from arctune.train.checkpointer import Checkpointer
 from arctune.train.devices import session_device
 from arctune.train.distributed.world import Shard, World
-from arctune.train.opening import backbone_files, open_inputs
+from arctune.train.opening import open_inputs
 from arctune.train.program import PROGRAM_VERSION
 from arctune.train.recipe import RULES, Recipe, resolve
 from arctune.train.settings import Settings

@@ -1,12 +1,15 @@
-"""The files beside an ONNX model that hold its weights."""
+"""The files beside an ONNX model that hold its weights.
+
+This is below the graph layer because replacing any file must spare, or move, a model's data.
+"""
 
 import hashlib
 import mmap
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -16,16 +19,42 @@ _LARGEST_MODEL = 2**31  # protobuf's limit, in bytes
 _DIGITS = 16
 
 
+def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Initializers and attributes, of subgraphs and functions too."""
+    yield from _graph_tensors(model.graph)
+    for function in model.functions:
+        yield from _node_tensors(function.node)
+
+
+def data_file(source: Path, location: str) -> Path | None:
+    """None if the location leaves the model's folder, by its spelling or through a link."""
+    if not isinstance(location, str) or "\0" in location:
+        return None
+    relative = PurePosixPath(location)
+    if relative.is_absolute() or ".." in relative.parts or not relative.parts:
+        return None
+    real_folder = Path(os.path.realpath(source)).parent
+    file = source.parent / relative
+    if not os.path.lexists(file) and os.path.lexists(real_folder / relative):
+        file = real_folder / relative
+    folder = source.parent.resolve()
+    roots = [folder, real_folder]
+    # The hub's CACHE/REPOSITORY/snapshots holds links into REPOSITORY/blobs and CACHE/blobs.
+    for snapshots in (parent for parent in folder.parents if parent.name == "snapshots"):
+        roots += [parent / "blobs" for parent in snapshots.parents[:2]]
+    return file if any(map(Path(os.path.realpath(file)).is_relative_to, roots)) else None
+
+
 def data_files(path: Path) -> list[Path]:
-    """The files that the model at `path` names; none if it is not a model."""
+    """The other files that loading the model at `path` reads; none if it is not a model."""
     if not _may_be_model(path):
         return []
     try:
-        entries = _location_entries(onnx.load_from_string(path.read_bytes()))
-        names = {entry.value for entry in entries if isinstance(entry.value, str)}
-    except DecodeError:
+        model = onnx.load_from_string(path.read_bytes())
+    except (DecodeError, UnicodeDecodeError):
         return []
-    return [path.parent / name for name in sorted(names) if "\0" not in name]
+    locations = dict.fromkeys(entry.value for entry in _location_entries(model))
+    return list(dict.fromkeys(filter(None, (data_file(path, name) for name in locations))))
 
 
 def rename_by_content(file: Path, model_path: Path) -> Path:
@@ -74,13 +103,23 @@ def _may_be_model(path: Path) -> bool:
     return False
 
 
-def _location_entries(message: Any) -> Iterator[onnx.StringStringEntryProto]:
-    """Tensors lie in graphs, subgraphs, functions and attributes."""
-    if isinstance(message, onnx.TensorProto):
-        if message.data_location == onnx.TensorProto.EXTERNAL:
-            yield from (entry for entry in message.external_data if entry.key == "location")
-    elif not isinstance(message, onnx.ValueInfoProto):
-        for field, value in message.ListFields():
-            if field.type == field.TYPE_MESSAGE:
-                for item in value if hasattr(value, "extend") else [value]:
-                    yield from _location_entries(item)
+def _location_entries(model: onnx.ModelProto) -> Iterator[onnx.StringStringEntryProto]:
+    for tensor in all_tensors(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            yield from (entry for entry in tensor.external_data if entry.key == "location")
+
+
+def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _node_tensors(graph.node)
+
+
+def _node_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for attr in (attr for node in nodes for attr in node.attribute):
+        yield from [attr.t] if attr.HasField("t") else attr.tensors
+        for sparse in [attr.sparse_tensor] if attr.HasField("sparse_tensor") else []:
+            yield from (sparse.values, sparse.indices)
+        for graph in [attr.g] if attr.HasField("g") else attr.graphs:
+            yield from _graph_tensors(graph)

@@ -21,6 +21,10 @@ from arctune.errors import InputError
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
 
 
+class DamagedArrayError(InputError):
+    """The file is broken, as against holding an array of no use."""
+
+
 def open_npy(path: Path, features: bool = False) -> DiskArray:
     """With `features`, a shape past the limits is refused before any row is read."""
     if features:
@@ -41,7 +45,9 @@ def npz_names(path: Path) -> list[str]:
                 archive.open(entry).close()
             return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
     except _ZIP_ERRORS as error:
-        raise InputError(f"{path} is damaged or is not an .npz file: {error!s:.200}") from error
+        raise DamagedArrayError(
+            f"{path} is damaged or is not an .npz file: {error!s:.200}"
+        ) from error
 
 
 def open_npz_array(path: Path, name: str, features: bool = False) -> DiskArray:
@@ -68,7 +74,7 @@ def open_npz_array(path: Path, name: str, features: bool = False) -> DiskArray:
                     file.close()
                     raise
     except _ZIP_ERRORS as error:
-        raise InputError(f"{what} is damaged: {error!s:.200}") from error
+        raise DamagedArrayError(f"{what} is damaged: {error!s:.200}") from error
     start = 0
     if stored:
         # A local header is 30 bytes and two fields, whose lengths are its last four bytes.
@@ -89,7 +95,7 @@ def _read_header(file: IO[bytes], what: str) -> tuple[tuple[int, ...], bool, np.
         else:
             shape, fortran_order, dtype = npy_format.read_array_header_2_0(file)
     except (ValueError, TypeError, SyntaxError, TokenError) as error:
-        raise InputError(
+        raise DamagedArrayError(
             f"{what} is damaged or is not in NumPy's format: {error!s:.200}"
         ) from error
     if dtype.hasobject:
@@ -108,12 +114,12 @@ def _open_array(file: IO[bytes], start: int, end: int, what: str) -> DiskArray:
         shape, fortran_order, dtype = _read_header(file, what)
         offset, needed = file.tell(), math.prod(shape) * dtype.itemsize
         if end - offset < needed:
-            raise InputError(
+            raise DamagedArrayError(
                 f"{what} is cut short: the shape {shape} needs {needed:,} bytes, "
                 f"and there are {end - offset:,}"
             )
         if end - offset > needed:
-            raise InputError(
+            raise DamagedArrayError(
                 f"{what} has {end - offset - needed:,} bytes after its array of shape {shape}. It "
                 "is damaged, or several arrays were saved to one file: save their concatenation."
             )

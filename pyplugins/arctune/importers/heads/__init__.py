@@ -15,7 +15,7 @@ from arctune.importers.heads.conventions import INSIGHTFACE
 from arctune.importers.heads.embedder import Embedder
 from arctune.importers.heads.finding import COLUMNS, ROWS, Found, find_centres
 from arctune.model.export import loss_metadata, save_classifier
-from arctune.train.opening import backbone_files
+from arctune.model.sources import backbone_files
 from arctune.utils.files import check_destinations
 
 __all__ = ["import_head"]

@@ -64,9 +64,9 @@ def _from_npz(path: Path) -> dict[str, Stored]:
     for name in npy.npz_names(path):
         try:
             tensors[name] = _from_disk(npy.open_npz_array(path, name))
+        except npy.DamagedArrayError:
+            raise
         except InputError as error:
-            if "is damaged" in str(error) or "cut short" in str(error):
-                raise
             refusal = error
     if refusal and not tensors:
         raise refusal
