@@ -38,6 +38,7 @@ lint: $(VENV)/installed-$(RUNTIME)-dev
 	$(BIN)/ruff format --check .
 	git ls-files -z '*.c' '*.cc' '*.cu' '*.cuh' '*.h' | xargs -0 $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/mypy
+	PYTHONPATH=pyplugins $(BIN)/lint-imports --no-cache
 
 dist:
 	$(PYTHON) release/make_packages.py --out $(DIST) --wheels $(WHEELS) $(if $(GPUS),--gpus '$(GPUS)')
