@@ -1,7 +1,7 @@
-"""Whatever is public stays for ever, and `public_surface.txt` lists it, a fact on each line.
+"""What the manual shows keeps working, and `public_surface.txt` lists it, a fact on each line.
 
-`python tests/test_public.py` adds the lines of what is new. It removes none: a line that no longer
-holds is a promise that was broken.
+`python tests/test_public.py` adds the lines of what the manual newly shows. It removes none: a line
+that no longer holds is a promise that was broken, and goes by hand, with an upgrade step.
 """
 
 import argparse
@@ -17,65 +17,111 @@ import pytest
 
 import arctune
 from arctune import cli
+from arctune.fusion import Optimization
+from arctune.fusion.findings import Finding
 from arctune.ops.table import OPS
 from arctune.train.settings import Settings
+from arctune.validation.results import Validation
+from manual.pages import FENCE, PAGES, text_of
 from support.commands import command_parsers
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 MODULES = ["", ".autodiff", ".data", ".inference", ".ops", ".ops.reference", ".report", ".runtime"]
 MODULES += [".tensorrt"]
 OPTIONAL_MODULES = {".script": "onnxscript", ".torch": "torch"}
+# Results that no module exports: their members are public, and their names are not.
+RESULTS = {
+    "arctune.optimize->": Optimization,
+    "arctune.optimize->.fused[]": Finding,
+    "arctune.validate->": Validation,
+}
+PAGES_ON_INTERNALS = {"adding_an_op", "architecture"}
 _SPECIAL = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__", "__dlpack__"}
 _SPECIAL |= {"__cuda_array_interface__"}
 
 
-def _shown(default):
+@functools.cache
+def manual_code():
+    """The manual's code blocks and code spans."""
+    texts = [text_of(page) for page in PAGES.keys() - PAGES_ON_INTERNALS]
+    blocks = [block["code"] for text in texts for block in FENCE.finditer(text)]
+    spans = [span for text in texts for span in re.findall("`([^`]+)`", FENCE.sub("", text))]
+    return "\n".join([*blocks, *spans])
+
+
+@functools.cache
+def manual_words():
+    """A flag also shows its keyword, and an op or a tensor its name in snake case."""
+    flags = re.findall(r"(?<![\w-])--\w[\w-]*", manual_code())
+    words = {*re.findall(r"\w+", manual_code()), *OPS}
+    words.update(flag[2:].replace("-", "_") for flag in flags)
+    return {*flags, *words, *(re.sub("(?<=[a-z])(?=[A-Z])", "_", word).lower() for word in words)}
+
+
+def _literal(default):
     return re.sub(r"<.* object at \w+>", "...", repr(default))
 
 
-def _parameters(name, function):
+def _parameters(name, function, is_shown):
     """A line for each, so that a new keyword leaves the other lines as they are."""
     yield f"{name}()"
     given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     for position, p in enumerate(given):
         stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
         place = "" if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) else f"{position}: "
-        default = "" if p.default is p.empty else f"={_shown(p.default)}"
-        if not p.name.startswith("_"):
+        default = "" if p.default is p.empty else f"={_literal(p.default)}"
+        if not p.name.startswith("_") and (not default or is_shown(p.name)):
             yield f"{name}({place}{stars}{p.name}{default})"
 
 
-def _facts(name, value):
+def _own_bases(cls):
+    return [base for base in cls.__mro__ if base.__module__.startswith("arctune")]
+
+
+def _facts(name, value, is_shown):
     if inspect.isroutine(value):
-        yield from _parameters(name, value)
+        yield from _parameters(name, value, is_shown)
         return
     yield f"{name} = {value!r}" if isinstance(value, str | int) else name
     if not inspect.isclass(value):
         return
-    ours = [base for base in value.__mro__ if base.__module__.startswith("arctune")]
     if issubclass(value, BaseException):
         yield from (f"{name} is {base.__name__}" for base in value.__mro__[1:-2])
-    elif any("__init__" in vars(base) for base in ours):
-        yield from _parameters(name, value)
-    if dataclasses.is_dataclass(value):
-        yield from (f"{name}.{f.name}" for f in dataclasses.fields(value) if f.name[0] != "_")
-    for member in {member for base in ours for member in vars(base)}:
-        if member[0] != "_" or member in _SPECIAL:
-            found = getattr(value, member)
+    elif is_shown(f"{value.__name__}(") and any("__init__" in vars(b) for b in _own_bases(value)):
+        yield from _parameters(name, value, is_shown)
+    yield from _members(name, value, is_shown)
+
+
+def _members(name, cls, is_shown):
+    members = {member for base in _own_bases(cls) for member in vars(base)}
+    members.update(getattr(cls, "__dataclass_fields__", ()))
+    for member in members:
+        if member in _SPECIAL or (member[0] != "_" and is_shown(member)):
+            found, path = getattr(cls, member, None), f"{name}.{member}"
             is_method = inspect.isfunction(found) or inspect.ismethod(found)
-            yield from _parameters(f"{name}.{member}", found) if is_method else [f"{name}.{member}"]
+            yield from _parameters(path, found, is_shown) if is_method else [path]
 
 
-def _flags(command, parser):
+def _flags(command, parser, is_shown):
     yield f"$ {command}"
     positionals = [action for action in parser._actions if not action.option_strings]
     for action in parser._actions:
         takes = {None: " VALUE", 0: ""}.get(action.nargs, f" VALUE{action.nargs}")
-        for flag in action.option_strings or [f"#{positionals.index(action) + 1}"]:
+        flags = filter(is_shown, action.option_strings)
+        for flag in flags if action.option_strings else [f"#{positionals.index(action) + 1}"]:
             yield f"$ {command} {flag}{takes}{' (required)' * action.required}"
             yield from (f"$ {command} {flag} {choice}" for choice in action.choices or ())
             if action.default not in (None, False, [], argparse.SUPPRESS):
                 yield f"$ {command} {flag} is {action.default!r} by default"
+
+
+def in_manual(word):
+    """`Name(` asks whether the manual calls it."""
+    return word in (manual_code() if word.endswith("(") else manual_words())
+
+
+def anything(word):
+    return True
 
 
 def _absent_modules():
@@ -84,7 +130,7 @@ def _absent_modules():
 
 
 @functools.cache
-def surface():
+def surface(is_shown):
     lines, seen = set(), {}
     for name in [f"arctune{module}" for module in [*MODULES, *OPTIONAL_MODULES]]:
         if name in _absent_modules() or not importlib.util.find_spec(name):
@@ -92,17 +138,22 @@ def surface():
         module = importlib.import_module(name)
         for member in module.__all__:
             value, path = getattr(module, member), f"{name}.{member}"
+            if not (is_shown(member) or inspect.isclass(value)):  # results often go unnamed
+                continue
             first = seen.setdefault(id(value), path) if callable(value) else path
-            lines.update(_facts(path, value) if first == path else [f"{path} is {first}"])
+            lines.update(_facts(path, value, is_shown) if first == path else [f"{path} is {first}"])
+    for path, result in RESULTS.items():
+        lines.update(_members(path, result, is_shown))
     for setting in dataclasses.fields(Settings):
-        lines.add(f"arctune.finetune({setting.name}={setting.default!r})")
+        if is_shown(setting.name):
+            lines.add(f"arctune.finetune({setting.name}={setting.default!r})")
     for op, signature in OPS.items():
         for side in ("inputs", "outputs"):
             for place, tensor in enumerate(getattr(signature, side)):
                 lines.add(f"op {op} {side}[{place}] {tensor}{'?' * (tensor in signature.optional)}")
         lines.update(f"op {op} {key}={value!r}" for key, value in signature.defaults.items())
     for command, parser in command_parsers().items():
-        lines.update(_flags(command, parser))
+        lines.update(_flags(command, parser, is_shown))
     return lines
 
 
@@ -110,14 +161,23 @@ def pinned():
     return set(PINNED.read_text(encoding="utf-8").splitlines())
 
 
+def _listed(lines):
+    return "\n".join(sorted(line for line in lines if not line.startswith(_absent_modules())))
+
+
 def test_nothing_has_gone_or_changed():
-    gone = [line for line in pinned() - surface() if not line.startswith(_absent_modules())]
-    assert not gone, "users rely on these:\n" + "\n".join(sorted(gone))
+    gone = _listed(pinned() - surface(anything))
+    assert not gone, f"users rely on these:\n{gone}"
 
 
-def test_nothing_is_public_by_accident():
-    new = "\n".join(sorted(surface() - pinned()))
-    assert not new, f"make these private, or run `python tests/test_public.py`:\n{new}"
+def test_all_that_the_manual_shows_is_pinned():
+    new = _listed(surface(in_manual) - pinned())
+    assert not new, f"run `python tests/test_public.py` to pin these:\n{new}"
+
+
+def test_nothing_else_is_pinned():
+    hidden = _listed(pinned() & surface(anything) - surface(in_manual))
+    assert not hidden, f"the manual no longer shows these:\n{hidden}"
 
 
 def test_no_module_with_a_public_list_is_overlooked():
@@ -130,15 +190,18 @@ def test_no_module_with_a_public_list_is_overlooked():
 
 
 def test_a_renamed_moved_or_changed_argument_loses_its_line():
-    released = set(_facts("f", lambda a, b=1, *, c=2: None))
-    assert released < set(_facts("f", lambda a, b=1, d=0, *, e=3, c=2: None))
+    def facts(function):
+        return set(_facts("f", function, anything))
+
+    released = facts(lambda a, b=1, *, c=2: None)
+    assert released < facts(lambda a, b=1, d=0, *, e=3, c=2: None)
     for other in (
         lambda z, b=1, *, c=2: 0,
         lambda a, d=0, b=1, *, c=2: 0,
         lambda a, *, b=1, c=2: 0,
         lambda a, b=1, *, c=3: 0,
     ):
-        assert released - set(_facts("f", other))
+        assert released - facts(other)
 
 
 @pytest.mark.parametrize("flag", ["--help", "--version"])
@@ -149,6 +212,6 @@ def test_flags_without_a_command(flag, capsys):
 
 
 if __name__ == "__main__":
-    added = surface() - pinned()
+    added = surface(in_manual) - pinned()
     PINNED.write_text("\n".join(sorted(added | pinned())) + "\n", encoding="utf-8")
     print("\n".join(sorted(added)) or "Nothing is new.")
