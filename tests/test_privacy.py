@@ -8,10 +8,11 @@ from support import REPOSITORY
 
 ROOT = REPOSITORY / "pyplugins/arctune"
 MODULES = sorted(ROOT.rglob("*.py"))
+NAMED_TUPLE_API = {"_asdict", "_fields", "_make", "_replace"}
 
 
 def is_private(name):
-    return name.startswith("_") and not name.startswith("__")
+    return name.startswith("_") and not name.startswith("__") and name not in NAMED_TUPLE_API
 
 
 def package_of(path):

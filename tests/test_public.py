@@ -28,6 +28,7 @@ from support.commands import command_parsers
 PINNED = Path(__file__).with_name("public_surface.txt")
 MODULES = ["", ".autodiff", ".data", ".inference", ".ops", ".ops.reference", ".report", ".runtime"]
 MODULES += [".tensorrt"]
+INTERNAL_MODULES = {".validation"}
 OPTIONAL_MODULES = {".script": "onnxscript", ".torch": "torch"}
 # Results that no module exports: their members are public, and their names are not.
 RESULTS = {
@@ -186,7 +187,7 @@ def test_no_module_with_a_public_list_is_overlooked():
         p for p in [*root.glob("*.py"), *root.glob("*/__init__.py")] if "__all__" in p.read_text()
     ]
     names = {p.parent.name if p.stem == "__init__" else p.stem for p in listing} - {"arctune"}
-    assert {f".{name}" for name in names} <= {*MODULES, *OPTIONAL_MODULES}
+    assert {f".{name}" for name in names} <= {*MODULES, *OPTIONAL_MODULES, *INTERNAL_MODULES}
 
 
 def test_a_renamed_moved_or_changed_argument_loses_its_line():
