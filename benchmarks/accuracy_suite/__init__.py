@@ -1,0 +1,1 @@
+"""The parts of accuracy.py: tasks, backbones, and the methods that it compares."""
