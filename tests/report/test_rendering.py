@@ -9,6 +9,7 @@ import pytest
 
 from arctune import report
 from arctune.report import Baselines, Epoch, Report
+from arctune.report.accuracy import Gain
 from arctune.report.escaping import spreadsheet_text
 
 ODD = '<img src="x">&amp;\x1b[2J\u202e\ud800'
@@ -40,7 +41,7 @@ def full():
         best_epoch=2,
         losses=[2.0, math.nan, 1.0],
         classification=report.classification([0, 1, 1, 1], [1, 1, 1, 1], [ODD, "日本語"]),
-        baselines=Baselines(0.25, 0.5, 4, False),
+        baselines=Baselines(0.25, 0.5, 4, False, Gain(0.25, 20, 2, 0.001)),
         verification=pairs,
         verification_before=pairs,
         rejection=report.rejection(0.5, np.ones(60), labels, labels, 3),
@@ -53,7 +54,7 @@ def test_the_page_keeps_text_as_text_and_loads_nothing(full):
     page = Page(full.to_html())
     assert not {"img", "script", "iframe"} & set(page.tags) and page.tags.count("svg") == 3
     assert [value for name, value in page.attributes if name in ("src", "href")] == ["data:,"]
-    assert page.texts.count(SHOWN) == 6 and {"日本語", "75.00%", "+25.00"} <= set(page.texts)
+    assert page.texts.count(SHOWN) == 7 and {"日本語", "75.00%", "+25.00"} <= set(page.texts)
     assert not any("nan" in value for name, value in page.attributes if name == "points")
 
 
@@ -70,8 +71,8 @@ def test_json_is_valid_and_keeps_names_whole(full):
 
 
 def test_it_says_when_training_did_not_help(full):
-    full.baselines = Baselines(0.25, 0.8, 4, False)
-    assert "did not beat" in " ".join(full.to_text().split())
+    full.baselines = Baselines(0.25, 0.8, 4, False, Gain(-0.05, 2, 20, 0.001))
+    assert "5.00 points below" in " ".join(full.to_text().split())
     assert "-5.00" in Page(full.to_html()).texts
 
 

@@ -21,11 +21,11 @@ from arctune.data.modalities.features import FeaturePreprocessor
 from arctune.data.opening import open_for_features
 from arctune.errors import InputError
 from arctune.inference.enrolment import enrol_classes
+from arctune.inference.evaluation import evaluation_report
 from arctune.inference.scorer import Scored, gather, score_inputs
 from arctune.inference.snapshot import Snapshot
 from arctune.model.damage import diagnosing
 from arctune.model.export import Parts
-from arctune.report.accuracy import unseen_class_notes
 from arctune.report.threshold import relative_scores, threshold_against
 from arctune.utils.files import check_destinations, is_in_place
 from arctune.utils.locks import locked
@@ -111,19 +111,8 @@ class Classifier:
         classes = model.header.classes
         rows, count = self.open(data).with_classes(classes), len(classes)
         assert rows.labels is not None
-        unseen = rows.labels >= count
-        predicted, scores, embeddings = self._classify(model, rows, keep=unseen)
-        result = report.Report(
-            title=self.path.name,
-            facts={"classes": count, "rows": len(rows), "device": self._device},
-            classification=report.classification(rows.labels, predicted, classes),
-            verification=report.verification(embeddings, rows.labels[unseen]),
-            notes=[*rows.notes, *unseen_class_notes(rows, classes)],
-            measured_on=rows.source,
-        )
-        if (threshold := model.header.threshold) is not None:
-            result.rejection = report.rejection(threshold, scores, rows.labels, predicted, count)
-        return result
+        found = self._classify(model, rows, keep=rows.labels >= count)
+        return evaluation_report(self.path.name, self._device, model, rows, *found)
 
     def enroll(self, data: Any = None, *, out: Location, remove: Sequence[str] = ()) -> Classifier:
         """Write a model without the classes in `remove` and with those of `data`, and open it.

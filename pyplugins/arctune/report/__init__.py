@@ -3,8 +3,9 @@
 from arctune.report.accuracy import Baselines, Classification, baselines, classification
 from arctune.report.escaping import printable
 from arctune.report.pairs import Verification, verification
+from arctune.report.results import Epoch
 from arctune.report.similarity import class_means, nearest
-from arctune.report.summary import Epoch, Report
+from arctune.report.summary import Report
 from arctune.report.threshold import Rejection, calibrate_threshold, rejection
 
 __all__ = [

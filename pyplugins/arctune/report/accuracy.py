@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from arctune.data.dataset import Dataset
 from arctune.data.labels import listed
-from arctune.report.similarity import BLOCK_ROWS, Embeddings, class_means, nearest
+from arctune.report.similarity import BLOCK_ROWS, Embeddings, class_means, nearest, unit_rows
 
 _CONFUSIONS = 10
+_MOST_CLASSES = 10_000
+_SIGNIFICANCE = 0.05
 # Past this many multiply-adds, the baselines are measured on a sample of the rows.
 _BASELINE_WORK = 5 * 10**11
 _LEAST_SAMPLE = 1000
@@ -29,10 +32,22 @@ class Confusion:
 
 
 @dataclass(frozen=True)
+class ClassScore:
+    """The class has `rows`, and was the answer `predicted` times. A share of no rows is None."""
+
+    name: str
+    precision: float | None
+    recall: float | None
+    rows: int
+    predicted: int
+
+
+@dataclass(frozen=True)
 class Classification:
     """Accuracy over the `rows` of classes that the model knows; None if there are none.
 
     `interval` is its 95% Wilson interval, and `balanced_accuracy` the mean over classes.
+    `classes` are the worst by F1 of the `class_count` that occur as a label or an answer.
     """
 
     accuracy: float | None
@@ -41,6 +56,26 @@ class Classification:
     rows: int
     unseen_rows: int
     confusions: Sequence[Confusion]
+    classes: Sequence[ClassScore] = ()
+    class_count: int = 0
+
+
+@dataclass(frozen=True)
+class Gain:
+    """A model's accuracy less the better baseline's, on the same rows.
+
+    Only the model is right on `won` distinct rows, and only the baseline on `lost`. `p_value` is
+    that of McNemar's exact test, two-sided.
+    """
+
+    difference: float
+    won: int
+    lost: int
+    p_value: float
+
+    @property
+    def is_clear(self) -> bool:
+        return self.p_value < _SIGNIFICANCE and self.difference * (self.won - self.lost) > 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +86,7 @@ class Baselines:
     nearest_neighbour: float
     rows: int
     sampled: bool
+    gain: Gain | None = None
 
 
 def _wilson_interval(share: float, count: int) -> tuple[float, float]:
@@ -71,7 +107,9 @@ def classification(
     if not len(labels):
         return Classification(None, None, None, 0, unseen, ())
     right = labels == predicted
-    sizes, hits = np.bincount(labels), np.bincount(labels, right)
+    sizes, hits, answers = (
+        np.bincount(values, minlength=len(classes)) for values in (labels, labels[right], predicted)
+    )
     pairs, counts = np.unique(labels[~right] * len(classes) + predicted[~right], return_counts=True)
     confusions = []
     for index in np.argsort(-counts, kind="stable")[:_CONFUSIONS]:
@@ -87,7 +125,40 @@ def classification(
         rows=len(labels),
         unseen_rows=unseen,
         confusions=confusions,
+        classes=_worst_classes(classes, hits, sizes, answers),
+        class_count=int(np.count_nonzero(sizes + answers)),
     )
+
+
+def _worst_classes(
+    names: Sequence[str], hits: np.ndarray, sizes: np.ndarray, answers: np.ndarray
+) -> list[ClassScore]:
+    present = np.flatnonzero(sizes + answers)
+    f1 = 2 * hits[present] / (sizes + answers)[present]
+    # A class with no rows of its own has an F1 of 0 that says little, so it comes last.
+    order = np.lexsort((-sizes[present], f1, sizes[present] == 0))
+    scores = []
+    for number in present[order[:_MOST_CLASSES]].tolist():
+        right, rows, predicted = (int(counts[number]) for counts in (hits, sizes, answers))
+        precision, recall = (right / count if count else None for count in (predicted, rows))
+        scores.append(ClassScore(names[number], precision, recall, rows, predicted))
+    return scores
+
+
+def _sign_test(won: int, lost: int) -> float:
+    """2 P(X <= the smaller count), where X is binomial with a chance of one half."""
+    count, steps = won + lost, np.arange(min(won, lost))
+    log_ways = np.r_[0, np.cumsum(np.log((count - steps) / (steps + 1)))]
+    return min(1.0, 2 * float(np.exp(log_ways - count * math.log(2)).sum()))
+
+
+def _distinct(embeddings: Embeddings, rows: np.ndarray) -> int:
+    """Copies of a row are one piece of evidence."""
+    seen: set[int] = set()
+    for start in range(0, len(rows), BLOCK_ROWS):
+        rounded = np.rint(1000 * unit_rows(embeddings[rows[start : start + BLOCK_ROWS]]))
+        seen.update(zlib.crc32(row) for row in rounded.astype(np.int16, order="C"))
+    return len(seen)
 
 
 def baselines(
@@ -95,8 +166,12 @@ def baselines(
     train_labels: np.ndarray,
     eval_embeddings: Embeddings,
     eval_labels: np.ndarray,
+    predicted: np.ndarray | None = None,
 ) -> Baselines | None:
-    """Classify by cosine alone, over the evaluation rows of classes that were trained on."""
+    """Classify by cosine alone, over the evaluation rows of classes that were trained on.
+
+    With a model's `predicted` classes for the evaluation rows, also measure its gain.
+    """
     present, compact = np.unique(train_labels, return_inverse=True)
     rows = np.flatnonzero(eval_labels <= present[-1])
     if not len(rows):
@@ -107,17 +182,18 @@ def baselines(
         rows = np.sort(np.random.default_rng(0).choice(rows, affordable, replace=False))
     means = class_means(train_embeddings, compact, len(present))
 
-    def accuracy(gallery: Embeddings, gallery_labels: np.ndarray) -> float:
-        right = 0
-        for start in range(0, len(rows), BLOCK_ROWS):
-            part = rows[start : start + BLOCK_ROWS]
-            closest, _ = nearest(eval_embeddings[part], gallery)
-            right += int((gallery_labels[closest] == eval_labels[part]).sum())
-        return right / len(rows)
+    def is_right(gallery: Embeddings, gallery_labels: np.ndarray) -> np.ndarray:
+        parts = (rows[start : start + BLOCK_ROWS] for start in range(0, len(rows), BLOCK_ROWS))
+        closest = np.concatenate([nearest(eval_embeddings[part], gallery)[0] for part in parts])
+        return np.asarray(gallery_labels[closest] == eval_labels[rows])
 
-    return Baselines(
-        accuracy(means, present), accuracy(train_embeddings, train_labels), len(rows), sampled
-    )
+    by_mean, by_neighbour = is_right(means, present), is_right(train_embeddings, train_labels)
+    gain = None
+    if predicted is not None:
+        ours, theirs = predicted[rows] == eval_labels[rows], max(by_mean, by_neighbour, key=np.sum)
+        won, lost = (_distinct(eval_embeddings, rows[m]) for m in (ours & ~theirs, theirs & ~ours))
+        gain = Gain(float(ours.mean() - theirs.mean()), won, lost, _sign_test(won, lost))
+    return Baselines(float(by_mean.mean()), float(by_neighbour.mean()), len(rows), sampled, gain)
 
 
 def unseen_class_notes(data: Dataset, classes: Sequence[str]) -> list[str]:

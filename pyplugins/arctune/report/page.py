@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
 
 from arctune.report import sections
 from arctune.report.charts import Axis, line_chart, linear_axis
 from arctune.report.escaping import html_text
-from arctune.report.sections import Section, percent, rate
-from arctune.report.summary import Report
+from arctune.report.examples import Example
+from arctune.report.results import Results
+from arctune.report.sections import Listing, Section, percent, rate
+from arctune.report.thumbnails import thumbnail
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+# How many are in view, and how many there are with those that are folded away.
+_OPEN_CLASSES, _MOST_CLASSES = 10, 200
+_OPEN_EXAMPLES, _MOST_EXAMPLES = 6, 50
 
 
 def _row(cells: Sequence[str], text_columns: int, tag: str) -> str:
@@ -44,12 +50,15 @@ def _side_by_side(*parts: str) -> str:
     return f'<div class="side">{"".join(parts)}</div>' if any(parts) else ""
 
 
-def _tiles(report: Report) -> str:
+def _tiles(report: Results) -> str:
     tiles = []
     if report.accuracy is not None:
         tiles.append((percent(report.accuracy), "accuracy"))
-    if (gain := sections.gain(report)) is not None:
-        tiles.append((f"{100 * gain:+.2f}", "points against the better baseline"))
+    elif report.recipes is not None:
+        kept = (each.accuracy for each in report.recipes.tried if each.kept)
+        tiles += [(percent(share), "mean accuracy over classes, held-out rows") for share in kept]
+    if report.baselines and (gain := report.baselines.gain) and gain.is_clear:
+        tiles.append((f"{100 * gain.difference:+.2f}", "points against the better baseline"))
     if report.verification is not None:
         tiles.append((percent(report.verification.equal_error_rate), "equal error rate, unseen"))
     if report.rejection is not None and report.rejection.unknown_rejected is not None:
@@ -58,7 +67,7 @@ def _tiles(report: Report) -> str:
     return f'<div class="tiles">{boxes}</div>' if tiles else ""
 
 
-def _accuracy(report: Report) -> str:
+def _accuracy(report: Results) -> str:
     if (section := sections.accuracy_section(report)) is None:
         return ""
     rows = "".join(
@@ -69,11 +78,70 @@ def _accuracy(report: Report) -> str:
     return _card(section.title, section.caption, f'<table class="bars">{rows}</table>')
 
 
+def _bullets(title: str, items: Sequence[str], style: str) -> str:
+    points = "".join(f"<li>{html_text(item)}</li>" for item in items)
+    return _card(title, "", f"<ul>{points}</ul>", style) if items else ""
+
+
+def _folded(count: int, body: str) -> str:
+    return f"<details><summary>{count:,} more</summary>{body}</details>" if count else ""
+
+
+def _classes(report: Results) -> str:
+    if (section := sections.class_section(report, _MOST_CLASSES)) is None:
+        return ""
+    first, rest = section.rows[:_OPEN_CLASSES], section.rows[_OPEN_CLASSES:]
+    shown, hidden = (_table(replace(section, rows=rows), "classes") for rows in (first, rest))
+    caption = (
+        "Precision is the share of a class's answers that are right, and recall the share of its "
+        f"rows that are found. {section.caption}"
+    )
+    return _card(section.title, caption, shown + _folded(len(rest), hidden))
+
+
+def _example(row: Example, verb: str) -> str:
+    source = row.picture and thumbnail(row.picture)
+    image = f'<img src="{source}" alt="">' if source else ""
+    text = "" if row.text is None else f'<q dir="auto">{html_text(row.text)}</q>'
+    label, predicted, place = (
+        f"<bdi>{html_text(words)}</bdi>" for words in (row.label, row.predicted, row.place)
+    )
+    return (
+        f"<li>{image}<div>{text}<div>labelled <b>{label}</b></div>"
+        f"<div>{verb} <b>{predicted}</b></div><small>{place}</small></div></li>"
+    )
+
+
+def _listing(listing: Listing | None) -> str:
+    if listing is None:
+        return ""
+    items = [_example(row, listing.verb) for row in listing.examples[:_MOST_EXAMPLES]]
+    first, rest = items[:_OPEN_EXAMPLES], items[_OPEN_EXAMPLES:]
+    shown, hidden = (f'<ul class="examples">{"".join(part)}</ul>' for part in (first, rest))
+    caption = listing.caption
+    if len(items) < listing.count:
+        caption += f" Here are {len(items)} of {listing.count:,}."
+    return _card(listing.title, caption, shown + _folded(len(rest), hidden))
+
+
+def _privacy(report: Results) -> str:
+    rows = [*report.mistakes, *(report.suspects.examples if report.suspects else ())]
+    held = "the names of classes and files"
+    if any(row.text is not None for row in rows):
+        held = f"some of your texts, and {held}"
+    if any(row.picture for row in rows):
+        held = f"small copies of some of your images, and {held}"
+    return (
+        f'<p class="privacy"><b>This page holds your data:</b> {held}. '
+        "Share it only with those who may see them.</p>"
+    )
+
+
 def _counter(last: float) -> Axis:
     return linear_axis(0, last, "{:,.0f}".format, least_step=1)
 
 
-def _training(report: Report) -> str:
+def _training(report: Results) -> str:
     charts = []
     by_epoch = [(epoch.epoch, epoch.loss) for epoch in report.history if math.isfinite(epoch.loss)]
     by_step = report.loss_curve()
@@ -97,7 +165,7 @@ def _training(report: Report) -> str:
     return _card("Training", "", _side_by_side(*charts)) if charts else ""
 
 
-def _unseen(report: Report) -> str:
+def _unseen(report: Results) -> str:
     section = sections.verification_section(report)
     if section is None or report.verification is None:
         return ""
@@ -112,20 +180,26 @@ def _unseen(report: Report) -> str:
     return _card(section.title, section.caption, _side_by_side(chart, _table(section)))
 
 
-def render(report: Report) -> str:
-    notes = "".join(f"<li>{html_text(note)}</li>" for note in report.notes)
+def render(report: Results) -> str:
     parts = [
         f"<h1>{html_text(report.title)}</h1>",
+        _privacy(report),
         _tiles(report),
-        _card("Notes", "", f"<ul>{notes}</ul>", "notes") if notes else "",
+        _bullets("What to try next", report.advice, "advice"),
+        _bullets("Notes", report.notes, "notes"),
         _accuracy(report),
+        _table_card(sections.recipe_section(report), "recipes"),
+        _classes(report),
+        _table_card(sections.confusion_section(report)),
+        _listing(sections.mistake_listing(report)),
+        _listing(sections.suspect_listing(report)),
         _training(report),
         _unseen(report),
-        _table_card(sections.confusion_section(report)),
         _side_by_side(
             _table_card(sections.rejection_section(report)),
-            _table_card(sections.facts_section(report), "facts"),
+            _table_card(sections.preprocessing_section(report), "facts"),
         ),
+        _table_card(sections.facts_section(report), "facts"),
     ]
     style = files("arctune.report").joinpath("page.css").read_text(encoding="utf-8")
     page = "\n".join(

@@ -1,94 +1,17 @@
-"""The results of a run, gathered in one place."""
+"""A run's results, with the ways to show them."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, is_dataclass
-from typing import Any
-
-import numpy as np
-
-from arctune.report.accuracy import Baselines, Classification
-from arctune.report.pairs import Verification
-from arctune.report.threshold import Rejection
-
-_LOSS_POINTS = 400
+from arctune.report import page, terminal
+from arctune.report.results import Results
 
 
-@dataclass(frozen=True)
-class Epoch:
-    epoch: int
-    loss: float
-    validation_accuracy: float | None = None
-
-
-@dataclass
-class Report:
-    """Everything that a run found. Parts that are left out are not shown.
-
-    Attributes:
-        facts: Settings and sizes, shown as they are given.
-        losses: The loss of each step.
-        verification: On classes that were not trained on; `verification_before` is the same
-            measure of the untrained model.
-        measured_on: The data behind the accuracy, such as a file's name.
-    """
-
-    title: str
-    facts: Mapping[str, Any] = field(default_factory=dict)
-    history: Sequence[Epoch] = ()
-    best_epoch: int | None = None
-    losses: Sequence[float] = ()
-    classification: Classification | None = None
-    baselines: Baselines | None = None
-    verification: Verification | None = None
-    verification_before: Verification | None = None
-    rejection: Rejection | None = None
-    notes: Sequence[str] = ()
-    measured_on: str | None = None
-
-    @property
-    def accuracy(self) -> float | None:
-        return None if self.classification is None else self.classification.accuracy
-
-    def loss_curve(self) -> list[tuple[int, float]]:
-        """Return at most 400 points of (step, the mean of the finite losses since the last)."""
-        losses = np.asarray(self.losses, np.float64)
-        size = max(1, math.ceil(len(losses) / _LOSS_POINTS))
-        parts = ((start, losses[start : start + size]) for start in range(0, len(losses), size))
-        return [
-            (start + len(part), float(part[np.isfinite(part)].mean()))
-            for start, part in parts
-            if np.isfinite(part).any()
-        ]
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return plain values that are valid JSON. Rates are fractions."""
-        parts = {name: value for name, value in vars(self).items() if name != "losses"}
-        return dict(_plain({"accuracy": self.accuracy, **parts, "loss_curve": self.loss_curve()}))
+class Report(Results):
+    """Everything that a run found, as text, JSON or a web page. Each may quote the user's data."""
 
     def to_text(self) -> str:
-        from arctune.report.terminal import render
-
-        return render(self)
+        return terminal.render(self)
 
     def to_html(self) -> str:
-        """Return one page that has no scripts and loads nothing."""
-        from arctune.report.page import render
-
-        return render(self)
-
-
-def _plain(value: Any) -> Any:
-    if is_dataclass(value) and not isinstance(value, type):
-        value = asdict(value)
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, int | str) else str(value)
+        """Return one page that has no scripts and loads nothing. It reads the images it shows."""
+        return page.render(self)

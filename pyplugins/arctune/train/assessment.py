@@ -11,9 +11,11 @@ from arctune.data.inputs import Inputs
 from arctune.graph.storage import LARGEST_BYTES
 from arctune.inference.scorer import gather, score_inputs
 from arctune.model.export import Thresholds
+from arctune.report.examples import suspected_labels, worst_mistakes
 from arctune.report.threshold import relative_scores
 from arctune.train.examples import Examples
 from arctune.train.frozen import partition
+from arctune.train.network import Network
 from arctune.train.preparation import Job
 
 
@@ -33,17 +35,20 @@ def embed_untrained(job: Job) -> DiskArray | None:
 
 
 def assess(
-    job: Job, path: Path, train: DiskArray, before: DiskArray | None, thresholds: Thresholds
+    job: Job, path: Path, network: Network, before: DiskArray | None, thresholds: Thresholds
 ) -> dict[str, Any]:
-    """The parts of a `Report` that come from evaluation data. It runs in stock ONNX Runtime.
+    """The parts of a `Report` that look at rows. The model runs in stock ONNX Runtime.
 
-    `train` and `before` are the untrained backbone's embeddings of the two data sets.
+    `before` holds the untrained backbone's embeddings of the evaluation data.
     """
-    if job.eval is None:
-        return {}
-    return job.world.on_root(
-        lambda: _measure(job, path, train, before, thresholds), "for the evaluation"
-    )
+
+    def examine() -> dict[str, Any]:
+        inputs, train = job.inputs, network.untrained
+        results = {} if job.eval is None else _measure(job, path, train, before, thresholds)
+        suspects = suspected_labels(inputs.data, inputs.preprocessor, train, network.gain)
+        return {**results, "suspects": suspects}
+
+    return job.world.on_root(examine, "for the evaluation")
 
 
 def _inputs(job: Job) -> Inputs:
@@ -70,9 +75,12 @@ def _measure(
     results: dict[str, Any] = {}
     if not unseen.all():
         results["classification"] = report.classification(labels, predicted, classes)
+        results["mistakes"] = worst_mistakes(
+            inputs.data, inputs.preprocessor, predicted, scores, len(classes)
+        )
         # The baselines know only classes with training rows. A run may have started with others.
         if np.isin(labels[~unseen], train_labels).all():
-            results["baselines"] = report.baselines(train, train_labels, before, labels)
+            results["baselines"] = report.baselines(train, train_labels, before, labels, predicted)
     if unseen.any():
         results["verification"] = report.verification(after, labels[unseen])
         results["verification_before"] = report.verification(

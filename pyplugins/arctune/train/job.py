@@ -7,10 +7,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from arctune.data import PreprocessOptions, ReadOptions
 from arctune.errors import ArctuneError, InputError
 from arctune.model.damage import diagnosing
 from arctune.report import Epoch, Report
+from arctune.report.advice import next_steps
+from arctune.report.preprocessing import preprocessing_record
+from arctune.report.results import Candidate, Recipes
 from arctune.runtime.executor import explaining_exhaustion
 from arctune.train.assessment import assess, embed_untrained
 from arctune.train.distributed.world import SINGLE_PROCESS, World
@@ -19,6 +24,7 @@ from arctune.train.fitting import TRAINED, Fitted, Fitting
 from arctune.train.network import Network, assemble
 from arctune.train.preparation import Job, Location, Request, prepare
 from arctune.train.settings import Settings
+from arctune.train.split import Split
 from arctune.train.trainer import Trainer
 from arctune.utils.files import replacing
 from arctune.utils.locks import locked
@@ -105,11 +111,12 @@ def run(request: Request, world: World) -> Report:
         alone = request.embedding_out and drafts.enter_context(writing(request.embedding_out))
         parity = _export_and_save(job, network, fitted, fitting.trainer, draft, alone)
         report = _describe(request, job, network, fitted, fitting.trainer)
+        report["recipes"] = _recipes(job, fitted, fitting._split)
         thresholds = fitted.thresholds
         del fitting, fitted  # the evaluation needs the device's memory
 
         try:
-            results = assess(job, draft, network.untrained, before, thresholds)
+            results = assess(job, draft, network, before, thresholds)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"--resume goes on from {job.checkpointer.path}") from None
         world.on_root(drafts.close, "for the export")
@@ -117,7 +124,9 @@ def run(request: Request, world: World) -> Report:
 
     report["facts"].update(parity=parity, seconds=round(time.monotonic() - started, 1))
     notes = [*job.notes, *job.state.notes, *job.checkpointer.notes]
-    return Report(**report, **results, notes=notes)
+    result = Report(**report, **results, notes=notes)
+    result.advice = next_steps(result, job.inputs)
+    return result
 
 
 def as_path(location: Location | None) -> Path | None:
@@ -176,4 +185,11 @@ def _describe(
         "best_epoch": job.state.best_epoch if fitted.name == TRAINED else None,
         "losses": trainer.first_losses() if trainer else [],
         "measured_on": None if job.eval is None else job.eval.source,
+        "preprocessing": preprocessing_record(job.inputs.preprocessor),
     }
+
+
+def _recipes(job: Job, fitted: Fitted, split: Split) -> Recipes | None:
+    tried = [Candidate(name, share, name == fitted.name) for name, share in job.state.candidates]
+    refitted = bool(split.refit[0]) if fitted.name == TRAINED else job.start is None
+    return Recipes(tried, len(np.unique(split.rows)), split.fold_count, refitted) if tried else None
