@@ -11,7 +11,7 @@ from arctune.data.inputs import Inputs
 from arctune.graph.storage import LARGEST_BYTES
 from arctune.inference.scorer import gather, score_inputs
 from arctune.model.export import Thresholds
-from arctune.report.examples import suspected_labels, worst_mistakes
+from arctune.report.examples import Suspects, suspected_labels, worst_mistakes
 from arctune.report.threshold import relative_scores
 from arctune.train.examples import Examples
 from arctune.train.frozen import partition
@@ -34,21 +34,24 @@ def embed_untrained(job: Job) -> DiskArray | None:
     return found[0] if found else None
 
 
+def check_labels(job: Job, network: Network) -> Suspects | None:
+    """The training rows that look mislabelled. Done before training, as `embed_untrained` is."""
+    given = (job.inputs.data, job.inputs.preprocessor, network.untrained, network.gain)
+    return job.world.on_root(lambda: suspected_labels(*given), "for the labels' check")
+
+
 def assess(
-    job: Job, path: Path, network: Network, before: DiskArray | None, thresholds: Thresholds
+    job: Job, path: Path, train: DiskArray, before: DiskArray | None, thresholds: Thresholds
 ) -> dict[str, Any]:
-    """The parts of a `Report` that look at rows. The model runs in stock ONNX Runtime.
+    """The parts of a `Report` that come from evaluation data. It runs in stock ONNX Runtime.
 
-    `before` holds the untrained backbone's embeddings of the evaluation data.
+    `train` and `before` are the untrained backbone's embeddings of the two data sets.
     """
-
-    def examine() -> dict[str, Any]:
-        inputs, train = job.inputs, network.untrained
-        results = {} if job.eval is None else _measure(job, path, train, before, thresholds)
-        suspects = suspected_labels(inputs.data, inputs.preprocessor, train, network.gain)
-        return {**results, "suspects": suspects}
-
-    return job.world.on_root(examine, "for the evaluation")
+    if job.eval is None:
+        return {}
+    return job.world.on_root(
+        lambda: _measure(job, path, train, before, thresholds), "for the evaluation"
+    )
 
 
 def _inputs(job: Job) -> Inputs:

@@ -17,7 +17,7 @@ from arctune.report.advice import next_steps
 from arctune.report.preprocessing import preprocessing_record
 from arctune.report.results import Candidate, Recipes
 from arctune.runtime.executor import explaining_exhaustion
-from arctune.train.assessment import assess, embed_untrained
+from arctune.train.assessment import assess, check_labels, embed_untrained
 from arctune.train.distributed.world import SINGLE_PROCESS, World
 from arctune.train.exporting import export
 from arctune.train.fitting import TRAINED, Fitted, Fitting
@@ -102,6 +102,7 @@ def run(request: Request, world: World) -> Report:
         network = assemble(job)
         if job.start:
             job.notes.extend(job.start.accuracy_notes(network.untrained, job.inputs.data))
+        suspects = check_labels(job, network)
         fitting = Fitting(job, network)
         fitted = fitting.fit()
 
@@ -116,7 +117,7 @@ def run(request: Request, world: World) -> Report:
         del fitting, fitted  # the evaluation needs the device's memory
 
         try:
-            results = assess(job, draft, network, before, thresholds)
+            results = assess(job, draft, network.untrained, before, thresholds)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"--resume goes on from {job.checkpointer.path}") from None
         world.on_root(drafts.close, "for the export")
@@ -124,7 +125,7 @@ def run(request: Request, world: World) -> Report:
 
     report["facts"].update(parity=parity, seconds=round(time.monotonic() - started, 1))
     notes = [*job.notes, *job.state.notes, *job.checkpointer.notes]
-    result = Report(**report, **results, notes=notes)
+    result = Report(**report, **results, notes=notes, suspects=suspects)
     result.advice = next_steps(result, job.inputs)
     return result
 
