@@ -37,7 +37,7 @@ class Augmenter(ABC):
     def made_safe(self, retention: Callable[[Augmenter], float]) -> Augmenter:
         """This one, without the changes that cost rows their class.
 
-        `retention` gives the share of the untrained accuracy that an augmenter's rows keep.
+        `retention` gives the share of their likeness to their class that an augmenter's rows keep.
         """
 
     @abstractmethod

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +16,7 @@ from arctune.data.labels import clean_name, list_items
 from arctune.data.storage import row_indices
 from arctune.errors import InputError
 
-Kind = Literal["features", "text", "images"]
+Kind = str  # a key of MODALITIES
 Rows = ArrayLike | slice
 
 

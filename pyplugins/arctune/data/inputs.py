@@ -6,11 +6,9 @@ import numpy as np
 import onnx
 
 from arctune.data.dataset import Dataset
-from arctune.data.modalities.text import TextPreprocessor
 from arctune.data.model_inputs import mask_input, quantises_by_batch
 from arctune.data.preprocessor import Preprocessor
 
-_FORWARD_ROWS = {"features": 1024, "images": 32, "text": 32}
 _FORWARD_VALUES = 2**22
 _FORWARD_TOKEN_PAIRS = 32 * 512**2  # attention's memory grows with the square of the length
 
@@ -23,17 +21,10 @@ class Inputs:
         if any(size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim[1:2]):
             self.lengths = None
         self.sees_padding = self.lengths is not None and not mask_input(model)
-        self._most_rows = 1 if quantises_by_batch(model) else _FORWARD_ROWS[data.kind]
+        self._most_rows = 1 if quantises_by_batch(model) else preprocessor.forward_rows
 
     def notes(self) -> list[str]:
-        """Says how many texts were cut."""
-        text, count = self.preprocessor, len(self.data)
-        if not isinstance(text, TextPreprocessor):
-            return []
-        full = np.ones(count) if self.lengths is None else self.lengths == text.max_length
-        cut = text.count_cut(self.data, np.flatnonzero(full))
-        note = f"{cut:,} of the {count:,} texts of {self.data.source} were cut"
-        return [f"{note} to {text.max_length} tokens (--max-length)."] if cut else []
+        return self.preprocessor.data_notes(self.data, self.lengths)
 
     def feeds(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return self.preprocessor.feeds(self.data, rows)

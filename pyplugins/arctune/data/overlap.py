@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Iterator
 
-from arctune.data.checksums import row_contents
 from arctune.data.dataset import Dataset
+from arctune.data.modalities import MODALITIES
 
 
 def overlap_notes(held: Dataset, train: Dataset) -> list[str]:
@@ -20,4 +20,5 @@ def overlap_notes(held: Dataset, train: Dataset) -> list[str]:
 
 
 def _digests(data: Dataset) -> Iterator[bytes]:
-    return (hashlib.blake2b(content, digest_size=8).digest() for content in row_contents(data))
+    contents = MODALITIES[data.kind].contents(data)
+    return (hashlib.blake2b(content, digest_size=8).digest() for content in contents)

@@ -1,16 +1,23 @@
-"""What every preprocessor does, and how one is recorded in a model."""
+"""All that the rest of arctune asks of a kind of input, and how one is recorded in a model."""
 
 from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from arctune.data.augmenter import Augmenter
 from arctune.data.dataset import Dataset, Kind, Rows
 from arctune.errors import InputError
+
+if TYPE_CHECKING:
+    import onnx
+
+    from arctune.data.backbones import Location
+    from arctune.data.modalities.options import PreprocessOptions
 
 METADATA_KEY = "preprocessing"
 FORMAT_VERSION = 2
@@ -22,17 +29,81 @@ _VERSION_1_FIELDS = {
 
 
 class Preprocessor(ABC):
-    """Turns rows of a dataset into a model's inputs.
+    """Turns rows of a dataset into a model's inputs. The class stands for its kind of input.
 
     Attributes:
         kind: The kind of data that it takes.
+        forward_rows: The most rows in a forward pass.
+        comes_in_bursts: Whether its rows may come in runs of near-copies, which new rows are not
+            as close to. Photos do. Texts have paraphrases, but so do new texts.
+        takes_prefix: Whether `--prefix` applies.
         augments: Whether it has an `augmenter`.
         notes: What was assumed for want of a setting, for the user to see.
     """
 
     kind: ClassVar[Kind]
+    forward_rows: ClassVar[int] = 32
+    comes_in_bursts: ClassVar[bool] = False
+    takes_prefix: ClassVar[bool] = False
     augments: ClassVar[bool] = False
     notes: tuple[str, ...] = ()
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, model: onnx.ModelProto) -> bool:
+        """Whether the model's inputs look like this kind's."""
+
+    @classmethod
+    def is_required(
+        cls,
+        model: onnx.ModelProto,
+        backbone: Location | None,
+        options: PreprocessOptions,
+        recorded: Preprocessor | None,
+    ) -> bool:
+        """Whether the model surely takes no other kind."""
+        return False
+
+    @classmethod
+    @abstractmethod
+    def for_model(
+        cls,
+        model: onnx.ModelProto,
+        backbone: Location | None,
+        options: PreprocessOptions,
+        recorded: Preprocessor | None,
+        data: Dataset,
+    ) -> Preprocessor:
+        """Work out how to feed the training `data`. `recorded` is the model's own, if any."""
+
+    @classmethod
+    def without_model(cls, data: Dataset, input_name: str) -> Preprocessor:
+        """Feed the rows as embeddings."""
+        raise InputError(f"{data.source} holds {data.kind}; give a --backbone that embeds them")
+
+    @classmethod
+    def restored(cls, description: dict[str, Any], metadata: Mapping[str, str]) -> Preprocessor:
+        """Undo `metadata`."""
+        return cls(**description)
+
+    @classmethod
+    @abstractmethod
+    def usual_lengths(cls, model: onnx.ModelProto) -> tuple[int, ...]:
+        """Sizes to try, without data, for the axes that the model leaves open."""
+
+    @classmethod
+    @abstractmethod
+    def contents(cls, data: Dataset) -> Iterator[bytes]:
+        """Yield each row's input, for checksums."""
+
+    @classmethod
+    def shown(cls, data: Dataset, rows: Rows) -> list[str]:
+        """Return what stands for each row in a table of results."""
+        return list(data.inputs(rows))
+
+    def data_notes(self, data: Dataset, lengths: np.ndarray | None) -> list[str]:
+        """Say what feeding `data` loses. `lengths` is None where all rows have one length."""
+        return []
 
     def feeds(self, data: Dataset, rows: Rows, length: int | None = None) -> dict[str, np.ndarray]:
         """Return each input by name. Texts are padded to the longest, or to `length` tokens."""

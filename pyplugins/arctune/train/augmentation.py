@@ -26,7 +26,11 @@ def choose_augmenter(job: Job, untrained: DiskArray, wanted: Augmenter | None = 
 
 
 def retention(job: Job, untrained: DiskArray, augmenter: Augmenter) -> float:
-    """The share of the nearest class mean's accuracy above chance that varied rows keep."""
+    """The share of their lead that varied rows keep.
+
+    A row's lead is its cosine with its class's mean, less its mean cosine with all classes'. Unlike
+    accuracy, it is steady on few rows, and does not saturate on few or easy classes.
+    """
     data, random = job.inputs.data, np.random.default_rng(job.recipe.seed)
     assert data.labels is not None
     classes = random.permutation(np.unique(data.labels))[:_MOST_CLASSES]
@@ -40,20 +44,15 @@ def retention(job: Job, untrained: DiskArray, augmenter: Augmenter) -> float:
     points = unit_rows(embeddings - centre)
     sums = np.add.reduceat(points, np.cumsum(counts) - counts)
 
-    tried = random.permutation(len(rows))[:_TRIED_ROWS]
-    own = labels[tried]
-    # A row is left out of its class's mean, unless it is the only one.
-    own_means = unit_rows(sums[own] - points[tried] * (counts[own, None] > 1))
-
-    def above_chance(found: np.ndarray) -> float:
-        scores = found @ unit_rows(sums).T
-        scores[np.arange(len(own)), own] = (found * own_means).sum(1)
-        return float(np.mean(scores.argmax(1) == own)) - 1 / len(classes)
-
-    if (before := above_chance(points[tried])) <= 0:
+    # A row is left out of its class's mean, unless all classes have just one.
+    has_peers = counts[labels] > 1
+    tried = random.permutation(np.flatnonzero(has_peers == has_peers.any()))[:_TRIED_ROWS]
+    own_means = unit_rows(sums[labels[tried]] - points[tried] * has_peers.any())
+    directions = own_means - unit_rows(sums).mean(0)
+    if (lead := np.sum(points[tried] * directions)) <= 0:
         return 0.0
-    varied = _embed_varied(job, augmenter, rows[tried], random)
-    return above_chance(unit_rows(varied - centre)) / before
+    varied = unit_rows(_embed_varied(job, augmenter, rows[tried], random) - centre)
+    return float(np.sum(varied * directions) / lead)
 
 
 def _embed_varied(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from arctune.data import Dataset, DiskArray
+from arctune.data.modalities import MODALITIES
 from arctune.data.storage import chunk_slices
 
 _MOST_FEATURES = 1024
@@ -47,8 +48,7 @@ class Copies:
         apart = distances[distances > self._rounding]
         # Below the median, which a third of wrong labels would carry off to the other classes.
         self._usual = float(np.quantile(apart, 0.4)) if len(apart) else 0.0
-        # Texts have paraphrases too, but new texts are as close to them. New photos are not.
-        in_bursts = data.kind == "images" and self._come_in_bursts()
+        in_bursts = MODALITIES[data.kind].comes_in_bursts and self._come_in_bursts()
         self._near_radius, self._most_near = _NEAR_IN_BURSTS if in_bursts else _NEAR
 
     def strata(self, label: int) -> list[np.ndarray]:

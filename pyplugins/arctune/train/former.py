@@ -9,6 +9,7 @@ from arctune.data import PreprocessOptions
 from arctune.data.backbones import Location, ModelFiles
 from arctune.data.modalities.text import TOKENIZER_KEY, tokenizer_file
 from arctune.data.model_inputs import model_inputs
+from arctune.data.preprocessing import takes_text
 from arctune.data.sentence_files import positive
 from arctune.model.embedding import unnamed_embedding
 
@@ -22,8 +23,10 @@ def former_tensor(model: onnx.ModelProto) -> str:
 
 def former_options(
     model: onnx.ModelProto, backbone: Location | None, options: PreprocessOptions | None
-) -> PreprocessOptions:
+) -> PreprocessOptions | None:
     """No prefix, and the cut of tokenizer.json or 512, within the limits of the settings files."""
+    if not takes_text(model, backbone, options):
+        return options
     options = replace(options or PreprocessOptions(), prefix="")
     location, path = options.tokenizer or backbone, tokenizer_file(backbone, options.tokenizer)
     recorded = any(entry.key == TOKENIZER_KEY for entry in model.metadata_props)

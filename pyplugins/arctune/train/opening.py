@@ -8,10 +8,9 @@ import numpy as np
 
 from arctune import data as reading
 from arctune.data import PreprocessOptions, ReadOptions
-from arctune.data.dataset import Kind
 from arctune.data.inputs import Inputs
 from arctune.data.opening import open_for_features
-from arctune.data.preprocessing import recorded_columns, takes_text
+from arctune.data.preprocessing import recorded_columns, required_kind
 from arctune.errors import InputError
 from arctune.model.backbone import (
     Backbone,
@@ -49,12 +48,11 @@ def open_inputs(
     if start and model is None:
         model = start.embedder
         tensor = tensor or model.graph.output[0].name
-    text = model is not None and takes_text(model, location, preprocess)
+    kind = None if model is None else required_kind(model, location, preprocess)
     mode = settings.pooling
     if former_defaults and model is not None:
         tensor, mode = tensor or former_tensor(model), mode or "mean"
-        preprocess = former_options(model, location, preprocess) if text else preprocess
-    kind: Kind | None = "text" if text else None
+        preprocess = former_options(model, location, preprocess)
     columns = recorded_columns(model) if model else ()
     if columns or former_defaults:  # the columns have been chosen
         data = open_for_features(train, kind, True, read or ReadOptions(), columns)

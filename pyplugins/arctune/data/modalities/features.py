@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx
 
+from arctune.data.backbones import Location
 from arctune.data.column_names import column_order
 from arctune.data.dataset import Dataset, Rows, row_indices
+from arctune.data.modalities.options import PreprocessOptions
 from arctune.data.model_inputs import is_companion, model_inputs, only_input
 from arctune.data.preprocessor import Preprocessor
+from arctune.data.storage import chunk_slices
 from arctune.errors import InputError
+
+_SOUND_SAMPLES = 16000
 
 
 @dataclass
@@ -22,6 +27,7 @@ class FeaturePreprocessor(Preprocessor):
     """`masks` and `counts` map the inputs that describe padding to their types. There is none."""
 
     kind = "features"
+    forward_rows = 1024
 
     input: str
     dtype: str
@@ -31,7 +37,41 @@ class FeaturePreprocessor(Preprocessor):
     counts: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def for_model(cls, model: onnx.ModelProto, columns: Sequence[str]) -> FeaturePreprocessor:
+    def recognises(cls, model: onnx.ModelProto) -> bool:
+        return True
+
+    @classmethod
+    def usual_lengths(cls, model: onnx.ModelProto) -> tuple[int, ...]:
+        flat = all(len(value.shape or ()) <= 2 for value in model_inputs(model))
+        return (64, _SOUND_SAMPLES if flat else 224)
+
+    @classmethod
+    def contents(cls, data: Dataset) -> Iterator[bytes]:
+        for rows in chunk_slices(len(data), 4 * math.prod(data.row_shape)):
+            yield from (row.tobytes() for row in data.inputs(rows))
+
+    @classmethod
+    def shown(cls, data: Dataset, rows: Rows) -> list[str]:
+        return [data.place(row) for row in row_indices(rows, len(data)).tolist()]
+
+    @classmethod
+    def without_model(cls, data: Dataset, input_name: str) -> FeaturePreprocessor:
+        return cls(input_name, "float32", data.row_shape, data.columns)
+
+    @classmethod
+    def for_model(
+        cls,
+        model: onnx.ModelProto,
+        backbone: Location | None,
+        options: PreprocessOptions,
+        recorded: Preprocessor | None,
+        data: Dataset,
+    ) -> FeaturePreprocessor:
+        columns = tuple(recorded.columns) if isinstance(recorded, cls) else ()
+        return cls.for_inputs(model, columns or data.columns)
+
+    @classmethod
+    def for_inputs(cls, model: onnx.ModelProto, columns: Sequence[str]) -> FeaturePreprocessor:
         inputs = model_inputs(model)
         main = [value for value in inputs if not is_companion(value)]
         value = main[0] if len(main) == 1 else only_input(model, "features")

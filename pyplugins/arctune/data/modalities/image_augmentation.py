@@ -31,7 +31,7 @@ class ImageAugmentation:
         brightness: Pixels are multiplied by 1 - brightness to 1 + brightness.
         contrast: So are their distances from the image's mean.
         mild_area: With `mild_aspect`, for where strong crops cost images their class.
-        flip_retention: The least share of the untrained accuracy that mirrored images must keep.
+        flip_retention: The least share of their likeness to their class that mirrored images keep.
         crop_retention: The same for strong crops.
     """
 
@@ -42,8 +42,9 @@ class ImageAugmentation:
     contrast: float = 0.2
     mild_area: float = 0.8
     mild_aspect: float = 1.1
-    flip_retention: float = 0.85
-    crop_retention: float = 0.7
+    # Under ResNet-18, product photos keep 0.99 and 0.96, and handwritten characters 0.96 and 0.90.
+    flip_retention: float = 0.975
+    crop_retention: float = 0.93
 
 
 UNCHANGED = ImageAugmentation(area=1, aspect=1, flip=0, brightness=0, contrast=0)

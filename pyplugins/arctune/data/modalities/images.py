@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,7 +23,7 @@ from arctune.data.modalities.image_augmentation import ImageAugmenter
 from arctune.data.modalities.image_configs import IMAGENET, published_settings
 from arctune.data.modalities.image_levels import fit_levels
 from arctune.data.modalities.options import PreprocessOptions
-from arctune.data.model_inputs import ModelInput, only_input
+from arctune.data.model_inputs import ModelInput, model_inputs, only_input
 from arctune.data.preprocessor import Preprocessor
 from arctune.data.repeat_cache import RepeatCache
 from arctune.data.storage import row_indices
@@ -47,6 +48,7 @@ class ImagePreprocessor(Preprocessor):
     """
 
     kind = "images"
+    comes_in_bursts = True
     augments = True
 
     input: str
@@ -108,6 +110,27 @@ class ImagePreprocessor(Preprocessor):
         for passed, message in checks:
             if not passed:
                 raise InputError(message)
+
+    @classmethod
+    def recognises(cls, model: onnx.ModelProto) -> bool:
+        inputs = model_inputs(model)
+        shape = inputs[0].shape or ()
+        sides = {shape[1], shape[3]} if len(inputs) == 1 and len(shape) == 4 else set()
+        return bool(sides & {1, 3}) or sides == {None}
+
+    @classmethod
+    def usual_lengths(cls, model: onnx.ModelProto) -> tuple[int, ...]:
+        return (_USUAL_SIDE, 518)  # the second is DINOv2's
+
+    @classmethod
+    def contents(cls, data: Dataset) -> Iterator[bytes]:
+        """Images count by their bytes, so they may move."""
+        for rows in data.batches(256):
+            for path in data.inputs(rows):
+                try:
+                    yield Path(path).read_bytes()
+                except OSError as error:
+                    raise InputError(f"cannot read {path}: {error.strerror}") from error
 
     @classmethod
     def for_model(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from arctune.data import sentence_files
 from arctune.data.backbones import Location, ModelFiles
 from arctune.data.dataset import Dataset, Rows
 from arctune.data.modalities.options import PreprocessOptions
-from arctune.data.model_inputs import model_inputs
+from arctune.data.model_inputs import is_companion, model_inputs
 from arctune.data.preprocessor import Preprocessor
 from arctune.data.sentence_files import encoder_file, positive
 from arctune.errors import InputError
@@ -56,6 +57,7 @@ class TextPreprocessor(Preprocessor):
     """`inputs` maps each input's name to its role and type. Padding is on the right."""
 
     kind = "text"
+    takes_prefix = True
 
     inputs: dict[str, dict[str, str]]
     max_length: int
@@ -83,7 +85,62 @@ class TextPreprocessor(Preprocessor):
             )
 
     @classmethod
+    def recognises(cls, model: onnx.ModelProto) -> bool:
+        main = [value for value in model_inputs(model) if not is_companion(value)]
+        whole = all(value.dtype.kind in "iu" and value.dtype.itemsize >= 4 for value in main)
+        return whole and any(
+            input_role(value.name) in ("ids", None) and len(value.shape or "nt") == 2
+            for value in main
+        )
+
+    @classmethod
+    def is_required(
+        cls,
+        model: onnx.ModelProto,
+        backbone: Location | None,
+        options: PreprocessOptions,
+        recorded: Preprocessor | None,
+    ) -> bool:
+        """Integer inputs may also be codes, counts or samples."""
+        if recorded:
+            return isinstance(recorded, cls)
+        if not cls.recognises(model):
+            return False
+        named = any(value.name == "input_ids" for value in model_inputs(model))
+        return named or tokenizer_file(backbone, options.tokenizer) is not None
+
+    @classmethod
+    def usual_lengths(cls, model: onnx.ModelProto) -> tuple[int, ...]:
+        return (64, 16)
+
+    @classmethod
+    def contents(cls, data: Dataset) -> Iterator[bytes]:
+        for rows in data.batches(256):
+            yield from (json.dumps(text).encode() for text in data.inputs(rows))
+
+    @classmethod
+    def restored(cls, description: dict[str, Any], metadata: Mapping[str, str]) -> TextPreprocessor:
+        return cls(**description, tokenizer=metadata[TOKENIZER_KEY])
+
+    @classmethod
     def for_model(
+        cls,
+        model: onnx.ModelProto,
+        backbone: Location | None,
+        options: PreprocessOptions,
+        recorded: Preprocessor | None,
+        data: Dataset,
+    ) -> TextPreprocessor:
+        if not isinstance(recorded, cls):
+            return cls._from_files(model, backbone, options)
+        prefix = recorded.prefix if options.prefix is None else options.prefix
+        if options.tokenizer is None:
+            length = options.max_length or recorded.max_length
+            return replace(recorded, max_length=length, prefix=prefix)
+        return cls._from_files(model, backbone, replace(options, prefix=prefix))
+
+    @classmethod
+    def _from_files(
         cls, model: onnx.ModelProto, backbone: Location | None, options: PreprocessOptions
     ) -> TextPreprocessor:
         inputs, fixed = _text_inputs(model)
@@ -147,6 +204,12 @@ class TextPreprocessor(Preprocessor):
         """How many of these rows lose their end."""
         blocks = (data.inputs(rows[start : start + 256]) for start in range(0, len(rows), 256))
         return sum(bool(one.overflowing) for texts in blocks for one in self._encodings(texts))
+
+    def data_notes(self, data: Dataset, lengths: np.ndarray | None) -> list[str]:
+        full = np.ones(len(data)) if lengths is None else lengths == self.max_length
+        cut = self.count_cut(data, np.flatnonzero(full))
+        note = f"{cut:,} of the {len(data):,} texts of {data.source} were cut"
+        return [f"{note} to {self.max_length} tokens (--max-length)."] if cut else []
 
     def lengths(self, data: Dataset) -> np.ndarray:
         lengths = np.full(len(data), self.max_length, np.int32)
