@@ -67,8 +67,8 @@ class AdamWSettings {
 
   // 1 - beta^t is -expm1(t log(beta)), which loses no digits while beta^t is near 1.
   ARCTUNE_HOST_DEVICE AdamWCoefficients<A> coefficients(bool decays) const {
-    const A rate = *learning_rate_, t = A(*step_ > 1 ? *step_ : 1);
-    return {*grad_scale_,
+    const A rate = *learning_rate_, scale = *grad_scale_, t = A(*step_ > 1 ? *step_ : 1);
+    return {scale,
             beta1_,
             1 - beta1_,
             beta2_,

@@ -66,8 +66,8 @@ template <class T, int kCapacity>
 struct TensorList {
   struct Entry {
     Pointers<T> pointers;
-    int64_t size : 62;
-    uint64_t aligned : 1, decays : 1;
+    int64_t size;
+    bool aligned, decays;
   };
 
   AdamWSettings<Accumulator<T>> settings;
@@ -77,7 +77,7 @@ struct TensorList {
 };
 
 // A launch's arguments hold 4 KB, and from CUDA 12.1 on 32 KB.
-constexpr int kFewTensors = 42;
+constexpr int kFewTensors = 39;
 constexpr int kMostTensors = CUDART_VERSION >= 12010 ? 9 * kFewTensors : kFewTensors;
 static_assert(sizeof(TensorList<double, kFewTensors>) <= 4096);
 static_assert(sizeof(TensorList<double, kMostTensors>) <= 32764);
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kBlock) dense_kernel(const TensorList<T, kCapa
     }
   }
   const auto entry = list.entries[low];
-  const Weights<T> weights{entry.pointers, list.settings, entry.decays != 0};
+  const Weights<T> weights{entry.pointers, list.settings, entry.decays};
   const int64_t start = int64_t{blockIdx.x - list.first_block[low]} * kBlockElements<T>;
   int64_t at = start + threadIdx.x * (entry.aligned ? kRun<T> : 1);
   if (entry.aligned && at + kRun<T> <= entry.size) {

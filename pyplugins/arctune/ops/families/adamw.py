@@ -185,8 +185,9 @@ def _update(
     second, square = average("beta2", second, grad * grad)
     direction = mean / (b.Sqrt(square) + b.float_attribute("epsilon", like=first))
     master = (one - rate * decay) * master - rate * direction
-    skip, updated = factor.equals(0.0), [master, first, second, master]
-    return [b.Where(skip, *pair) for pair in zip(state, updated, strict=True)]
+    # ONNX Runtime's Where keeps the sign of a zero only in its last input.
+    steps, updated = factor.to(TensorProto.BOOL), [master, first, second, master]
+    return [b.Where(steps, *pair) for pair in zip(updated, state, strict=True)]
 
 
 def adamw_body(
