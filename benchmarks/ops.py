@@ -29,17 +29,16 @@ def expected_output(work: Workload) -> torch.Tensor:
     return work.in_torch(*inputs)
 
 
-def check(work: Workload, run) -> None:
-    in_place = work.outputs[0] is work.inputs[0]
-    if in_place:
+def check(work: Workload, run, dtype: torch.dtype) -> None:
+    if work.in_place:
         expected = expected_output(work)
     else:
         work.outputs[0].fill_(float("nan"))
     got = run()
-    if not in_place:
+    if not work.in_place:
         expected = expected_output(work)
     error = (got - expected.to(got.dtype)).float().norm() / expected.norm()
-    if not error <= TOLERANCES[work.inputs[0].dtype]:
+    if not error <= TOLERANCES[dtype]:
         raise ArithmeticError(f"{work.op}: the result is off by {error:.2g} of its norm")
 
 
@@ -50,7 +49,7 @@ def measure(work: Workload, result: Result, contenders: list[str], device: str) 
             if run is None:
                 continue
             if name == "arctune" or not work.expected:
-                check(work, run)
+                check(work, run, getattr(torch, result.dtype))
             result.times[name] = clock.time_on(device, run)
         except Exception as error:
             if name == "arctune":

@@ -11,7 +11,7 @@ Work = Callable[[], object]
 _ROUNDS = 5
 _ROUND_MICROSECONDS = {"cuda": 2_000, "cpu": 40_000}
 _SLOW_MICROSECONDS = {"cuda": 15_000, "cpu": 500_000}  # a call this long is timed once
-_CYCLES_TO_QUEUE_A_CALL = 300_000
+_CYCLES_TO_QUEUE_A_CALL = 3_000_000  # enough for a node with a hundred weights
 
 
 def time_on(device: str, work: Work) -> float:

@@ -41,7 +41,7 @@ def ours(work: Workload) -> Run:
 
 def portable(work: Workload) -> Run | None:
     # In place, a body's own nodes could read what another has already overwritten.
-    return None if "Adagrad" in work.op else _through_onnxruntime(work, "portable")
+    return None if work.in_place else _through_onnxruntime(work, "portable")
 
 
 def stock(work: Workload) -> Run | None:
@@ -53,7 +53,7 @@ def eager(work: Workload) -> Run:
 
 
 def compiled(work: Workload) -> Run | None:
-    if work.op == "SparseAdagrad":  # its sizes depend on the data
+    if work.op in ("SparseAdagrad", "AdamW"):  # sizes that depend on the data; a fused kernel
         return None
     torch.compiler.reset()
     function = torch.compile(work.for_compiler or work.in_torch, dynamic=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 class Result:
     op: str
     dtype: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] | str  # or the name of a list of tensors
     floor: float  # microseconds, as are the times
     times: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
@@ -30,7 +30,8 @@ def table_row(result: Result, contenders: list[str]) -> str:
         f"{result.times[name]:.0f}" if name in result.times else "fails" * (name in result.failures)
         for name in contenders
     ]
-    cells = [result.op, result.dtype, " x ".join(map(str, result.shape)), f"{result.floor:.0f}"]
+    shape = result.shape if isinstance(result.shape, str) else " x ".join(map(str, result.shape))
+    cells = [result.op, result.dtype, shape, f"{result.floor:.0f}"]
     ratios = [f"{ours / result.floor:.2f}", f"{ours / result.times[peer]:.2f}" if peer else ""]
     return f"| {' | '.join(cells + times + ratios)} |"
 

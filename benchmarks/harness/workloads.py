@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,10 @@ class Workload:
     # Where PyTorch's own result differs by design, as a random permutation does.
     expected: Callable[[], Tensor] | None = None
     for_compiler: Callable[..., Tensor] | None = None  # where another form compiles better
+
+    @property
+    def in_place(self) -> bool:
+        return any(x is self.outputs[0] for x in self.inputs)
 
 
 def _bytes(*tensors: Tensor) -> int:
@@ -231,7 +236,52 @@ def sparse_adagrad(shape: Shape, dtype: torch.dtype) -> Workload:
     return Workload("SparseAdagrad", inputs, state, moved, in_torch)
 
 
-WORKLOADS: dict[str, Callable[[Shape, torch.dtype], Workload]] = {
+def _minilm() -> list[Shape]:
+    """Without its table of words, whose gradient is sparse."""
+    attention = [(384, 384), (384,)] * 4 + [(384,)] * 2
+    feed_forward = [(384, 1536), (1536,), (1536, 384), *[(384,)] * 3]
+    return [(512, 384), (2, 384), (384,), (384,), *(attention + feed_forward) * 6]
+
+
+def _resnet18() -> list[Shape]:
+    filters: list[Shape] = [(64, 3, 7, 7), *[(64, 64, 3, 3)] * 4]
+    for n in (128, 256, 512):
+        filters += [(n, n // 2, 3, 3), (n, n // 2, 1, 1), *[(n, n, 3, 3)] * 3]
+    return [shape for each in filters for shape in (each, each[:1], each[:1])]
+
+
+WEIGHT_LISTS = {"MiniLM": _minilm(), "ResNet-18": _resnet18()}
+
+
+def adamw(shape: Shape | str, dtype: torch.dtype) -> Workload:
+    """One tensor, or the weights of a model. 16-bit types have master weights."""
+    shapes = WEIGHT_LISTS[shape] if isinstance(shape, str) else [shape]
+    size, scalars = 4 + (dtype != torch.float32), [torch.tensor(x) for x in (0.5, 1.0, 3)]
+    inputs, outputs = list(scalars), []
+    for each in shapes:
+        (param, second, *master), _ = _adagrad_state(each, dtype)
+        first = torch.randn(each) * second.sqrt()
+        inputs += [param, _logits(each, dtype), first, second, *master]
+        outputs += [param, first, second, *master]
+    steps = [torch.tensor(3.0) for _ in shapes]
+    options = {"lr": 0.5, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
+
+    def in_torch(*tensors: Tensor) -> Tensor:
+        """The kernel of torch.optim.AdamW(fused=True), which takes one type."""
+        params, grads, first, second, *rest = (list(tensors[3 + i :: size]) for i in range(size))
+        weights, wide = (rest[0], [grad.float() for grad in grads]) if rest else (params, grads)
+        torch._fused_adamw_(
+            weights, wide, first, second, [], steps, **options, amsgrad=False, maximize=False
+        )
+        if rest:
+            torch._foreach_copy_(params, weights)
+        return params[0]
+
+    moved = 28 * sum(map(math.prod, shapes))  # with a master, Param is only written
+    return Workload("AdamW", [*inputs], outputs, moved, in_torch, {"master_weights": size - 4})
+
+
+WORKLOADS: dict[str, Callable[[Any, torch.dtype], Workload]] = {
     "Softmax": softmax,
     "SoftmaxGrad": softmax_grad,
     "CrossEntropy": cross_entropy,
@@ -243,4 +293,5 @@ WORKLOADS: dict[str, Callable[[Shape, torch.dtype], Workload]] = {
     "ShuffleBatchGrad": shuffle_grad,
     "Adagrad": adagrad,
     "SparseAdagrad": sparse_adagrad,
+    "AdamW": adamw,
 }

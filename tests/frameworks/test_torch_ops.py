@@ -1,6 +1,7 @@
 """arctune.torch against PyTorch's own arithmetic and the golden files."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -54,6 +55,7 @@ def sample_arguments(op_type, device):
         "ShuffleBatchGrad": ([x, order], 1),
         "Adagrad": ([x.bfloat16(), y.bfloat16(), y.abs(), rate, None, x], 3),
         "SparseAdagrad": ([x, label, y, y.abs(), rate, None, None], 2),
+        "AdamW": ([rate, rate, seed, [x, row], [y, -row], [-y, -row], [y.abs(), row + 1], []], 1),
         "MarginHead": ([x.clone().requires_grad_(), y, label, torch.ones_like(row), None], 3),
         "MarginHeadAdagrad": ([x, y.abs(), y, label, row, row + 40, rate, None, None], 2),
     }
@@ -178,6 +180,43 @@ def test_sparse_adagrad_with_master_weights(device):
     rate = torch.tensor(0.1, dtype=torch.float64)
     at.sparse_adagrad_(param, rows, grad, moment, rate, grad_scale=0.5, master_param=master)
     torch.testing.assert_close((master, moment, param), (expected, summed**2, expected.bfloat16()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_adamw_follows_pytorchs(dtype, device):
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    masters = [cosines(device, *shape, dtype=wide) for shape in [(2, 3, 4, 5), (1031,), ()]]
+    masters[0] = masters[0].contiguous(memory_format=torch.channels_last)
+    params = [x.to(dtype, copy=True) for x in masters]
+    expected = [x.clone().requires_grad_() for x in masters]
+    first, second = ([torch.zeros_like(x) for x in masters] for _ in range(2))
+    # Exact in float32, as the op's attributes are stored.
+    rate, beta1, beta2, epsilon, decay = 2**-6, 0.875, 1 - 2**-10, 2**-27, 0.25
+    optimizer = torch.optim.AdamW(expected, rate, (beta1, beta2), epsilon, decay)
+    options = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "weight_decay": decay}
+    for step in range(1, 21):
+        grads = [torch.randn_like(x) for x in params]
+        for x, grad in zip(expected, grads, strict=True):
+            x.grad = grad.to(wide)
+        optimizer.step()
+        kept = masters if dtype != wide else ()
+        at.adamw_(params, grads, first, second, rate, step, master_params=kept, **options)
+    close = partial(torch.testing.assert_close, rtol=0, atol=30 * torch.finfo(wide).eps)
+    close(list(kept or params), expected)
+    close(first, [optimizer.state[x]["exp_avg"] for x in expected])
+    close(second, [optimizer.state[x]["exp_avg_sq"] for x in expected])
+    assert all(x.equal(y.to(dtype)) for x, y in zip(params, kept, strict=False))
+
+
+def test_adamw_has_pytorchs_defaults(device):
+    param, first, second = cosines(device, 50), *torch.zeros(2, 50, device=device)
+    expected = param.clone().requires_grad_()
+    optimizer = torch.optim.AdamW([expected], 0.1)
+    for step in range(1, 11):
+        expected.grad = torch.randn_like(param) * torch.logspace(-9, 0, 50, device=device)
+        optimizer.step()
+        at.adamw_([param], [expected.grad], [first], [second], 0.1, step)
+    torch.testing.assert_close(param, expected)
 
 
 def test_autograd_notices_an_update():

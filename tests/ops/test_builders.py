@@ -17,14 +17,16 @@ from arctune.ops.table import OPS
 from arctune.script import ops as fused
 from support.cases import generator
 
+BETAS = {"beta1": 0.5, "beta2": 0.75}
+
 
 def attributes(node):
     return {a.name: helper.get_attribute_value(a) for a in node.attribute}
 
 
-@pytest.mark.parametrize("op_type", [name for name, op in OPS.items() if op.builder])
+@pytest.mark.parametrize("op_type", [k for k, op in OPS.items() if op.builder and not op.variadic])
 def test_builder_and_reference_follow_the_signature(op_type):
-    signature, name = OPS[op_type], re.sub(r"(?<=.)([A-Z])", r"_\1", op_type).lower()
+    signature, name = OPS[op_type], re.sub(r"(?<=.)([A-Z][a-z])", r"_\1", op_type).lower()
     builder = getattr(ops, name)
     parameters = inspect.signature(builder).parameters
     by_letters = {key.replace("_", ""): key for key in parameters}
@@ -38,11 +40,26 @@ def test_builder_and_reference_follow_the_signature(op_type):
         key: 1 - value if value in (0, 1) else value + index + 2
         for index, (key, value) in enumerate(defaults.items())
     }
-    given |= {"products": 16} if "products" in given else {}
+    given |= {k: value for k, value in [("products", 16), *BETAS.items()] if k in given}
     node = builder(**tensors, **given, name="n")
     assert (node.op_type, node.domain, node.name) == (op_type, "ai.arctune", "n")
     assert (node.input, node.output) == ([*signature.inputs], [*signature.outputs])
     assert {key: attributes(node)[key] for key in given} == pytest.approx(given)
+
+
+def test_the_builder_of_adamw_takes_groups():
+    defaults = OPS["AdamW"].own_defaults
+    for function in (ops.adamw, reference.adamw):
+        parameters = inspect.signature(function).parameters
+        assert all(parameters[k].default == v for k, v in defaults.items() if k in parameters)
+    given = BETAS | {"epsilon": 0.25, "weight_decay": 2.0, "min_decay_rank": 2}
+    node = ops.adamw("r", "s", "t", [[*"abcd"], [*"efgh"]], outputs=[[*"ACD"], [*"EGH"]], **given)
+    assert ("".join(node.input), "".join(node.output)) == ("rstabcdefgh", "ACDEGH")
+    assert attributes(node).items() >= (given | {"groups": 2, "master_weights": 0}).items()
+    node = ops.adamw("r", "s", "t", [[*"abcde"]], outputs=[[*"ACDE"]])
+    assert attributes(node).items() >= {"groups": 1, "master_weights": 1}.items()
+    with pytest.raises(arctune.InputError, match="AdamW: expected groups of 4 inputs"):
+        ops.adamw("r", "s", "t", [[*"abc"], [*"defgh"]], outputs=[[*"ACD"], [*"EGH"]])
 
 
 def test_attributes_get_their_declared_types():
@@ -101,7 +118,9 @@ def test_onnxscript_graph_and_eager_mode():
 
 def test_onnxscript_knows_every_op():
     for op_type, signature in OPS.items():
-        assert [x.name for x in getattr(fused, op_type).op_schema.inputs] == [*signature.inputs]
+        names = [name for name, x in signature.inputs.items() if not x.grouped]
+        names += ["Groups"] * signature.variadic
+        assert [x.name for x in getattr(fused, op_type).op_schema.inputs] == names
     with pytest.raises(AttributeError, match="no op 'Relu'"):
         fused.Relu(0)
 

@@ -29,6 +29,8 @@ def runs(model, feeds):
 
 def test_every_type_and_variant_in_one_model():
     made = [make(generator(), (5, 4), dtype) for make in KERNELS.values() for dtype in FLOATS]
+    # One body cannot serve AdamW both with master weights and without.
+    made = [case for case in made if not case.attrs.get("master_weights")]
     made.append(cases.Case("ShuffleBatch", [np.arange(5)], {"startup_seed": 9}))
     graphs = [
         onnx.compose.add_prefix_graph(c.model(True).graph, f"{i}.") for i, c in enumerate(made)

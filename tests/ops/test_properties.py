@@ -119,7 +119,7 @@ def test_in_place_on_an_inner_axis(direct, make):
 def test_same_bits_run_after_run(native, kernel):
     for shape in [(300, 130), (2, 100003)]:
         case = KERNELS[kernel](generator(kernel), shape, np.float32)
-        if case.op == "SparseAdagrad":  # whose sums must now depend on their order
+        if case.op.startswith("Sparse"):  # whose sums must now depend on their order
             case.inputs[2] = generator().normal(size=shape).astype(np.float32)
         first = native.run(case)
         for _ in range(2):

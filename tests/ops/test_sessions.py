@@ -23,7 +23,7 @@ def skip_where_runtime_cannot_infer(case):
     release, optional = runtime.import_onnxruntime().__version__, OPS[case.op].optional
     minor = int(release.split(".")[1])
     if (minor < 24 and optional & {*OPS[case.op].inputs}) or (
-        minor < 28 and optional & {*case.output_names}
+        minor < 28 and (case.described.variadic or optional & {*case.output_names})
     ):
         pytest.skip(f"ONNX Runtime {release} cannot infer shapes around optional tensors")
 

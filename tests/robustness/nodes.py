@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 
 import arctune
 from arctune import ops, runtime
+from arctune.ops.description import resolved
 from arctune.ops.table import OPS
 from robustness.properties import pick
 from support import heads
@@ -79,7 +80,9 @@ def _odd_values(rng, case):
 
 
 def _odd_attribute(rng, case):
-    if defaults := OPS[case.op].defaults:
+    # Those two say which tensors a node has, which `wrong_arity` varies.
+    layout = ("groups", "master_weights")
+    if defaults := {k: v for k, v in OPS[case.op].defaults.items() if k not in layout}:
         name = pick(rng, defaults)
         is_real = isinstance(defaults[name], float)
         fitting = _REALS if is_real else _INTEGERS
@@ -100,8 +103,12 @@ def _run_node(backend, case, inputs, outputs, static):
         for name, x in case.feeds.items()
     ]
     model = model_of([node], declared, [])
+    op, types = case.described, {value.name: value.type.tensor_type.elem_type for value in declared}
     for name in filter(None, outputs):
-        model.graph.output.add(name=name)
+        output = model.graph.output.add(name=name)
+        if op.variadic and name in op.outputs:  # whose types the runtime cannot always infer
+            known = dict.fromkeys(op.inputs, TensorProto.FLOAT) | types
+            output.type.tensor_type.elem_type = resolved(op.outputs[name].types[0], known)
     runtime.clear_fault()
     results = run_session(backend.open(model, threads=1), case.feeds)
     runtime.raise_fault()
@@ -143,7 +150,7 @@ def malformed_calls(route, device):
 
     def run(rng, case):
         if route == "session":
-            names = [name * (name in case.feeds) for name in OPS[case.op].inputs]
+            names = [name * (name in case.feeds) for name in case.described.inputs]
             return _run_node(backend, case, names, case.output_names, rng.random() < 0.5)
         inputs = [x if x is None else send(x) for x in case.inputs]
         results = arctune.call(case.op, *inputs, outputs=case.outputs, **case.attrs)
@@ -153,15 +160,15 @@ def malformed_calls(route, device):
     def check(rng):
         with np.errstate(all="ignore"):
             case = _good_case(rng)
+            signature = case.described
             effects = [pick(rng, _FAULTS)(rng, case) for _ in range(rng.integers(1, 3))]
-        signature = OPS[case.op]
         try:
             results = run(rng, case)
         except Exception as error:
             assert route == "session" or isinstance(error, arctune.InputError), f"{case}: {error!r}"
             names = "|".join([*signature.inputs, *signature.outputs, *signature.attributes])
             ours = rf"{case.op}: ({names})\b.*expected .+, got "
-            theirs = r"input \d+ is marked single but has an empty string"
+            theirs = r"input \d+ is marked single but has an empty string|absent, but not optional"
             assert re.search(f"{ours}|{theirs}", str(error)), f"{case}: {error!r}"
             return "refused"
         if device == "cuda" and case.op.startswith("MarginHead") and "Rows" in case.feeds:
@@ -178,7 +185,7 @@ def wrong_arity(device):
 
     def check(rng):
         case = _good_case(rng)
-        signature = OPS[case.op]
+        signature = case.described
         inputs = [name * (name in case.feeds) for name in signature.inputs]
         outputs = list(case.output_names)
         names, formals = pick(rng, [(inputs, signature.inputs), (outputs, signature.outputs)])

@@ -52,7 +52,9 @@ def test_the_parser_takes_nodes_as_they_are_made(adapter, trt, kind):
     assert builder.build_serialized_network(network, builder.create_builder_config())
 
 
-@pytest.mark.parametrize("kind", ["adagrad", "adagrad_gap", "sparse", "sparse_master"])
+@pytest.mark.parametrize(
+    "kind", ["adagrad", "adagrad_gap", "sparse", "sparse_master", "adamw_master", "sparse_adamw"]
+)
 def test_updates_build_in_place(adapter, kind):
     case = make_case(kind, (5, 33), np.float16)
     assert build(case.model(static=True), in_place=True)[1] == [case.op]

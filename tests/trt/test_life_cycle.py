@@ -27,7 +27,7 @@ def generated_layers():
                 shapes.remove((0, 7))
             calls = [make_case(kind, shape, dtype) for shape in shapes]
             layers.append(Layer(f"{kind} {dtype}", calls))
-            if calls[0].op.endswith("Adagrad"):
+            if calls[0].described.updates_state:
                 layers.append(Layer(f"{kind} {dtype} in place", calls, in_place=True))
         layers += [
             Layer(f"{kind} {shape}", [make_case(kind, shape)]) for shape in [(9,), (2, 3, 5)]

@@ -10,6 +10,7 @@ except ImportError as error:
 
 from arctune.torch.functions import (
     adagrad_,
+    adamw_,
     cross_entropy,
     margin_cross_entropy,
     margin_head,
@@ -21,6 +22,7 @@ from arctune.torch.functions import (
 
 __all__ = [
     "adagrad_",
+    "adamw_",
     "cross_entropy",
     "margin_cross_entropy",
     "margin_head",

@@ -1,5 +1,6 @@
 """The public functions. docs/ops.md defines what they compute."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -96,6 +97,40 @@ def sparse_adagrad_(
     """As `adagrad_`, where `grad[k]` belongs to `param[rows[k]]`. Rows may repeat."""
     inputs = param, rows, grad, moment, *_rates(param, learning_rate, grad_scale), master_param
     update("SparseAdagrad", *inputs, outputs=2 if master_param is None else 3, epsilon=epsilon)
+
+
+def adamw_(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    first_moments: Sequence[Tensor],
+    second_moments: Sequence[Tensor],
+    learning_rate: float | Tensor,
+    step: int | Tensor,
+    *,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    weight_decay: float = 0.01,
+    min_decay_rank: int = 0,
+    grad_scale: float | Tensor = 1.0,
+    master_params: Sequence[Tensor] = (),
+) -> None:
+    """AdamW's step number `step`, from 1, in place on the weights and their moments."""
+    if not params:
+        return
+    update(
+        "AdamW",
+        *(_scalar(x, params[0], torch.float32) for x in (learning_rate, grad_scale)),
+        _scalar(step, params[0], torch.int64),
+        *map(list, (params, grads, first_moments, second_moments, master_params)),
+        outputs=1,
+        beta1=beta1,
+        beta2=beta2,
+        epsilon=epsilon,
+        weight_decay=weight_decay,
+        min_decay_rank=min_decay_rank,
+        master_weights=int(len(master_params) > 0),
+    )
 
 
 def margin_head(
