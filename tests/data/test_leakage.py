@@ -43,6 +43,9 @@ def table(path, extra, rows=ROW, header=True):
         ("PatientID", GAPS // 5000, SHUFFLED),
         ("subject", ROW // 7, SHUFFLED),
         ("ticket_no", GAPS, ROW),
+        ("order_number", GAPS, SHUFFLED),
+        ("InvoiceNo", GAPS, np.repeat(SHUFFLED, 1 + (ROW < 5))),
+        ("orderid", GAPS, SHUFFLED),
         ("v", 1_700_000_000 + GAPS, ROW),
         ("v", 1.7e12 + 1000.5 * GAPS, ROW),
         ("v", 20240101 + ROW // 11, ROW),
@@ -65,6 +68,9 @@ def test_what_is_plainly_no_feature_is_left_out(tmp_path, name, values, rows):
     ("extra", "rows"),
     [
         ({"v": GAPS}, ROW),
+        ({"ref": GAPS}, SHUFFLED),
+        ({"ref": GAPS + 10**6 * (ROW % 2)}, SHUFFLED),
+        ({"order_number": GAPS[ROW // 4]}, SHUFFLED),
         ({"v": ROW / 50}, ROW),
         ({"v": ROW // 5}, ROW),
         ({"time": GAPS / 7}, ROW),
@@ -97,6 +103,10 @@ def test_what_is_ambiguous_is_refused_and_either_flag_settles_it(tmp_path, extra
         ("reaction_time", RNG.integers(200, 900, N)),
         ("lipid", RNG.integers(50, size=N)),
         ("level", ROW % 5),
+        ("grams", RNG.normal(500_000 + 150_000 * Y, 50_000).round()),
+        ("price_index", GAPS[SHUFFLED]),
+        ("centroid", GAPS[SHUFFLED]),
+        ("atomic_number", RNG.integers(1, 90, N)),
     ],
 )
 def test_measurements_stay(tmp_path, name, values):

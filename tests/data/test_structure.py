@@ -88,6 +88,34 @@ def test_names_with_commas_and_brackets_stay(tmp_path):
     assert names(labelled(tmp_path, labels)) == labels
 
 
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["cat", "cat;dog", "cat;owl"],
+        ["cat,dog", "dog,owl", "cat,owl"],
+        ["cat|dog", "dog|owl", "owl"],
+        ["a, b, c", "b, d", "a, c, d", "e"],
+    ],
+)
+def test_sets_of_tags_are_refused_though_some_never_occur_alone(tmp_path, labels):
+    with pytest.raises(InputError, match=r"several labels.*--whole-labels"):
+        labelled(tmp_path, labels)
+    assert names(labelled(tmp_path, labels, whole_labels=True)) == labels
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["Smith, John", "Smith, Mary", "Jones, John"],
+        ["Smith, James", "James, Mary", "Jones, John", "Jones, Ann", "Lee, Ann"],
+        ["food|fruit", "food|meat", "food|meat|beef", "drink|tea", "other"],
+        ["Texas, USA", "Austin, Texas, USA", "Ohio, USA"],
+    ],
+)
+def test_parts_that_keep_their_position_make_names(tmp_path, labels):
+    assert names(labelled(tmp_path, labels)) == labels
+
+
 GROUPS = {"train": ["book a seat", "next one"], "greet": ["hi"]}
 PAIRS = [[text, label] for label, texts in GROUPS.items() for text in texts]
 ROWS = [{"text": text, "intent": label, "entities": []} for text, label in PAIRS]

@@ -180,6 +180,12 @@ def test_the_former_defaults(encoder):
     assert (backbone.pooling.modes, inputs.preprocessor.max_length, width) == (("mean",), 512, 16)
 
 
+def test_the_former_defaults_take_labels_whole():
+    labels = ["['cat']", "cat;dog", "cat;owl"]
+    arguments = ((np.eye(3), labels), None, None, None, Settings(), None, None)
+    assert list(open_inputs(*arguments, former_defaults=True)[1].data.classes) == labels
+
+
 def vision_transformer(*outputs):
     b = Builder()
     patches = b.op(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -16,16 +17,36 @@ from arctune.errors import InputError
 _SEPARATOR = re.compile("[,;|]")
 
 
+def _are_tags(labels: list[list[str]], alone: set[str]) -> bool:
+    """Whether most of these labels hold a part that is used as a tag is.
+
+    A tag recurs, and either stands alone too or changes its position. A surname or a level of a
+    hierarchy mostly keeps its position, counted from the front or from the back.
+    """
+    positions: dict[str, Counter[int]] = defaultdict(Counter)
+    for parts in labels:
+        for position, part in enumerate(parts):
+            positions[part].update((position, position - len(parts)))
+    uses = Counter(part for parts in labels for part in parts)
+    moving = {part for part, count in uses.items() if max(positions[part].values()) <= 0.75 * count}
+    tags = moving | {part for part in alone if uses[part] > 1}
+    return sum(not tags.isdisjoint(parts) for parts in labels) > len(labels) / 2
+
+
 def with_single_labels(data: Dataset, options: ReadOptions) -> Dataset:
     if data.labels is None or data.has_soft_labels or options.whole_labels:
         return data
     items = [list_items(name) for name in data.classes]
     alone = {found[0] for found in items if len(found) == 1}
-    for number, found in enumerate(items):
-        if len(found) == 1 and _SEPARATOR.search(found[0]):
-            parts = list(filter(None, map(str.strip, _SEPARATOR.split(found[0]))))
-            if parts and alone.issuperset(parts):
-                items[number] = list(dict.fromkeys(parts))
+    joined = {
+        number: list(dict.fromkeys(filter(None, map(str.strip, _SEPARATOR.split(found[0])))))
+        for number, found in enumerate(items)
+        if len(found) == 1 and _SEPARATOR.search(found[0])
+    }
+    tagged = _are_tags([parts for parts in joined.values() if len(parts) > 1], alone)
+    for number, parts in joined.items():
+        if parts and (tagged or alone.issuperset(parts)):
+            items[number] = parts
     if all(found == [name] for found, name in zip(items, data.classes, strict=True)):
         return data
 

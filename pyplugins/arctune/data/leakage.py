@@ -7,6 +7,7 @@ refused, so that the user decides.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -24,9 +25,13 @@ _SAMPLE_VALUES, _SAMPLE_ROWS, _RUNS = 2**20, 2**14, 32
 # A pattern counts when its chance is below exp(-_EVIDENCE), over all of the columns.
 _EVIDENCE = 7
 _FEWEST_ROWS = 8
+_FEWEST_DISTINCT = 20  # fewer measurements often all differ
 
 _ID_WORDS = frozenset({"id", "ids", "uid", "uuid", "guid"})
 _NUMBER_WORDS = frozenset({"no", "nr", "num", "number", "idx", "index", "key", "serial", "seq"})
+# `orderid` and `invoiceno`, but not `lipid`, `centroid`, `amino` or `wavenumber`.
+_JOINED_NUMBER = re.compile(r".{3,}(id|no|nr|num|number)")
+_PLAIN_WORD = re.compile(r".*((ac|lip|flu|liqu|sol|val|hum|rap|gr|pa|b|[lnr]o)id|ino|wavenumber)")
 _RECORD_WORDS = frozenset(
     {"row", "record", "sample", "subject", "patient", "participant", "customer", "user", "session"}
 )
@@ -49,6 +54,9 @@ class _Sample:
         self.values = data.inputs(rows).astype(np.float64)
         _, self.firsts, self.labels = np.unique(data.labels[rows], True, True)
         self.evidence = _EVIDENCE + math.log(width)
+        # The log of the number of ways to deal the rows to the classes.
+        sizes = np.bincount(self.labels)
+        self.ways = math.lgamma(len(rows) + 1) - sum(math.lgamma(size + 1) for size in sizes)
         self.low, self.high = self.values.min(0), self.values.max(0)
         self.whole = (self.values % 1 == 0).all(0)
         steps = np.diff(self.values, axis=0)
@@ -66,6 +74,26 @@ def _is_id_name(words: list[str]) -> bool:
     stem = "".join(word for word in words if word not in _NUMBER_WORDS)
     numbered = words[-1] in _NUMBER_WORDS or len(words) == 1
     return numbered and stem.removesuffix("id") in _RECORD_WORDS
+
+
+def _is_number_name(words: list[str]) -> bool:
+    """An index is as often a measure, such as that of air quality."""
+    last = words[-1]
+    joined = _JOINED_NUMBER.fullmatch(last) and not _PLAIN_WORD.fullmatch(last)
+    return bool(joined) or last in _NUMBER_WORDS - {"index"}
+
+
+def _sorts_classes(s: _Sample, column: int) -> bool:
+    """Whether sorting by the column leaves about one run of each class, and not by chance.
+
+    n rows of k classes can form r runs in at most C(n - 1, r - 1) k^r ways.
+    """
+    labels, classes = s.labels[np.argsort(s.values[:, column], kind="stable")], len(s.firsts)
+    runs = 1 + np.count_nonzero(np.diff(labels))
+    if runs > 2 * classes:
+        return False
+    ways = math.log(math.comb(len(labels) - 1, runs - 1)) + runs * math.log(classes)
+    return s.ways - ways >= s.evidence
 
 
 def _avoids_repeats(values: np.ndarray, groups: np.ndarray, evidence: float) -> np.ndarray:
@@ -104,9 +132,16 @@ def _ids(s: _Sample) -> Iterator[Finding]:
 
     rising = s.whole & s.ordered & (np.diff(s.values, axis=0) != 0).all(0)
     yield "an id", True, rising & s.named(lambda words: words[-1] in _NUMBER_WORDS)
+    count = 1 + np.count_nonzero(np.diff(np.sort(s.values, axis=0), axis=0), axis=0)
+    many, numbered = s.whole & (count >= _FEWEST_DISTINCT), s.named(_is_number_name)
+    distinct = many & (count >= 0.95 * rows)  # a few rows may have been entered twice
+    yield "an id", True, distinct & numbered
+    by_class = distinct | (many & numbered)
+    by_class[by_class] = [_sorts_classes(s, column) for column in np.flatnonzero(by_class)]
+    yield "an id that was given out class by class", False, by_class
     digits = np.floor(np.log10(np.maximum([s.low, s.high], 1)))
     long = (digits[0] >= 7) & (digits[0] == digits[1]) & (rows >= _FEWEST_ROWS)
-    yield "an id or a timestamp", False, long | (rising & (rows >= 20))
+    yield "an id or a timestamp", False, long | (rising & (rows >= _FEWEST_DISTINCT))
     blocks = np.zeros(len(s.low), bool)
     for column in np.flatnonzero(s.whole & s.ordered):
         sizes = np.unique(s.values[:, column], return_counts=True)[1]
@@ -132,8 +167,6 @@ def _copies(s: _Sample, label_column: str, class_names: Sequence[str]) -> Iterat
     sizes = np.bincount(s.labels)
     by_class = s.values[s.firsts]
     fixed = (s.values == by_class[s.labels]).all(0)
-    # The log of the number of ways to deal the rows to the classes.
-    ways = math.lgamma(len(s.labels) + 1) - sum(math.lgamma(size + 1) for size in sizes)
     if fixed.all() or len(sizes) > len(s.labels) / 2:
         return  # each class is one row, or copies of it
     label = set(name_words(label_column))
@@ -142,8 +175,8 @@ def _copies(s: _Sample, label_column: str, class_names: Sequence[str]) -> Iterat
     coded = s.named(lambda w: _CODE_WORDS.intersection(w) or is_named(w[0], LABEL_NAMES))
     of_class = s.named(lambda words: classes.intersection(["".join(words), "".join(words[1:])]))
     # A name lowers the evidence that is needed.
-    yield "a copy of the label", True, fixed & (of_label | (coded & (ways >= _EVIDENCE / 2)))
-    if ways < s.evidence:
+    yield "a copy of the label", True, fixed & (of_label | (coded & (s.ways >= _EVIDENCE / 2)))
+    if s.ways < s.evidence:
         return
 
     # A code that is named for the label may have missed a few corrections to it.

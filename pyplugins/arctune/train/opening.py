@@ -1,5 +1,6 @@
 """Opens a backbone and the training data, and checks that they fit each other."""
 
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ def open_inputs(
 ) -> tuple[Backbone, Inputs, int]:
     """The backbone, the training data as its inputs, and the width of its embedding.
 
-    `former_defaults` reads the backbone as the runs in checkpoints of formats 1 and 2 did.
+    `former_defaults` reads both as the runs in checkpoints of formats 1 and 2 did.
     """
     if location is None and start is None and (settings.trains_backbone or settings.embedding):
         raise InputError("tune=last, tune=all, tune_weights and embedding need a backbone.")
@@ -53,6 +54,8 @@ def open_inputs(
     if former_defaults and model is not None:
         tensor, mode = tensor or former_tensor(model), mode or "mean"
         preprocess = former_options(model, location, preprocess)
+    if former_defaults:
+        read = replace(read or ReadOptions(), whole_labels=True)
     columns = recorded_columns(model) if model else ()
     if columns or former_defaults:  # the columns have been chosen
         data = open_for_features(train, kind, True, read or ReadOptions(), columns)
