@@ -11,8 +11,8 @@ from arctune.runtime import import_onnxruntime
 
 
 def data_types(op: str) -> list[str]:
-    """What the op's first input may hold."""
-    first = next(iter(OPS[op].inputs.values()))
+    """What the op's first input may hold, or the first of a variadic op's group."""
+    first = next(x for x in OPS[op].inputs.values() if x.grouped == OPS[op].variadic)
     return [helper.tensor_dtype_to_np_dtype(resolved(kind, {})).name for kind in first.types]
 
 

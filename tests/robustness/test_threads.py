@@ -16,7 +16,7 @@ from support.backends import DirectBackend, SessionBackend
 from support.cases import KERNELS, generator
 from support.compare import assert_outputs, assert_same_bits
 
-THREADS = 16
+THREADS = len(KERNELS) + 1  # and one for the head
 
 
 def together(work, rounds):

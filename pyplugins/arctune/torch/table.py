@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from onnx import TensorProto
@@ -12,7 +12,8 @@ from onnx import TensorProto
 from arctune.ops.description import Op, resolved
 from arctune.ops.table import OPS, gradient_op
 
-Layout = tuple[Sequence[Any] | None, torch.dtype]  # a size may be symbolic, or None if unknown
+# A size may be symbolic, or None if unknown.
+Layout: TypeAlias = tuple[Sequence[Any] | None, torch.dtype]
 
 TYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT: torch.float32,

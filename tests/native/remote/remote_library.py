@@ -16,6 +16,7 @@ from pathlib import Path
 
 from onnx import helper
 
+from arctune.ops.table import OPS
 from arctune.runtime import native
 from arctune.runtime.group import _Group
 
@@ -49,7 +50,7 @@ class RemoteLibrary:
     """Each public method stands for the function of that name in arctune.h."""
 
     def __init__(self, command, log: Path):
-        self._ops, self._log = native.describe()["ops"], log
+        self._ops, self._log = {op.number: op for op in OPS.values()}, log
         self._groups, self._lock = {}, threading.Lock()
         file = os.memfd_create("arctune-tensors")
         os.ftruncate(file, ROOM)
@@ -97,7 +98,9 @@ class RemoteLibrary:
 
     def run_cpu(self, call, threads):
         op = self._ops[call.op]
-        inputs, outputs = call.inputs[: len(op["inputs"])], call.outputs[: len(op["outputs"])]
+        values = call.attributes[: len(op.attributes)]
+        op = op.expanded({name: x.integer for name, x in zip(op.attributes, values, strict=True)})
+        inputs, outputs = call.inputs[: len(op.inputs)], call.outputs[: len(op.outputs)]
         spans = [
             (start, end, self._place(GUARD + ctypes.string_at(start, end - start) + GUARD, start))
             for start, end in merged_spans([*inputs, *outputs])
@@ -112,7 +115,7 @@ class RemoteLibrary:
             return struct.pack("qiiq", next(places, 0), tensor.type, tensor.rank, shape)
 
         lists = [self._place(b"".join(map(moved, tensors))) for tensors in (inputs, outputs)]
-        attributes = self._place(b"".join(map(bytes, call.attributes[: len(op["attributes"])])))
+        attributes = self._place(b"".join(map(bytes, values)))
         request = self._place(struct.pack("iqqq", call.op, *lists, attributes))
         message = self._ask("run_cpu", request, threads)
 
@@ -122,8 +125,9 @@ class RemoteLibrary:
             if (data := after[len(GUARD) : -len(GUARD)]) != ctypes.string_at(start, end - start):
                 ctypes.memmove(start, data, len(data))
         if message is None:
+            first = [x.grouped for x in op.inputs.values()].index(op.variadic)
             with self._log.open("a") as log:
-                log.write(f"{op['name']} {type_of(inputs[0])}\n")
+                log.write(f"{op.name} {type_of(inputs[first])}\n")
         return message
 
     def _place(self, data, aligned_like=0):
