@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> None:
     choices = map(_choice, found["choices"] + found["light_choices"])
     _table(f"--tune, at inputs of {found['sizes']}", [header, *choices])
     print("The head adds 12 bytes x classes x width. Activations are an upper estimate.")
+    if found["augments"]:
+        print("Training on augmented rows uses no cache: its size holds with --no-augment.")
     if found["missing_rules"]:
         print()
         _table("Ops with no gradient rule", [list(row) for row in found["missing_rules"].items()])

@@ -16,6 +16,7 @@ import numpy as np
 
 from arctune.cli import model_flags
 from arctune.data import Dataset
+from arctune.data.modalities import MODALITIES
 from arctune.errors import InputError
 from arctune.inference import Prediction
 from arctune.report.escaping import printable, spreadsheet_text
@@ -68,10 +69,7 @@ def run(args: argparse.Namespace) -> None:
 def _input_names(data: Dataset) -> Iterator[str]:
     """The texts, the images' paths, or where each vector is in its file."""
     for rows in data.batches(256):
-        if data.kind == "features":
-            yield from map(data.place, range(rows.start, rows.stop))
-        else:
-            yield from data.inputs(rows)
+        yield from MODALITIES[data.kind].shown(data, rows)
 
 
 def _fields(name: str, prediction: Prediction) -> dict[str, Any]:

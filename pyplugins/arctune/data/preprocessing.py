@@ -68,7 +68,7 @@ def make_preprocessor(
 def recorded_columns(model: onnx.ModelProto) -> tuple[str, ...]:
     """The names of the features that an exported model was trained on, if it has them."""
     recorded = _recorded(model)
-    return tuple(recorded.columns) if isinstance(recorded, FeaturePreprocessor) else ()
+    return recorded.column_names() if recorded else ()
 
 
 def load_preprocessor(model: onnx.ModelProto) -> Preprocessor:

@@ -101,6 +101,10 @@ class Preprocessor(ABC):
         """Return what stands for each row in a table of results."""
         return list(data.inputs(rows))
 
+    def column_names(self) -> tuple[str, ...]:
+        """Return the columns of a table that are the inputs, where they go by name."""
+        return ()
+
     def data_notes(self, data: Dataset, lengths: np.ndarray | None) -> list[str]:
         """Say what feeding `data` loses. `lengths` is None where all rows have one length."""
         return []

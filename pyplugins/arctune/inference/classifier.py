@@ -17,7 +17,6 @@ from arctune import report, runtime
 from arctune.data import Dataset, DiskArray, ReadOptions
 from arctune.data.inputs import Inputs
 from arctune.data.labels import clean_name, listed
-from arctune.data.modalities.features import FeaturePreprocessor
 from arctune.data.opening import open_for_features
 from arctune.errors import InputError
 from arctune.inference.enrolment import enrol_classes
@@ -83,7 +82,7 @@ class Classifier:
     def open(self, data: Any, *, labelled: bool = True, read: ReadOptions | None = None) -> Dataset:
         """Open data as the kind of input that this model takes."""
         takes = self._model.preprocessor
-        features = takes.columns if isinstance(takes, FeaturePreprocessor) else ()
+        features = takes.column_names()
         return open_for_features(data, takes.kind, labelled, read or ReadOptions(), features)
 
     def predict(self, data: Any, top: int = 1) -> list[Prediction]:

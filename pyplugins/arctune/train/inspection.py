@@ -11,6 +11,7 @@ import onnx
 from arctune.autodiff import Builder
 from arctune.data import backbone_kind
 from arctune.data.backbones import Location, ModelFiles
+from arctune.data.modalities import MODALITIES
 from arctune.data.model_inputs import ModelInput, is_companion, model_inputs
 from arctune.errors import InputError
 from arctune.graph.nodes import reads
@@ -24,8 +25,6 @@ from arctune.train.frozen import downstream
 
 _ADAGRAD_BYTES = 12  # a weight, its gradient and its moment
 _ADAMW_BYTES = 16  # with two moments
-_LENGTHS = {"images": (224, 518), "text": (64, 16), "features": (64, 224)}
-_SOUND_SAMPLES = 16000
 
 
 def inspect_backbone(
@@ -34,7 +33,8 @@ def inspect_backbone(
     if batch_size < 1 or (length is not None and length < 1):
         raise InputError("The batch size and the length must be at least 1.")
     whole = tower(read_model(path), "text" if embedding == "text_embeds" else "images")
-    publisher = Publisher(ModelFiles(location), takes_text=backbone_kind(whole) == "text")
+    kind = backbone_kind(whole)
+    publisher = Publisher(ModelFiles(location), takes_text=kind == "text")
     backbone, sample, width = _open(whole, embedding, publisher, length)
     model, stated, b = backbone.pooled, Builder(backbone.whole), Builder()
     rows = backbone.fixed_batch or 1
@@ -94,6 +94,7 @@ def inspect_backbone(
         "sizes": [batch_size, *b.shape(b.inputs[0])[1:]],
         "choices": choices,
         "light_choices": [choice(tune, weights) for tune, weights in light.items() if weights],
+        "augments": MODALITIES[kind].augments,
         "missing_rules": found.missing,
         "weights": [
             {
@@ -112,7 +113,7 @@ def inspect_backbone(
 def _open(
     model: onnx.ModelProto, embedding: str | None, publisher: Publisher, length: int | None
 ) -> tuple[Backbone, dict[str, np.ndarray], int]:
-    """The backbone, a batch on which it runs, and its width. Sound needs more values than text."""
+    """The backbone, a batch on which it runs, and its width."""
     inputs = model_inputs(model)
 
     def tried(length: int) -> tuple[Backbone, dict[str, np.ndarray], int]:
@@ -122,9 +123,7 @@ def _open(
 
     if length is not None:
         return tried(length)
-    kind = backbone_kind(model)
-    flat = kind == "features" and all(len(value.shape or ()) <= 2 for value in inputs)
-    for usual in (64, _SOUND_SAMPLES) if flat else _LENGTHS[kind]:
+    for usual in MODALITIES[backbone_kind(model)].usual_lengths(model):
         with suppress(InputError):
             return tried(usual)
     # Only data could tell the sizes that this model needs, so they stay open.

@@ -67,7 +67,7 @@ class FeaturePreprocessor(Preprocessor):
         recorded: Preprocessor | None,
         data: Dataset,
     ) -> FeaturePreprocessor:
-        columns = tuple(recorded.columns) if isinstance(recorded, cls) else ()
+        columns = recorded.column_names() if recorded else ()
         return cls.for_inputs(model, columns or data.columns)
 
     @classmethod
@@ -82,6 +82,9 @@ class FeaturePreprocessor(Preprocessor):
                 (counts if len(other.shape or ()) == 1 else masks)[other.name] = other.dtype.name
         shape = value.shape and value.shape[1:]
         return cls(value.name, value.dtype.name, shape, columns, masks, counts)
+
+    def column_names(self) -> tuple[str, ...]:
+        return tuple(self.columns)
 
     def _feeds(self, data: Dataset, rows: Rows, length: int | None) -> dict[str, np.ndarray]:
         values = data.inputs(rows)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -13,11 +13,23 @@ from arctune.data.dataset import Dataset
 from arctune.graph.builder import Builder
 from arctune.graph.symbolic import Dim
 
-if TYPE_CHECKING:
-    from arctune.data.modalities.images import ImagePreprocessor
-
 PIXELS = "arctune.pixels"
 CHANGES = "arctune.changes"  # [rows, 6]: y's start and stride, x's, brightness and contrast
+
+
+class Images(Protocol):
+    """What is needed of an `ImagePreprocessor`."""
+
+    input: str
+    dtype: str
+    layout: str
+    mean: Sequence[float]
+    std: Sequence[float]
+
+    @property
+    def pixel_shape(self) -> tuple[int, int, int]: ...
+
+    def pixels(self, data: Dataset, rows: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +68,7 @@ class ImageAugmenter(Augmenter):
 
     draws = 7
 
-    images: ImagePreprocessor
+    images: Images
     strength: ImageAugmentation = ImageAugmentation()
 
     def feeds(self, data: Dataset, rows: np.ndarray, draws: np.ndarray) -> dict[str, np.ndarray]:
@@ -113,7 +125,7 @@ class ImageAugmenter(Augmenter):
         )
 
     def _changes(self, draws: np.ndarray) -> np.ndarray:
-        used, height, width = self.strength, self.images.height, self.images.width
+        used, (height, width, _) = self.strength, self.images.pixel_shape
         size, shape, y, x, mirror, brightness, contrast = draws.T
         area = used.area + (1 - used.area) * size
         aspect = np.minimum(used.aspect, 1 / area) ** (2 * shape - 1)  # so that the crop fits
