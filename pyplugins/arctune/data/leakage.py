@@ -93,7 +93,7 @@ def _sorts_classes(s: _Sample, column: int) -> bool:
     if runs > 2 * classes:
         return False
     ways = math.log(math.comb(len(labels) - 1, runs - 1)) + runs * math.log(classes)
-    return s.ways - ways >= s.evidence
+    return bool(s.ways - ways >= s.evidence)
 
 
 def _avoids_repeats(values: np.ndarray, groups: np.ndarray, evidence: float) -> np.ndarray:
@@ -137,7 +137,7 @@ def _ids(s: _Sample) -> Iterator[Finding]:
     distinct = many & (count >= 0.95 * rows)  # a few rows may have been entered twice
     yield "an id", True, distinct & numbered
     by_class = distinct | (many & numbered)
-    by_class[by_class] = [_sorts_classes(s, column) for column in np.flatnonzero(by_class)]
+    by_class[by_class] = [_sorts_classes(s, i) for i in np.flatnonzero(by_class).tolist()]
     yield "an id that was given out class by class", False, by_class
     digits = np.floor(np.log10(np.maximum([s.low, s.high], 1)))
     long = (digits[0] >= 7) & (digits[0] == digits[1]) & (rows >= _FEWEST_ROWS)
