@@ -39,7 +39,7 @@ class Run:
         return job
 
     def saved_step(self):
-        return Checkpoint.load(self.checkpoint).progress["step"]
+        return Checkpoint.load(self.checkpoint).progress["trials"][0]["step"]
 
     def scores(self):
         return training.run_stock(self.out, x=DATA[0])[1]

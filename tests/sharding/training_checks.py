@@ -32,7 +32,12 @@ VARIANTS = {
     "nearly_all_sampled": (BLOBS, {"sample_rate": 0.999}),
     "backbone": (
         training.sentences(33),
-        {"backbone": FOLDER / "model.onnx", "tune": "last:1", "tune_weights": "table"},
+        {"backbone": FOLDER / "model.onnx", "tune": "last:1"},
+    ),
+    # Under AdamW, one rank would move only the table's rows that a batch has.
+    "table": (
+        training.sentences(33),
+        {"backbone": FOLDER / "model.onnx", "tune_weights": "table", "optimiser": "adagrad"},
     ),
 }
 # Here the ranks draw other random numbers than one rank does, or round otherwise.

@@ -10,7 +10,7 @@ from arctune.autodiff import Builder
 from arctune.data import make_preprocessor, open_dataset
 from arctune.data.inputs import Inputs
 from arctune.model.backbone import open_backbone, read_model
-from arctune.model.blocks import choose_weights
+from arctune.model.blocks import choose_adaptation
 from arctune.train.frozen import partition
 from support import training
 from support.training import changed, cnn, run_stock, saved, sentences, stripes, weights
@@ -80,7 +80,7 @@ def test_a_cnn_learns(tmp_path, out, device, precision):
 
 def test_the_frozen_layers_are_not_in_the_step(encoder):
     backbone = open_backbone(read_model(encoder))
-    chosen = choose_weights(backbone.pooled, "last", ())
+    chosen = choose_adaptation(backbone.pooled, "last", (), 0)[0]
     frozen, trainable = partition(backbone, chosen, text_inputs(encoder), 16)
     assert len(frozen.graph.output) == 1
     assert {v.name for v in trainable.graph.input} == {

@@ -17,7 +17,7 @@ import arctune
 from arctune.train import assessment, checkpoint, checkpointer
 from arctune.train.checkpoint import Checkpoint
 from arctune.train.runners import StepRunner
-from arctune.train.trainer_state import TrainerState
+from arctune.train.trainer_state import RunState
 from support import training
 from support.training import run_stock, sentences
 
@@ -58,7 +58,7 @@ def assert_resumes_exactly(monkeypatch, after, data, out, **settings):
     unbroken = out.read_bytes()
     out.write_bytes(b"old")
     path = interrupt(monkeypatch, after, data, out, **settings)
-    assert out.read_bytes() == b"old" and Checkpoint.load(path).progress["step"] > 0
+    assert out.read_bytes() == b"old" and Checkpoint.load(path).progress["trials"][0]["step"] > 0
     report = arctune.finetune(data, out, resume=True, **settings)
     assert out.read_bytes() == unbroken and not path.exists()
     assert (report.losses, report.history) == (expected.losses, expected.history)
@@ -95,7 +95,7 @@ def test_resuming_after_a_kill(out):
         while not path.exists() and process.poll() is None:
             time.sleep(0.01)
         process.kill()
-    assert 0 < Checkpoint.load(path).progress["step"] < 800
+    assert 0 < Checkpoint.load(path).progress["trials"][0]["step"] < 800
     arctune.finetune(data, out, epochs=40, batch_size=2, resume=True)
     resumed = out.read_bytes()
     assert set(out.parent.iterdir()) == {data, out}
@@ -231,7 +231,9 @@ def test_format_1_still_resumes(monkeypatch, out, again_after):
     if again_after:
         interrupt(monkeypatch, again_after, DATA, out, checkpoint=path, resume=True, **SETTINGS)
     report = arctune.finetune(DATA, out, checkpoint=path, resume=True, **SETTINGS)
-    assert report.losses[:7] == saved.tensors["losses"].tolist() and len(report.losses) == 16
+    assert (
+        report.losses[:7] == saved.tensors["trial/0/losses"].tolist() and len(report.losses) == 16
+    )
     as_released = [[0.5943, 0.4079, -0.0291], [0.4096, 0.6831, 0.4483]]
     np.testing.assert_allclose(run_stock(out, x=DATA[0][:2])[1], as_released, atol=1e-3)
 
@@ -243,8 +245,8 @@ def test_slow_checkpoints_are_made_rarer(monkeypatch, out, seconds, save_takes, 
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr(checkpointer, "time", clock)
     monkeypatch.setattr(checkpointer.parts, "save", lambda *_: setattr(clock, "now", save_takes))
-    checkpoints = checkpointer.Checkpointer(out, seconds, {})
-    checkpoints.save(TrainerState(), {})
+    checkpoints = checkpointer.Checkpointer(out, seconds, {}, RunState([]))
+    checkpoints.save({})
     clock.now += wait - 1
     assert not checkpoints.due
     clock.now += 1

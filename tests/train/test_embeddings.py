@@ -12,7 +12,7 @@ import arctune
 from arctune.autodiff import Builder
 from arctune.data import PreprocessOptions
 from arctune.model.backbone import open_backbone, read_model
-from arctune.model.blocks import choose_weights
+from arctune.model.blocks import choose_adaptation
 from arctune.model.sources import backbone_files
 from arctune.runtime import import_onnxruntime
 from arctune.train.inspection import inspect_backbone
@@ -337,4 +337,4 @@ def test_layers_that_each_select_from_one_mask_are_blocks(encoder, constant):
     graph = model.graph
     changed = helper.make_graph(ordered, "g", graph.input, graph.output, graph.initializer)
     model = helper.make_model(changed, opset_imports=model.opset_import)
-    assert {name.split(".")[0] for name in choose_weights(model, "last", ())} == {"layer1"}
+    assert {name.split(".")[0] for name in choose_adaptation(model, "last", (), 0)[0]} == {"layer1"}

@@ -67,7 +67,7 @@ def test_one_feature_with_a_class_in_the_middle(out):
 def test_one_example_of_each_class(out):
     x, y = np.random.default_rng(0).standard_normal((400, 32)), np.arange(400)
     report = arctune.finetune((x, y), out, eval=(x, y), epochs=2)
-    assert report.accuracy == 1 and "no threshold" in report.notes[-1]
+    assert report.accuracy == 1 and "no threshold" in str(report.notes)
 
 
 def test_soft_labels_are_learnt_as_probabilities(out):
@@ -106,7 +106,7 @@ def test_sampled_classes_learn_as_well(device, out):
 
 def test_a_refit_equals_a_run_on_all_rows(out):
     data, whole = blobs(320), out.with_name("whole.onnx")
-    assert "trained again" in " ".join(arctune.finetune(data, out, epochs=1).notes)
+    assert arctune.finetune(data, out, epochs=1).recipes.refitted
     arctune.finetune(data, whole, epochs=1, validation=0)
     np.testing.assert_array_equal(weights(out)[CENTRES], weights(whole)[CENTRES])
 

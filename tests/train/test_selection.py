@@ -42,7 +42,9 @@ def split_of(x, y, kind="features", **settings):
     data, embeddings = open_dataset((x, y)), DiskArray(np.float32, x.shape[1:])
     embeddings.append(x)
     object.__setattr__(data, "kind", kind)
-    return make_split(data, embeddings, np.ones(x.shape[1]), resolve(Settings(**settings), data)[0])
+    return make_split(
+        data, embeddings, np.ones(x.shape[1]), resolve(Settings(**settings), data, 16)[0]
+    )
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -78,8 +80,9 @@ def test_training_that_learns_wrong_labels_is_not_kept(out):
     clusters = Clusters(20, 128, 1.5)
     x, y = clusters.each(12)
     data, test = (x, clusters.mislabelled(y, 0.25)), clusters.each(100)
-    unchecked = arctune.finetune(data, out, eval=test, validation=0)
-    report = arctune.finetune(data, out, eval=test)
+    plain = {"drop_suspects": False, "dropout": 0, "scale": 21}
+    unchecked = arctune.finetune(data, out, eval=test, validation=0, **plain)
+    report = arctune.finetune(data, out, eval=test, **plain)
     means = report.baselines.nearest_class_mean
     assert unchecked.accuracy < means - 0.05 and report.accuracy > means - 0.01
 
@@ -89,7 +92,7 @@ def test_a_run_that_wrecks_the_model_exports_an_untrained_one_of_the_width_asked
     clusters = Clusters(6, 40, 1.5)
     settings = {"hidden": 4, "projection_rate": 1e4, "epochs": 2, "width": width}
     report = arctune.finetune(clusters.each(30), out, eval=clusters.each(200), **settings)
-    assert report.facts["kept"] != "trained" and report.best_epoch is None
+    assert "class means" in report.facts["kept"] and report.best_epoch is None
     assert report.accuracy >= report.baselines.nearest_class_mean - 0.005
     assert training.run_stock(out, x=clusters.each(1)[0])[0].shape == (6, width or 40)
 
@@ -100,7 +103,7 @@ def test_the_best_epochs_weights_are_the_candidate(out):
     settings = {"validation": 0.5, "epochs": 30, "decay": "none", "batch_size": 8}
     report = arctune.finetune((x, clusters.mislabelled(y, 0.2)), out, **settings)
     shares = [epoch.validation_accuracy for epoch in report.history]
-    assert shares[-1] < max(shares) and f"trained {max(shares):.1%}." in report.notes[-1]
+    assert shares[-1] < max(shares) == pytest.approx(report.recipes.tried[-1].accuracy)
 
 
 @pytest.mark.parametrize("jitter", [0, 0.1])
@@ -115,6 +118,23 @@ def test_copies_stay_on_one_side_and_weigh_as_one_row(jitter):
         held, used = split.rows[split.places(fold)], split.training_rows(fold, 180)
         assert not set(originals[held]) & set(originals[used])
     np.testing.assert_allclose(np.bincount(originals[split.rows], split.weights), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("originals", "copies", "jitter"), [(2, 10, 0.02), (2, 5, 0.1), (4, 20, 0.3)]
+)
+def test_near_copies_of_a_few_rows_do_not_raise_the_threshold(out, originals, copies, jitter):
+    clusters = Clusters(150, 64, 1.0)
+    x, y = (each.repeat(copies, 0) for each in clusters.each(originals))
+    arctune.finetune((x + jitter * clusters.random.standard_normal(x.shape), y), out, epochs=0)
+    assert 0.9 <= accepted(out, clusters.each(20)[0]) <= 0.98
+
+
+def test_classes_that_are_near_copies_of_one_row_give_no_threshold(out):
+    clusters = Clusters(20, 64, 1.0)
+    x, y = (each.repeat(10, 0) for each in clusters.each(1))
+    arctune.finetune((x + 0.02 * clusters.random.standard_normal(x.shape), y), out)
+    assert Classifier(out).threshold is None
 
 
 def test_photos_that_come_in_bursts_are_held_out_by_the_burst():
@@ -187,7 +207,26 @@ def test_training_on_in_place_keeps_the_threshold_and_the_size(out, settings):
         assert accepted(out, clusters.of(known.repeat(50))[0]) > 0.88
 
 
-def test_a_few_rows_do_not_cost_the_classes_without_any(out):
+def test_a_low_threshold_rises_when_its_class_gets_rows(out):
+    clusters, known = Clusters(50, 64, 1.0), np.arange(30)
+    arctune.finetune(clusters.of(known.repeat([60] * 5 + [1] * 25)), out)
+    arctune.finetune(clusters.of(known.repeat(40)), out, start_from=out)
+    assert accepted(out, clusters.of(np.arange(30, 50).repeat(50))[0]) < 0.1
+    assert accepted(out, clusters.of(known.repeat(50))[0]) > 0.9
+
+
+@pytest.mark.parametrize("settings", [{"hidden": 8}, {"sub_centres": 2}])
+def test_no_epochs_keep_an_untrained_model_of_the_shape_asked(out, settings):
+    data = Clusters(4, 40, 1.0).each(10)
+    assert "class means" in arctune.finetune(data, out, epochs=0, **settings).facts["kept"]
+    assert training.weights(out)["arctune.centres"].shape == (
+        4 * settings.get("sub_centres", 1),
+        40,
+    )
+
+
+@pytest.mark.parametrize("settings", [{}, {"epochs": 20}])
+def test_a_few_rows_do_not_cost_the_classes_without_any(out, settings):
     clusters = Clusters(40, 24, 1.3)
     test = clusters.each(50)
     before = arctune.finetune(clusters.each(30), out, eval=test).accuracy
@@ -196,4 +235,7 @@ def test_a_few_rows_do_not_cost_the_classes_without_any(out):
         [p.classes[0] != str(n) for p, n in zip(Classifier(out).predict(x), y, strict=True)]
     )
     corrections = x[wrong[:30]], y[wrong[:30]]
-    assert arctune.finetune(corrections, out, start_from=out, eval=test).accuracy > before - 0.01
+    assert (
+        arctune.finetune(corrections, out, start_from=out, eval=test, **settings).accuracy
+        > before - 0.01
+    )

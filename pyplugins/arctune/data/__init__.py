@@ -2,9 +2,8 @@
 
 from arctune.data.backbones import find_backbone
 from arctune.data.dataset import Dataset
-from arctune.data.modalities.options import PreprocessOptions
 from arctune.data.opening import open_dataset
-from arctune.data.options import ReadOptions
+from arctune.data.options import PreprocessOptions, ReadOptions
 from arctune.data.preprocessing import backbone_kind, load_preprocessor, make_preprocessor
 from arctune.data.preprocessor import Preprocessor
 from arctune.data.storage import DiskArray

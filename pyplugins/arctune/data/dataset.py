@@ -153,6 +153,23 @@ class Dataset:
         classes = [self.classes[number] for number in np.flatnonzero(used).tolist()]
         return replace(self, classes=classes, labels=(used.cumsum() - 1)[self.labels])
 
+    def followed_by(self, inputs: Sequence[str], labels: np.ndarray, place: str) -> Dataset:
+        """These rows, then more texts or files with hard labels, which messages call `place`."""
+        assert self.labels is not None and not self.has_soft_labels
+        count, read, own_place = len(self), self._read, self._place
+
+        def read_both(rows: np.ndarray) -> list[str]:
+            own = iter(read(rows[rows < count]))
+            return [next(own) if row < count else inputs[row - count] for row in rows.tolist()]
+
+        return replace(
+            self,
+            labels=np.concatenate([self.labels, labels]),
+            _count=count + len(inputs),
+            _read=read_both,
+            _place=lambda row: own_place(row) if row < count else place,
+        )
+
     def with_classes(self, classes: Sequence[str]) -> Dataset:
         """Renumber the labels to match another list of classes, by name.
 

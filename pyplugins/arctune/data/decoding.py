@@ -6,6 +6,7 @@ import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,14 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 # [black, white] for each type of grey pixel that has more than 8 bits.
 Levels = dict[str, list[float]]
 FULL_LEVELS: Levels = {"uint16": [0.0, 65535.0], "int32": [0.0, 65535.0], "float32": [0.0, 1.0]}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image's file, and the range of its pixels if they have more than 8 bits."""
+
+    path: Path
+    levels: Levels | None = None
 
 
 class RangeError(InputError):

@@ -7,6 +7,7 @@ import re
 import unicodedata
 import warnings
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -107,3 +108,18 @@ class LabelCollector:
     def finish(self) -> tuple[list[str], np.ndarray]:
         """Return the class names in their final order, and each row's class."""
         return sorted_classes(list(self._numbers), np.frombuffer(self._codes, np.intc))
+
+
+def names_as_words(classes: Sequence[str]) -> dict[int, str]:
+    """`lostCard_2` as `lost card 2`, by class; not names that only a number tells apart."""
+    spaced = (
+        re.sub(r"(?<=[a-z])(?=[A-Z])|[\s_./|-]+", " ", name).strip().lower() for name in classes
+    )
+    texts = dict(enumerate(spaced))
+    stems = {number: " ".join(re.findall(r"[^\W\d]+", text)) for number, text in texts.items()}
+    shared = Counter(stems.values())
+    return {
+        number: texts[number]
+        for number, stem in stems.items()
+        if shared[stem] == 1 and re.search(r"[a-z]{3}|[^ a-z]", stem)
+    }

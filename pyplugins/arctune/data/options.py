@@ -1,4 +1,4 @@
-"""The settings that decide what a file leaves open."""
+"""The settings that decide what a data file, or a backbone's files, leave open."""
 
 from __future__ import annotations
 
@@ -26,3 +26,23 @@ class ReadOptions:
     skip_bad_rows: bool = False
     keep_columns: Sequence[str] = ()
     whole_labels: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreprocessOptions:
+    """How to feed texts and images to a backbone. Defaults come from the backbone's own files.
+
+    `prefix` goes before every text, and "" turns the backbone's default prompt off.
+    `image_size` is one side or (height, width). `image_mean` and `image_std` apply to pixels
+    scaled to [0, 1]. `image_fit` is "stretch", "crop" or "pad", and `image_channels` is "rgb",
+    "bgr" or "grey".
+    """
+
+    tokenizer: str | PathLike[str] | None = None
+    max_length: int | None = None
+    prefix: str | None = None
+    image_size: int | tuple[int, int] | None = None
+    image_mean: float | Sequence[float] | None = None
+    image_std: float | Sequence[float] | None = None
+    image_fit: str | None = None
+    image_channels: str | None = None

@@ -10,8 +10,8 @@ from arctune.data.backbones import Location
 from arctune.data.dataset import Dataset, Kind
 from arctune.data.modalities import MODALITIES
 from arctune.data.modalities.features import FeaturePreprocessor
-from arctune.data.modalities.options import PreprocessOptions
 from arctune.data.model_inputs import model_inputs
+from arctune.data.options import PreprocessOptions
 from arctune.data.preprocessor import FORMAT_VERSION, METADATA_KEY, Preprocessor
 from arctune.data.records import check_record
 from arctune.errors import InputError

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from arctune.data.augmenter import Augmenter
 from arctune.data.dataset import Dataset, Kind, Rows
+from arctune.data.model_inputs import is_companion, model_inputs
 from arctune.errors import InputError
 
 if TYPE_CHECKING:
     import onnx
 
     from arctune.data.backbones import Location
-    from arctune.data.modalities.options import PreprocessOptions
+    from arctune.data.decoding import Picture
+    from arctune.data.options import PreprocessOptions
 
 METADATA_KEY = "preprocessing"
 FORMAT_VERSION = 2
+_SAMPLE_SIZE = 32  # of an axis that the model leaves open
 # A record with no other fields is written as version 1, which every release reads.
 _VERSION_1_FIELDS = {
     *("input", "dtype", "shape", "columns", "inputs", "max_length", "fixed_length", "pad_id"),
@@ -101,9 +104,37 @@ class Preprocessor(ABC):
         """Return what stands for each row in a table of results."""
         return list(data.inputs(rows))
 
+    @classmethod
+    @abstractmethod
+    def described(cls, record: Mapping[str, Any]) -> list[tuple[str, str]]:
+        """Put the record in `metadata` into words, as rows of a table."""
+
+    def excerpt(self, data: Dataset, row: int) -> str | Picture | None:
+        """Return what a report can show of the row."""
+        return None
+
+    def advice(self, data: Dataset) -> str | None:
+        """Say what to try, if feeding the training `data` loses much of it."""
+        return None
+
+    def sample_feeds(self, model: onnx.ModelProto) -> dict[str, np.ndarray]:
+        """Return three made-up rows, on which to try the model where there is no data."""
+        value, *companions = sorted(model_inputs(model), key=is_companion)
+        shape = [size or _SAMPLE_SIZE for size in (value.shape or ())[1:]]
+        rows = np.random.default_rng(0).random((3, *shape)) * 2
+        feeds = {
+            other.name: np.ones([3, *[_SAMPLE_SIZE] * (len(other.shape or ()) - 1)], other.dtype)
+            for other in companions
+        }
+        return {value.name: rows.astype(value.dtype), **feeds}
+
     def column_names(self) -> tuple[str, ...]:
         """Return the columns of a table that are the inputs, where they go by name."""
         return ()
+
+    def examples_from_names(self, classes: Sequence[str]) -> dict[int, str]:
+        """Return an input for each class whose name could stand for one."""
+        return {}
 
     def data_notes(self, data: Dataset, lengths: np.ndarray | None) -> list[str]:
         """Say what feeding `data` loses. `lengths` is None where all rows have one length."""

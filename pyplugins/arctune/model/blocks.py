@@ -202,10 +202,6 @@ def choose_adaptation(
     return chosen, Chain([lora, Unfreeze(in_full)]) if in_full else lora
 
 
-def choose_weights(model: onnx.ModelProto, tune: str, patterns: Collection[str]) -> list[str]:
-    return choose_adaptation(model, tune, patterns, seed=0)[0]
-
-
 def _matching(model: onnx.ModelProto, candidates: list[str], pattern: str) -> list[str]:
     """Exporters often leave a weight anonymous, and name the node that reads it."""
 

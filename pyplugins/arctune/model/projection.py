@@ -37,7 +37,7 @@ class Projection:
         """Adagrad's first update moves each weight by the rate, so it follows their size."""
         return (0.15 if len(self.layers) == 1 else 0.4) / math.sqrt(max(len(self.mean), _NARROWEST))
 
-    def add(self, b: Builder, x: str) -> tuple[str, list[str]]:
+    def add(self, b: Builder, x: str, mask: str | None = None) -> tuple[str, list[str]]:
         """Applies the layers to the last axis. Returns the result and the weights' names."""
         names = []
 
@@ -46,22 +46,28 @@ class Projection:
             return names[-1]
 
         x = b.op("Mul", b.op("Sub", x, self.mean), self.gain)
+        x = b.op("Mul", x, mask) if mask else x
         for index, (matrix, bias) in enumerate(self.layers):
             x = b.op("MatMul", b.op("Relu", x) if index else x, weight(f"{index}.weight", matrix))
             if bias is not None:
                 x = b.op("Add", x, weight(f"{index}.bias", bias))
         return x, names
 
-    def apply(self, model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
-        b = Builder(model)
-        output, names = self.add(b, model.graph.output[0].name)
+    def apply(
+        self, model: onnx.ModelProto, mask: str | None = None
+    ) -> tuple[onnx.ModelProto, list[str]]:
+        """With `mask`, a new input of that name multiplies the centred embedding."""
+        b, x = Builder(model), model.graph.output[0].name
+        if mask:
+            b.input(mask, np.float32, [b.shape(b.inputs[0])[0], len(self.mean)])
+        output, names = self.add(b, x, mask)
         return b.to_model([output]), names
 
     def merge(self, model: onnx.ModelProto, trained: Mapping[str, np.ndarray]) -> onnx.ModelProto:
         """A lone matrix is multiplied into the projection that `model` ends in, if it has one."""
         own = self.with_values(list(trained.values())) if trained else self
         (matrix, bias), *others = own.layers
-        names = _last_layer(model)
+        names = last_layer(model)
         if not names or others or bias is not None or own.mean.any() or len(matrix) != own.width:
             return own.apply(model)[0]
         old = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer if t.name in names}
@@ -129,7 +135,7 @@ def standardisation(rows: DiskArray, weights: np.ndarray) -> tuple[np.ndarray, n
     return (origin + mean).astype(np.float32), (1 / np.maximum(spread, typical)).astype(np.float32)
 
 
-def _last_layer(model: onnx.ModelProto) -> list[str]:
+def last_layer(model: onnx.ModelProto) -> list[str]:
     """The weights of the projection that ends `model`, if one does: its matrix, and its bias."""
     producers = {name: node for node in model.graph.node for name in node.output}
     names, node = list[str](), producers.get(model.graph.output[0].name)

@@ -7,12 +7,10 @@ import numpy as np
 from arctune.data.dataset import Dataset
 from arctune.data.inputs import Inputs
 from arctune.data.labels import listed
-from arctune.data.modalities.text import TextPreprocessor
 from arctune.report.results import Results
 
 _FEW_ROWS, _RARE_SHARE = 10, 0.1  # of the mean class
 _LITTLE_TO_GAIN = 0.99
-_CUT_SAMPLE, _LEAST_CUT = 1000, 0.05
 _LEAST_CONFUSED, _CONFUSED_SHARE = 5, 0.25
 
 
@@ -20,7 +18,8 @@ def next_steps(results: Results, train: Inputs | None = None) -> list[str]:
     """`train` is the training data, where it is at hand."""
     steps = [_suspects(results), _confused(results)]
     if not _nearly_perfect(results):
-        steps += [_rare_classes(results, train.data), _cut_texts(train)] if train else []
+        if train:
+            steps += [_rare_classes(results, train.data), train.preprocessor.advice(train.data)]
         steps.append(_untried(results))
     return [step for step in steps if step]
 
@@ -64,22 +63,6 @@ def _rare_classes(results: Results, data: Dataset) -> str | None:
     if not (names := [name for name in names if name not in faultless]):
         return None
     return f"Add training rows to the classes with fewer than {few:,}: {listed(names, 5)}."
-
-
-def _cut_texts(train: Inputs) -> str | None:
-    text, count = train.preprocessor, len(train.data)
-    if not isinstance(text, TextPreprocessor):
-        return None
-    rows = np.sort(np.random.default_rng(0).permutation(count)[:_CUT_SAMPLE])
-    if (share := text.count_cut(train.data, rows) / len(rows)) < _LEAST_CUT:
-        return None
-    remedy = "use a backbone that takes longer texts"
-    if not text.fixed_length:
-        remedy = f"raise --max-length as far as the backbone allows, or {remedy}"
-    return (
-        f"About {share:.0%} of the training texts were cut after {text.max_length:,} tokens. "
-        f"If their ends tell the class, {remedy}."
-    )
 
 
 def _untried(results: Results) -> str | None:

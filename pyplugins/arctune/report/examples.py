@@ -4,27 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from arctune.data.dataset import Dataset
-from arctune.data.decoding import Levels
-from arctune.data.modalities.images import ImagePreprocessor
+from arctune.data.decoding import Picture
 from arctune.data.preprocessor import Preprocessor
-from arctune.report.label_noise import doubt_labels
-from arctune.report.similarity import Embeddings
+from arctune.report.label_noise import Doubts
 
 _MOST_MISTAKES, _MOST_SUSPECTS = 20, 1000
 _LONGEST_TEXT = 300
-
-
-@dataclass(frozen=True)
-class Picture:
-    """An image's file, and the range of its pixels if they have more than 8 bits."""
-
-    path: Path
-    levels: Levels | None = None
 
 
 @dataclass(frozen=True)
@@ -59,11 +48,7 @@ def worst_mistakes(
     return _examples(data, takes, rows, predicted[rows], scores[rows])
 
 
-def suspected_labels(
-    data: Dataset, takes: Preprocessor, embeddings: Embeddings, gain: np.ndarray
-) -> Suspects | None:
-    """From embeddings that were not trained on these labels. Soft labels are not judged."""
-    found = None if data.has_soft_labels else doubt_labels(embeddings, _labels(data), gain)
+def suspected_labels(data: Dataset, takes: Preprocessor, found: Doubts | None) -> Suspects | None:
     if found is None:
         return None
     surest = (part[:_MOST_SUSPECTS] for part in (found.rows, found.classes, found.probabilities))
@@ -80,12 +65,10 @@ def _examples(
 ) -> list[Example]:
     examples = []
     for row, other, score in zip(rows.tolist(), predicted.tolist(), scores.tolist(), strict=True):
-        text = picture = None
-        if data.kind == "text":
-            text = data.inputs([row])[0]
-            text = text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."
-        elif isinstance(takes, ImagePreprocessor):
-            picture = Picture(Path(data.inputs([row])[0]).absolute(), takes.levels)
+        found = takes.excerpt(data, row)
+        text, picture = (found, None) if isinstance(found, str) else (None, found)
+        if text and len(text) > _LONGEST_TEXT:
+            text = f"{text[: _LONGEST_TEXT - 3]}..."
         label = data.classes[_labels(data)[row]]
         examples.append(Example(data.place(row), label, data.classes[other], score, text, picture))
     return examples

@@ -5,9 +5,8 @@ from __future__ import annotations
 import base64
 import io
 
-from arctune.data.decoding import load_image
+from arctune.data.decoding import Picture, load_image
 from arctune.errors import InputError
-from arctune.report.examples import Picture
 
 _SIDE = 128
 

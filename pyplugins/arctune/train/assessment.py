@@ -11,11 +11,9 @@ from arctune.data.inputs import Inputs
 from arctune.graph.storage import LARGEST_BYTES
 from arctune.inference.scorer import gather, score_inputs
 from arctune.model.export import Thresholds
-from arctune.report.examples import Suspects, suspected_labels, worst_mistakes
+from arctune.report.examples import worst_mistakes
 from arctune.report.threshold import relative_scores
-from arctune.train.examples import Examples
-from arctune.train.frozen import partition
-from arctune.train.network import Network
+from arctune.train.examples import embed_rows
 from arctune.train.preparation import Job
 
 
@@ -24,20 +22,13 @@ def embed_untrained(job: Job) -> DiskArray | None:
     found = []
 
     def embed() -> None:
-        inputs = _inputs(job)
-        parts = partition(job.backbone, [], inputs, job.width)
-        examples = Examples(inputs, parts, job.session_device, job.show_progress)
-        found.append(examples.embed(parts.trainable, job.session_device, job.show_progress))
+        found.append(
+            embed_rows(job.backbone, job.width, _inputs(job), job.session_device, job.show_progress)
+        )
 
     if job.eval is not None:
         job.world.on_root(embed, "for the evaluation data")
     return found[0] if found else None
-
-
-def check_labels(job: Job, network: Network) -> Suspects | None:
-    """The training rows that look mislabelled. Done before training, as `embed_untrained` is."""
-    given = (job.inputs.data, job.inputs.preprocessor, network.untrained, network.gain)
-    return job.world.on_root(lambda: suspected_labels(*given), "for the labels' check")
 
 
 def assess(

@@ -15,7 +15,7 @@ from arctune.ops import DOMAIN
 from arctune.train.distributed.world import Shard
 from arctune.train.examples import Examples
 from arctune.train.recipe import Recipe
-from arctune.train.step import CONTROLS, LABELS, ROW_WEIGHTS, SEED
+from arctune.train.step import CONTROLS, DROPOUT, LABELS, ROW_WEIGHTS, SEED
 
 _SORTED_BATCHES = 16  # texts of similar length share a batch, within this many batches
 _HEAVIEST_ROW = 100  # in average rows; a heavier one would be the whole of its update
@@ -57,7 +57,9 @@ class Batches:
 
     examples: Examples
     rows: np.ndarray
+    trusted: np.ndarray  # for each row of the data; the others weigh nothing
     recipe: Recipe
+    dropout_width: int = 0
     shard: Shard = field(default_factory=Shard)
 
     @property
@@ -66,7 +68,9 @@ class Batches:
 
     @cached_property
     def _class_weights(self) -> np.ndarray:
-        return class_weights(self.examples.inputs.data, self.rows, self.recipe.balanced)
+        return class_weights(
+            self.examples.inputs.data, self.rows[self.trusted[self.rows]], self.recipe.balanced
+        )
 
     def windows(self, start: int, stop: int, slots: int) -> Iterator[dict[str, np.ndarray]]:
         """Yields steps `start` to `stop` in windows, none of which crosses an epoch's end."""
@@ -88,6 +92,10 @@ class Batches:
         places = steps[:, None] * self.recipe.batch_size + np.arange(self.recipe.batch_size)
         rows = order[np.minimum(places, len(order) - 1).ravel()]
         window = self._feeds(rows.reshape(places.shape), epoch * self.per_epoch + steps)
+        if self.dropout_width:
+            window[DROPOUT] = np.vstack(
+                [self._mask(epoch * self.per_epoch + n) for n in steps.tolist()]
+            )
         window[LABELS] = data.soft_labels(rows) if data.has_soft_labels else data.labels[rows]
         window = {
             name: value.reshape(len(steps), len(value) // len(steps), *value.shape[1:])
@@ -96,7 +104,9 @@ class Batches:
 
         # A short last update weighs each row as any other does.
         update_rows = min(self.recipe.batch_size * recipe.accumulate, len(order))
-        weights = self._class_weights[data.labels[rows]].reshape(places.shape)
+        weights = (self._class_weights[data.labels[rows]] * self.trusted[rows]).reshape(
+            places.shape
+        )
         window[ROW_WEIGHTS] = ((places < len(order)) * weights / update_rows).astype(np.float32)
         per_epoch = math.ceil(self.per_epoch / recipe.accumulate)
         updates, controls = per_epoch * recipe.epochs, []
@@ -121,6 +131,12 @@ class Batches:
             for step in steps.tolist()
         ]
         return augmenter.feeds(self.examples.inputs.data, rows[:, own].ravel(), np.vstack(draws))
+
+    def _mask(self, step: int) -> np.ndarray:
+        size, kept = self.recipe.batch_size, np.float32(1 - self.recipe.dropout)
+        random = np.random.default_rng([self.recipe.seed, 1 + step, 1])
+        draws = random.random((size, self.dropout_width), np.float32)
+        return (draws[self.shard.batch_places(size)] < kept) / kept
 
     def _by_length(self, order: np.ndarray) -> np.ndarray:
         lengths = self.examples.lengths

@@ -61,19 +61,24 @@ def calibrate(
     weights = split.weights / split.weights.sum()
     if effective_rows(weights, split.groups) < _FEWEST_ROWS:
         return None
-    z, sizes = _z(outcome.scores), np.empty(len(weights))
+    # Of each row's best class and of its own, as they were in its fold.
+    classes, sizes = np.stack([outcome.classes, labels[split.rows]]), np.empty((2, len(weights)))
     for fold in range(split.fold_count):
         own = class_sizes(labels[split.training_rows(fold, len(labels))], split)
-        sizes[split.places(fold)] = own[outcome.classes[split.places(fold)]]
-    cosine = _true_cosine(*(_quantile(x, weights, 0.5) for x in (outcome.scores, sizes)))
-    shortfall = _shortfall(sizes, cosine)
+        sizes[:, split.places(fold)] = own[classes[:, split.places(fold)]]
+    cosine = _true_cosine(*(_quantile(x, weights, 0.5) for x in (outcome.scores, sizes[0])))
+    in_fold, final_sizes = _shortfall(sizes, cosine), class_sizes(labels, split)[classes]
+    z, right = _z(outcome.scores), classes[0] == classes[1]
     # The classes' own thresholds serve rows that come as the training rows did, too.
-    as_they_come = weights * class_sizes(labels, split)[labels[split.rows]]
-    mixed = weights + as_they_come / as_they_come.sum()
-    slope = _slope(z, shortfall, mixed, effective_rows(mixed, split.groups))
-    lifted = z + slope * shortfall
-    if on_all_rows:
-        z = lifted - slope * _shortfall(class_sizes(labels, split), cosine)[outcome.classes]
+    mixed = weights + weights * final_sizes[1] / (weights @ final_sizes[1])
+    # A mistake scores low whatever the size of the class that it went to.
+    told = mixed * right if right.any() else mixed
+    slope = _slope(z, in_fold[0], told, effective_rows(told, split.groups))
+    final = _shortfall(final_sizes, cosine) if on_all_rows else in_fold
+    # A mistake's own class was close behind, and its score rises too.
+    rises = slope * (in_fold - final)
+    z = z + np.maximum(rises[0], rises[1] / 2)
+    lifted = z + slope * final[0]
     deviation = math.sqrt(np.cov(lifted, aweights=mixed, ddof=0))
     overall = float(_cosine(_low(z, weights, split)))
     return Calibration(overall, _low(lifted, mixed, split), slope, cosine, deviation)

@@ -93,7 +93,10 @@ def check_replaceable(path: Path, named: bool) -> None:
     try:
         finished = Checkpoint.load(path).finished
     except InputError:
-        if not named or _is_checkpoint(path):
+        version = _stated_version(path)
+        if version.isdecimal() and int(version[:9]) > FORMAT_VERSION:
+            raise
+        if version or not named:
             return  # nothing could resume it
         raise InputError(
             f"The run would be saved over {path}, which is not an arctune checkpoint. Name "
@@ -106,10 +109,10 @@ def check_replaceable(path: Path, named: bool) -> None:
         )
 
 
-def _is_checkpoint(path: Path) -> bool:
+def _stated_version(path: Path) -> str:
     with suppress(SafetensorError), safe_open(path, framework="numpy") as file:
-        return "arctune_checkpoint" in (file.metadata() or {})
-    return False
+        return (file.metadata() or {}).get("arctune_checkpoint", "")
+    return ""
 
 
 def checksum(tensors: Mapping[str, np.ndarray], text: str = "") -> int:
@@ -138,16 +141,18 @@ def _migrated(old: Checkpoint, path: Path) -> Checkpoint:
     try:
         was = old.progress
         refitting, threshold = bool(was["refitting"]), was["threshold"]
-        progress = {
+        trial = {
             **{name: was[name] for name in ("step", "skipped", "best_epoch")},
             "fold": int(refitting),
             "curves": [[measures for _, *measures in was["history"]]],
-            "calibration": {"overall": threshold} if refitting else None,
         }
+        progress = {"trials": [trial], "calibration": {"overall": threshold} if refitting else None}
+        tensors = dict(old.tensors)
+        tensors["trial/0/losses"] = tensors.pop("losses")
         finished = len(was["history"]) == identity["epochs"]
         if identity["refit"] and was["best_epoch"]:
             steps = was["best_epoch"] * -(-identity["rows"] // identity["batch_size"])
             finished = refitting and was["step"] == steps
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise damaged(path, f"its record cannot be read ({error!r})") from error
-    return replace(old, identity=identity, progress=progress, finished=finished)
+    return replace(old, identity=identity, progress=progress, tensors=tensors, finished=finished)

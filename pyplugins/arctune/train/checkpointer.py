@@ -13,7 +13,7 @@ from arctune.report import printable
 from arctune.train.checkpoint import Checkpoint, damaged
 from arctune.train.distributed import parts
 from arctune.train.distributed.world import SINGLE_PROCESS, World
-from arctune.train.trainer_state import TrainerState
+from arctune.train.trainer_state import RunState
 
 _USUAL_SECONDS = 60.0
 _WORK_PER_SAVE = 10  # the least ratio of time spent training to time spent saving
@@ -26,8 +26,10 @@ class Checkpointer:
     path: Path
     seconds: float | None
     identity: dict[str, Any]
+    state: RunState
     keep: bool = False
     world: World = SINGLE_PROCESS
+    constants: dict[str, np.ndarray] = field(default_factory=dict)  # saved with the rest
     notes: list[str] = field(default_factory=list)
     _is_ours: bool = False
     _last: float = field(default_factory=time.monotonic)
@@ -38,10 +40,11 @@ class Checkpointer:
         usual = max(_USUAL_SECONDS, _WORK_PER_SAVE * self._save_seconds)
         return time.monotonic() - self._last >= (usual if self.seconds is None else self.seconds)
 
-    def save(self, state: TrainerState, tensors: dict[str, np.ndarray], must: bool = False) -> None:
+    def save(self, tensors: dict[str, np.ndarray], must: bool = False) -> None:
         """Unless it `must` succeed, a failure is only told, as the model may still fit."""
         started = time.monotonic()
-        checkpoint = Checkpoint(self.identity, state.record(), tensors | state.tensors())
+        tensors = tensors | self.constants | self.state.tensors()
+        checkpoint = Checkpoint(self.identity, self.state.record(), tensors)
         try:
             parts.save(checkpoint, self.path, self.world)
             self._is_ours = True
@@ -52,17 +55,17 @@ class Checkpointer:
         self._last = time.monotonic()
         self._save_seconds = self._last - started
 
-    def resume(
-        self, checkpoint: Checkpoint, centres: range | None
-    ) -> tuple[TrainerState, dict[str, np.ndarray]]:
-        """The state, and the other tensors, with only those rows of the centres if given."""
+    def resume(self, checkpoint: Checkpoint, centres: range | None) -> dict[str, np.ndarray]:
+        """Takes on its state. Returns the other tensors, with only those rows of the centres."""
         checkpoint.require_run(self.identity, self.path)
         try:
-            state = TrainerState.restored(checkpoint.progress, checkpoint.tensors)
+            self.state = RunState.restored(
+                checkpoint.progress, checkpoint.tensors, len(self.state.trials)
+            )
         except (KeyError, TypeError, ValueError) as error:
             raise damaged(self.path, error) from error
         self._is_ours = True
-        return state, parts.own_tensors(checkpoint, self.path, centres)
+        return parts.own_tensors(checkpoint, self.path, centres)
 
     def finish(self) -> None:
         """The model is in place, so another run may replace the checkpoint."""

@@ -13,7 +13,8 @@ _MOST_ROWS = 2048  # that are compared with each other
 _PAIRS = 2000
 # Radii are squared distances, over the usual one between two rows of a class. Groups have a limit,
 # as a large one is a mode of its class, which the model has to be taught.
-_COPY_RADIUS, _MOST_COPIES = 0.05, 64
+_COPY_RADIUS, _MOST_COPIES = 0.12, 32
+_COPY_FLOOR = 0.002  # of the distance between any two rows, where a class is all copies
 # Near-copies may form a chain: each link within a radius, and so many links.
 _NEAR, _NEAR_IN_BURSTS = (0.2, 8), (1.0, 32)
 _BURST_CLASSES, _BURST_ROWS, _BURST_RATIO = 32, 128, 0.8
@@ -42,12 +43,10 @@ class Copies:
         first = random.integers(0, len(labels), min(_PAIRS, 8 * len(labels)))
         own = labels[first]
         second = self._by_class[self._starts[own] + random.integers(0, self.counts[own])]
-        points = self._points(first)
+        points, partners = self._points(first), self._points(second)
         self._rounding = _ROUNDING * points.var(0).sum()
-        distances = np.square(points - self._points(second)).sum(1)
-        apart = distances[distances > self._rounding]
-        # Below the median, which a third of wrong labels would carry off to the other classes.
-        self._usual = float(np.quantile(apart, 0.4)) if len(apart) else 0.0
+        self._usual = _usual_distance(points, partners, own, self._rounding)
+        self._between = 2 * float(points.var(0).sum())
         in_bursts = MODALITIES[data.kind].comes_in_bursts and self._come_in_bursts()
         self._near_radius, self._most_near = _NEAR_IN_BURSTS if in_bursts else _NEAR
 
@@ -71,6 +70,7 @@ class Copies:
         copy_radius, near_radius = (
             min(radius, chance) * self._usual for radius in (_COPY_RADIUS, self._near_radius)
         )
+        copy_radius = max(copy_radius, min(_COPY_FLOOR, chance) * self._between)
         free = np.ones(count, bool)
 
         def take(row: int) -> tuple[np.ndarray, np.ndarray]:
@@ -120,3 +120,19 @@ class Copies:
     def _points(self, rows: np.ndarray) -> np.ndarray:
         parts = chunk_slices(len(rows), self._embeddings.row_bytes)
         return np.vstack([self._embeddings[rows[p]][:, self._features] for p in parts]) * self._gain
+
+
+def _usual_distance(
+    points: np.ndarray, partners: np.ndarray, labels: np.ndarray, least: float
+) -> float:
+    """Between two rows of a class, from pairs that are no copies and have no wrong label."""
+    distances, centre = np.square(points - partners).sum(1), points.mean(0)
+    ends = [(each - centre).astype(np.float32) for each in (points, partners)]
+    squares, misplaced = np.square(ends[0]).sum(1), np.zeros(len(labels), bool)
+    for end in ends:
+        to_all = np.square(end).sum(1)[:, None] + squares - 2 * end @ ends[0].T
+        misplaced |= np.where(labels[:, None] == labels, np.inf, to_all).min(1) < 0.3 * distances
+    apart = distances[(distances > least) & (~misplaced | misplaced.all())]
+    if not len(apart):
+        return 0.0
+    return float(np.median(apart[apart > 0.15 * np.quantile(apart, 0.85)]))

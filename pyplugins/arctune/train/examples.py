@@ -8,9 +8,10 @@ from arctune.data import DiskArray
 from arctune.data.augmenter import Augmenter
 from arctune.data.inputs import Inputs
 from arctune.errors import InputError
+from arctune.model.backbone import Backbone
 from arctune.runtime.rows import run_rows
 from arctune.train.distributed.world import SINGLE_PROCESS, World
-from arctune.train.frozen import TOKENS, Partition
+from arctune.train.frozen import TOKENS, Partition, partition
 from arctune.utils.progress import progress_bar
 
 _BLOCK = 2048  # rows that are embedded, by length, before they are stored
@@ -34,7 +35,6 @@ class Examples:
         self.inputs, self._world, self.augmenter = inputs, world, augmenter
         self._stores: dict[str, DiskArray] = {}
         self._ragged: set[str] = set()
-        self._sorted_rows = _BLOCK if parts.frozen is None else len(inputs.data)
         if parts.frozen is not None:
             self._fill(parts.frozen, device, show_progress)
         self._raw = [
@@ -42,12 +42,6 @@ class Examples:
         ]
         # Tokens per row, where the trainable part still sees tokens.
         self.lengths = inputs.lengths if self._ragged or self._raw else None
-
-    @property
-    def first_batch(self) -> np.ndarray:
-        """Rows that went through the frozen part together."""
-        count = len(self.inputs.data)
-        return next(self.inputs.batches(np.arange(min(count, self._sorted_rows))))
 
     def keep_only(self, name: str, values: DiskArray) -> None:
         """From now on, a batch is rows of `values`, which are in the data's order."""
@@ -113,3 +107,23 @@ class Examples:
         if lengths is not None:
             stored = np.sort(lengths).astype(np.int64)
             self._first_tokens = (np.cumsum(stored) - stored)[self._places]
+
+
+def embed_rows(
+    backbone: Backbone,
+    width: int,
+    inputs: Inputs,
+    device: str,
+    show_progress: bool,
+    world: World = SINGLE_PROCESS,
+) -> DiskArray:
+    """The untrained backbone's embedding of every row."""
+    parts = partition(backbone, [], inputs, width)
+    examples = Examples(inputs, parts, device, show_progress, world)
+    return examples.embed(parts.trainable, device, show_progress)
+
+
+def first_batch(inputs: Inputs, cached: bool) -> np.ndarray:
+    """Rows that went through the backbone together: in `embed`, or else to be `cached`."""
+    count = len(inputs.data)
+    return next(inputs.batches(np.arange(count if cached else min(count, _BLOCK))))

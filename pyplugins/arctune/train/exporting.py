@@ -8,30 +8,32 @@ from arctune.inference.scorer import MOST_SCORES, Scored
 from arctune.model.drop_in import drop_in_model
 from arctune.model.export import inherited_metadata, loss_metadata, save_classifier
 from arctune.model.parity import check_drop_in, check_parity, is_quantised, parity_tolerance
+from arctune.train.corpus import Corpus
+from arctune.train.examples import first_batch
 from arctune.train.fitting import Fitted
-from arctune.train.network import Network
 from arctune.train.preparation import Job
 
 _PARITY_ROWS = 32
 
 
-def export(
-    job: Job, network: Network, fitted: Fitted, out: Path, embedding_out: Path | None
-) -> float:
+def export(corpus: Corpus, fitted: Fitted, out: Path, embedding_out: Path | None) -> float:
     """Writes the models, and returns the difference that the parity check found."""
+    job = corpus.job
     count = len(job.inputs.data)
     centres = len(job.inputs.data.classes) * job.recipe.sub_centres
     sample = max(1, min(_PARITY_ROWS, count, MOST_SCORES // centres))
     rows = np.linspace(0, count - 1, sample).astype(np.int64)
     # Quantisation's ranges, and padding, depend on the whole batch.
     if is_quantised(job.backbone.pooled) or job.inputs.sees_padding:
-        rows = network.examples.first_batch[:sample]
+        rows = first_batch(job.inputs, cached=fitted.backbone.pooled is not job.backbone.pooled)[
+            :sample
+        ]
     expected, all_centres = fitted.score(rows), job.world.gather_rows(fitted.centres)
 
     def write() -> float:
         differences = [_write_classifier(job, fitted, all_centres, out, rows, expected)]
         if embedding_out:
-            unit = np.allclose(np.linalg.norm(network.untrained[rows], axis=1), 1, atol=1e-2)
+            unit = np.allclose(np.linalg.norm(corpus.untrained[rows], axis=1), 1, atol=1e-2)
             differences.append(_write_drop_in(job, fitted, unit, embedding_out, rows, expected))
         return max(differences)
 
@@ -49,7 +51,7 @@ def _write_classifier(
     tolerance = parity_tolerance(embedder, job.device)
     if fitted.projection:
         embedder = fitted.projection.merge(embedder, {})
-    metadata = _metadata(job) | fitted.thresholds.metadata() | loss_metadata(vars(job.recipe))
+    metadata = _metadata(job) | fitted.thresholds.metadata() | loss_metadata(vars(fitted.recipe))
     save_classifier(path, embedder, centres, job.inputs.data.classes, metadata)
     del embedder
     return check_parity(

@@ -1,31 +1,34 @@
 """The second phase of `finetune`: makes the candidates, and keeps the best on held-out rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from arctune.inference.scorer import Scored, score_embeddings
+from arctune.errors import ArctuneError
+from arctune.inference.scorer import Scored
 from arctune.model.backbone import Backbone
 from arctune.model.export import CENTRES, Thresholds
-from arctune.model.projection import Projection, linear_projection
-from arctune.report import class_means
-from arctune.report.similarity import unit_rows
+from arctune.model.projection import Projection
+from arctune.report.results import Candidate, Recipes
+from arctune.runtime.executor import explaining_exhaustion
 from arctune.train import selection
-from arctune.train.calibration import calibrate, class_sizes
-from arctune.train.checkpoint import damaged
-from arctune.train.head import Head, starting_centres
-from arctune.train.network import Network
-from arctune.train.preparation import Job
-from arctune.train.program import build_program
-from arctune.train.runners import EvaluationRunner, StepRunner
+from arctune.train.calibration import Calibration, calibrate, class_sizes
+from arctune.train.candidates import (
+    CLASS_MEANS,
+    STARTING_MODEL,
+    score_untrained,
+    untrained_heads,
+    untrained_outcomes,
+)
+from arctune.train.corpus import Corpus
+from arctune.train.recipe import Recipe
 from arctune.train.selection import Outcome
-from arctune.train.split import Split, make_split
-from arctune.train.step import StepOptions
-from arctune.train.trainer import SPLIT, Trainer
-from arctune.train.untrained import UntrainedHead, means_of, resizing, whitened_heads
+from arctune.train.split import Split
+from arctune.train.training import Training
 
-TRAINED, CLASS_MEANS, STARTING_MODEL = "trained", "class means", "starting model"
+_NOTHING_TO_GAIN = 0.995
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Fitted:
     """The model that was chosen. `centres` are this rank's, and `score` is as `Trainer.score`."""
 
     name: str
+    recipe: Recipe
     backbone: Backbone
     projection: Projection | None
     centres: np.ndarray
@@ -41,211 +45,169 @@ class Fitted:
 
 
 class Fitting:
-    """`trainer` is there once `fit` has trained, whether or not its model was chosen."""
+    """Goes on from the job's state. `training` is the trial that ran last, if one has."""
 
-    def __init__(self, job: Job, network: Network) -> None:
-        assert job.inputs.data.labels is not None
-        self._job, self._network, self._labels = job, network, job.inputs.data.labels
-        self._split = self._open_split()
-        self._baseline = STARTING_MODEL if job.start else CLASS_MEANS
-        self.trainer: Trainer | None = None
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus, self._job, self._run = corpus, corpus.job, corpus.job.state
+        self._trials = corpus.job.plan.trials
+        self._untrained_error: float | None = None
+        self.training: Training | None = None
 
     def fit(self) -> Fitted:
-        recipe, state, split = self._job.recipe, self._job.state, self._split
-        if recipe.epochs and (split.fold_count or recipe.insists or not recipe.validation):
-            self.trainer = self._open_trainer()
-        chosen = TRAINED
-        if not state.refitting:
-            self._train_folds()
-            chosen = self._choose() if split.fold_count else self._choose_unchecked()
-        if chosen != TRAINED:
-            return self._untrained_model(chosen)
-        assert self.trainer
-        if split.fold_count and split.refit[0]:
-            if not state.refitting:
-                self.trainer.next_fold(self._starting_centres(split.fold_count))
-            self.trainer.run(self._job.show_progress)
-            if state.calibration and recipe.rules > 1:
-                scores = self.trainer.score(split.rows).scores
-                state.calibration = state.calibration.lowered_to(scores, split)
-        weights = {n: self.trainer.runner.executor.read(n) for n in self.trainer.program.weights}
-        backbone, projection = self._network.merged(weights)
-        thresholds = self._thresholds()
+        run, names = self._run, [trial.name for trial in self._trials]
+        if run.trials[run.current].refitting:
+            return self._trained_model(run.current)
+        chosen = self._compare() if self._corpus.split.fold_count else self._choose_unchecked()
+        if chosen in names:
+            return self._trained_model(names.index(chosen))
+        heads = untrained_heads(self._corpus, self._corpus.split.fold_count)
+        head = next(head for name, head in heads if name == chosen)
+        score = partial(score_untrained, self._corpus, head)
+        thresholds = self._thresholds(chosen)
         return Fitted(
-            TRAINED, backbone, projection, weights[CENTRES], thresholds, self.trainer.score
+            chosen,
+            self._job.recipe,
+            self._job.backbone,
+            head.projection,
+            head.centres,
+            thresholds,
+            score,
         )
 
-    def _open_split(self) -> Split:
-        """A resumed run keeps its split, which another device's rounding might change."""
-        job, network = self._job, self._network
-        names = [name for name in job.saved if name.startswith(SPLIT)]
-        if not names:
-            return job.world.on_root(
-                lambda: make_split(job.inputs.data, network.untrained, network.gain, job.recipe),
-                "for the split",
-            )
-        try:
-            tensors = {name.removeprefix(SPLIT): job.saved.pop(name) for name in names}
-            return Split.restored(tensors, job.inputs.data)
-        except (TypeError, ValueError) as error:
-            raise damaged(job.checkpointer.path, error) from error
+    def split_of(self, number: int) -> Split:
+        """Only the last trial's weights are at hand when all have run. The others are refitted."""
+        trial, split = self._trials[number], self._corpus.split
+        own = split.first(trial.most_folds)
+        must = trial.is_speculative or number + 1 < len(self._trials) or own is not split
+        return own.refitted() if must and own.fold_count else own
 
-    def _open_trainer(self) -> Trainer:
-        job, network, recipe = self._job, self._network, self._job.recipe
-        options = StepOptions(
-            batch_size=recipe.batch_size,
-            accumulate=recipe.accumulate > 1,
-            clip=recipe.clip,
-            half=recipe.precision == "float16",
-            device=job.device,
-            sample_rate=recipe.sample_rate,
+    def recipes(self, kept: str) -> Recipes | None:
+        split, names = self._corpus.split, [trial.name for trial in self._trials]
+        tried = [Candidate(name, share, name == kept) for name, share in self._run.candidates]
+        refitted = (
+            self.split_of(names.index(kept)).refit[0] if kept in names else kept != STARTING_MODEL
         )
-        head = Head.of(recipe, job.shard, job.inputs.data.has_soft_labels)
-        centres, groups = self._starting_centres(job.state.fold), network.parameter_groups(recipe)
-        augmenter = network.examples.augmenter
-        program = build_program(network.model, head, centres.shape, groups, options, augmenter)
-        # A backbone may hold any op, and not all of ONNX Runtime's kernels survive a replay.
-        capture = job.shard.ranks == 1 and not (network.backbone_weights or augmenter)
-        runner = StepRunner(program.step, centres, job.device, capture)
-        evaluation = EvaluationRunner(program, runner.executor, job.device)
-        trainer = Trainer(
-            program,
-            runner,
-            evaluation,
-            network.examples,
-            recipe,
-            self._split,
-            job.shard,
-            job.state,
-            job.checkpointer,
-        )
-        if job.saved:
-            trainer.restore(job.saved)
-        return trainer
+        rows = len(np.unique(split.rows))
+        return Recipes(tried, rows, split.fold_count, bool(refitted)) if tried else None
 
-    def _train_folds(self) -> None:
-        state = self._job.state
-        while self.trainer:
-            self.trainer.run(self._job.show_progress)
-            if state.fold + 1 >= self._split.fold_count:
-                return
-            self.trainer.next_fold(self._starting_centres(state.fold + 1))
-
-    def _choose(self) -> str:
-        job, split, labels = self._job, self._split, self._labels
-        found: dict[str, list[Outcome]] = {}
-        for fold in range(split.fold_count):
-            for name, head in self._untrained_heads(fold):
-                scored = self._score(head, split.rows[split.places(fold)])
-                found.setdefault(name, []).append(Outcome(*scored[:2]))
-        outcomes = {name: Outcome.joined(folds) for name, folds in found.items()}
-        if self.trainer:
-            outcomes[TRAINED] = self.trainer.held_out_outcome()
-        chosen = selection.select(outcomes, split, labels, TRAINED if job.recipe.insists else None)
-
-        on_all_rows = chosen != TRAINED or bool(split.refit[0])
-        if job.start:
-            calibration = job.start.calibration(
-                outcomes[chosen], outcomes[self._baseline], split, labels
-            )
-        else:
-            calibration = calibrate(outcomes[chosen], split, labels, on_all_rows)
-        job.state.candidates = [
-            (name, selection.accuracy(split, labels, outcome.classes))
-            for name, outcome in outcomes.items()
-        ]
-        shares = ", ".join(f"{name} {share:.1%}" for name, share in job.state.candidates)
-        folds = f" in {split.fold_count} folds" * (split.fold_count > 1)
-        note = (
-            f"On {len(np.unique(split.rows)):,} held-out rows{folds}, the mean accuracy over "
-            f"classes was: {shares}. Kept: {chosen}."
-        )
-        note += " It was trained again with those rows." * (chosen == TRAINED and on_all_rows)
-        job.state.calibration, job.state.notes = calibration, [note]
+    def _compare(self) -> str:
+        split, labels, run = self._corpus.split, self._corpus.labels, self._run
+        outcomes = untrained_outcomes(self._corpus)
+        shares = {
+            name: selection.accuracy(split, labels, o.classes) for name, o in outcomes.items()
+        }
+        baseline = next(iter(outcomes))
+        self._untrained_error = 1 - shares[baseline]
+        chosen, splits = selection.select(outcomes, split, labels), dict.fromkeys(outcomes, split)
+        for number, trial in enumerate(self._trials):
+            solved = trial.is_speculative and shares[chosen] >= _NOTHING_TO_GAIN
+            if solved or not trial.recipe.epochs or (found := self._outcome(number)) is None:
+                continue
+            own = splits[trial.name] = self.split_of(number)
+            rivals = [outcomes[name].first(own) for name in (baseline, chosen)]
+            outcomes[trial.name] = found
+            # On fewer folds, it is set beside the others by its lead on those.
+            lead = selection.accuracy(own, labels, found.classes)
+            lead -= selection.accuracy(own, labels, rivals[1].classes)
+            shares[trial.name] = min(max(shares[chosen] + lead, 0.0), 1.0)
+            if not (trial.asked_for or trial.weights):
+                chosen = selection.select(outcomes, split, labels)
+            elif selection.holds_up(
+                found, rivals[0], rivals[1], own, labels, trial.asked_for, len(self._trials) > 1
+            ):
+                chosen = trial.name
+        run.candidates = list(shares.items())
+        run.calibration = self._calibration(chosen, outcomes, splits[chosen], baseline)
         return chosen
 
     def _choose_unchecked(self) -> str:
-        job = self._job
+        job, last = self._job, len(self._trials) - 1
+        baseline = STARTING_MODEL if job.start else CLASS_MEANS
+        number = last if self._trials[last].asked_for else 0
+        trial, with_rows = self._trials[number], len(np.unique(self._corpus.labels))
+        safe = trial.asked_for and not (job.start and with_rows < len(job.inputs.data.classes))
+        trains = bool(trial.recipe.epochs) and (safe or not job.recipe.validation)
         if job.recipe.validation:
-            kept = (
-                "The model is unchecked."
-                if self.trainer
-                else (f"Kept: {self._baseline}; --validation 0 trains regardless.")
-            )
-            job.state.notes = [f"No class has two different rows, so none was held out. {kept}"]
-        return TRAINED if self.trainer else self._baseline
+            kept = f"Kept: {baseline}; --validation 0 trains regardless."
+            kept = "The model is unchecked." if trains else kept
+            self._run.notes = [f"No class has two different rows, so none was held out. {kept}"]
+        if not trains:
+            return baseline
+        self._open(number).run_folds()
+        return trial.name
 
-    def _thresholds(self) -> Thresholds:
-        job, calibration = self._job, self._job.state.calibration
-        if job.start:
-            return job.start.thresholds_after(calibration, job.inputs.data, self._network.untrained)
-        if calibration is None:
-            job.state.notes.append("Too few rows were held out, so there is no threshold.")
-            return Thresholds()
-        sizes = class_sizes(self._labels, self._split)
-        return calibration.thresholds(job.inputs.data.classes, sizes)
+    def _outcome(self, number: int) -> Outcome | None:
+        """A trial that nobody asked for may fail, and cost nothing but its time."""
+        trial, state = self._trials[number], self._run.trials[number]
+        if state.result or state.failed:
+            return state.result
+        try:
+            with explaining_exhaustion():
+                state.result = self._open(number).run_folds()
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            if not trial.is_speculative or self._job.world.size > 1 or self._job.saved:
+                raise
+            state.failed, self.training = True, None
+            reason = error if isinstance(error, ArctuneError) else f"{error!s:.300}"
+            self._run.notes.append(f"Training the backbone was given up: {reason}")
+        return state.result
 
-    def _untrained_model(self, chosen: str) -> Fitted:
-        heads = self._untrained_heads(self._split.fold_count)
-        head = next(head for name, head in heads if name == chosen)
+    def _open(self, number: int) -> Training:
+        run, saved = self._run, self._job.saved
+        if self.training and run.current == number:
+            return self.training
+        if run.current != number:
+            saved.clear()
+        self.training, run.current = None, number
+        self.training = Training(
+            self._corpus,
+            self._trials[number],
+            self.split_of(number),
+            run.trials[number],
+            saved,
+            self._untrained_error,
+        )
+        saved.clear()
+        return self.training
+
+    def _trained_model(self, number: int) -> Fitted:
+        training, split, run = self._open(number), self.split_of(number), self._run
+        if split.fold_count and split.refit[0]:
+            training.refit()
+            if run.calibration and self._job.recipe.rules > 1:
+                scores = training.score(split.rows).scores
+                run.calibration = run.calibration.lowered_to(scores, split)
+        weights, name = training.weights(), self._trials[number].name
+        backbone, projection = training.network.merged(weights)
+        thresholds = self._thresholds(name)
         return Fitted(
-            chosen,
-            self._network.backbone,
-            head.projection,
-            head.centres,
-            self._thresholds(),
-            lambda rows: self._score(head, rows),
+            name,
+            self._trials[number].recipe,
+            backbone,
+            projection,
+            weights[CENTRES],
+            thresholds,
+            training.score,
         )
 
-    def _untrained_heads(self, fold: int) -> Iterator[tuple[str, UntrainedHead]]:
-        """From a fold's training rows, with this rank's centres. The baseline comes first."""
-        job, network, labels, seed = self._job, self._network, self._labels, self._job.recipe.seed
-        rows, own = self._split.training_rows(fold, len(labels)), job.shard.classes
-        if job.start:
-            yield STARTING_MODEL, UntrainedHead(None, self._starting_centres(fold))
-            return
-        centres, projection = means_of(network.untrained, labels, rows, own, seed), None
-        if network.width != centres.shape[1]:
-            everyones = (
-                job.world.gather_rows(centres) if network.width < centres.shape[1] else centres
+    def _calibration(
+        self, chosen: str, outcomes: dict[str, Outcome], split: Split, baseline: str
+    ) -> Calibration | None:
+        start, labels = self._job.start, self._corpus.labels
+        if start and chosen != CLASS_MEANS:
+            return start.calibration(
+                outcomes[chosen], outcomes[baseline].first(split), split, labels
             )
-            matrix = job.world.on_root(
-                lambda: resizing(everyones, network.width, seed), "for the head"
-            )
-            centres, projection = centres @ matrix, linear_projection(matrix)
-        yield CLASS_MEANS, UntrainedHead(projection, centres)
+        trained = any(trial.name == chosen for trial in self._trials)
+        return calibrate(outcomes[chosen], split, labels, bool(split.refit[0]) or not trained)
 
-        if network.projection:
-            sizes = class_sizes(labels[rows], self._split)
-            given = (network.untrained, labels, rows, sizes, network.gain, network.width, seed)
-            for name, head in job.world.on_root(
-                lambda: list(whitened_heads(*given)), "for the head"
-            ):
-                yield name, UntrainedHead(head.projection, head.centres[own.start : own.stop])
-
-    def _score(self, head: UntrainedHead, rows: np.ndarray) -> Scored:
-        job, embeddings = self._job, self._network.embed(head.projection, rows)[:]
-        centres = head.centres.reshape(len(job.shard.classes), -1, head.centres.shape[1])
-        classes, scores = score_embeddings(embeddings, centres, device=job.session_device)
-        best = job.world.best_classes(job.shard, classes[:, 0], scores[:, 0])
-        return Scored(*best, unit_rows(embeddings))
-
-    def _starting_centres(self, fold: int) -> np.ndarray:
-        """Those of the classifier that the run starts from, then the other classes' means."""
-        job, network, labels, classes = (
-            self._job,
-            self._network,
-            self._labels,
-            self._job.shard.classes,
-        )
-        rows = self._split.training_rows(fold, len(labels))
-        given = job.start.centres[classes.start : classes.stop] if job.start else None
-        new = classes if given is None else classes[len(given) :]
-        own = rows[(labels[rows] >= new.start) & (labels[rows] < new.stop)]
-        means = class_means(
-            network.embed(network.projection, own), labels[own] - new.start, len(new)
-        )[:]
-        centres = starting_centres(means, job.recipe.sub_centres, job.recipe.seed + new.start)
-        if given is None:
-            return centres
-        return np.concatenate([given.reshape(-1, network.width), centres])
+    def _thresholds(self, chosen: str) -> Thresholds:
+        job, corpus, calibration = self._job, self._corpus, self._run.calibration
+        if job.start and chosen != CLASS_MEANS:
+            moved = chosen != STARTING_MODEL
+            return job.start.thresholds_after(calibration, job.inputs.data, corpus.untrained, moved)
+        if calibration is None:
+            job.notes.append("Too few rows were held out, so there is no threshold.")
+            return Thresholds()
+        sizes = class_sizes(corpus.labels, corpus.split)
+        return calibration.thresholds(job.inputs.data.classes, sizes)

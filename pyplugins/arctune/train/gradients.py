@@ -20,7 +20,8 @@ def accumulate(state: State, gradients: Mapping[str, Gradient], first: str) -> d
     for name, gradient in gradients.items():
         assert isinstance(gradient, str)
         total = state.zeros(f"{name}.sum", like=name)
-        sums[name] = b.op("Add", b.op("Where", first, 0.0, total), gradient, out=state.next(total))
+        starts = first if b.rank(total) else b.op("Squeeze", first)
+        sums[name] = b.op("Add", b.op("Where", starts, 0.0, total), gradient, out=state.next(total))
     return sums
 
 

@@ -1,31 +1,28 @@
 """`finetune`: from a user's files to a trained model and a report."""
 
-import math
+import sys
 import time
 from contextlib import ExitStack, nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from arctune.data import PreprocessOptions, ReadOptions
+from arctune.data import DiskArray, PreprocessOptions, ReadOptions
 from arctune.errors import ArctuneError, InputError
 from arctune.model.damage import diagnosing
-from arctune.report import Epoch, Report
+from arctune.report import Report
 from arctune.report.advice import next_steps
-from arctune.report.preprocessing import preprocessing_record
-from arctune.report.results import Candidate, Recipes
 from arctune.runtime.executor import explaining_exhaustion
-from arctune.train.assessment import assess, check_labels, embed_untrained
+from arctune.train.assessment import assess, embed_untrained
+from arctune.train.corpus import Corpus, make_corpus
+from arctune.train.description import describe
 from arctune.train.distributed.world import SINGLE_PROCESS, World
+from arctune.train.examples import embed_rows
 from arctune.train.exporting import export
-from arctune.train.fitting import TRAINED, Fitted, Fitting
-from arctune.train.network import Network, assemble
+from arctune.train.fitting import Fitted, Fitting
 from arctune.train.preparation import Job, Location, Request, prepare
 from arctune.train.settings import Settings
-from arctune.train.split import Split
-from arctune.train.trainer import Trainer
+from arctune.train.training import Training
 from arctune.utils.files import replacing
 from arctune.utils.locks import locked
 
@@ -98,26 +95,25 @@ def run(request: Request, world: World) -> Report:
         stack.enter_context(diagnosing(*job.models))
         stack.enter_context(explaining_exhaustion())
 
-        before = embed_untrained(job)
-        network = assemble(job)
-        if job.start:
-            job.notes.extend(job.start.accuracy_notes(network.untrained, job.inputs.data))
-        suspects = check_labels(job, network)
-        fitting = Fitting(job, network)
+        if job.show_progress and job.plan.seconds:
+            print(job.plan.announcement, file=sys.stderr)
+
+        before, untrained = embed_untrained(job), _embed_training_rows(job)
+        corpus = make_corpus(job, untrained)
+        fitting = Fitting(corpus)
         fitted = fitting.fit()
 
         drafts = stack.enter_context(ExitStack())
         writing = replacing if world.rank == 0 else nullcontext
         draft = drafts.enter_context(writing(request.out))
         alone = request.embedding_out and drafts.enter_context(writing(request.embedding_out))
-        parity = _export_and_save(job, network, fitted, fitting.trainer, draft, alone)
-        report = _describe(request, job, network, fitted, fitting.trainer)
-        report["recipes"] = _recipes(job, fitted, fitting._split)
+        parity = _export_and_save(corpus, fitted, fitting.training, draft, alone)
+        report = describe(request, job, corpus, fitting, fitted)
         thresholds = fitted.thresholds
         del fitting, fitted  # the evaluation needs the device's memory
 
         try:
-            results = assess(job, draft, network.untrained, before, thresholds)
+            results = assess(job, draft, untrained, before, thresholds)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"--resume goes on from {job.checkpointer.path}") from None
         world.on_root(drafts.close, "for the export")
@@ -125,7 +121,7 @@ def run(request: Request, world: World) -> Report:
 
     report["facts"].update(parity=parity, seconds=round(time.monotonic() - started, 1))
     notes = [*job.notes, *job.state.notes, *job.checkpointer.notes]
-    result = Report(**report, **results, notes=notes, suspects=suspects)
+    result = Report(**report, **results, notes=notes)
     result.advice = next_steps(result, job.inputs)
     return result
 
@@ -134,63 +130,27 @@ def as_path(location: Location | None) -> Path | None:
     return Path(location).expanduser() if location else None
 
 
+def _embed_training_rows(job: Job) -> DiskArray:
+    if any(trial.recipe.augment for trial in job.plan.trials):
+        job.inputs.preprocessor.expect_repeats(job.inputs.data)
+    found = embed_rows(
+        job.backbone, job.width, job.inputs, job.session_device, job.show_progress, job.world
+    )
+    if job.start:
+        job.notes.extend(job.start.accuracy_notes(found, job.inputs.data))
+    return found
+
+
 def _export_and_save(
-    job: Job,
-    network: Network,
-    fitted: Fitted,
-    trainer: Trainer | None,
-    out: Path,
-    embedding_out: Path | None,
+    corpus: Corpus, fitted: Fitted, training: Training | None, out: Path, embedding_out: Path | None
 ) -> float:
     """The model gets the disk's room first. If it or its evaluation fails, no training is lost."""
     try:
-        parity = export(job, network, fitted, out, embedding_out)
+        parity = export(corpus, fitted, out, embedding_out)
     except ArctuneError:
-        if trainer:
-            trainer.save()
+        if training:
+            training.trainer.save()
         raise
-    if trainer and (job.checkpointer.keep or job.eval is not None):
-        trainer.save()
+    if training and (corpus.job.checkpointer.keep or corpus.job.eval is not None):
+        training.trainer.save()
     return parity
-
-
-def _describe(
-    request: Request, job: Job, network: Network, fitted: Fitted, trainer: Trainer | None
-) -> dict[str, Any]:
-    """The parts of the report that need no evaluation data."""
-    data, recipe = job.inputs.data, job.recipe
-    names = {*network.backbone_weights, *network.projection_weights}
-    weights = sum(math.prod(t.dims) for t in network.model.graph.initializer if t.name in names)
-    source = {"backbone": str(request.backbone), "embedding": job.backbone.tensor}
-    facts = {
-        **(source if request.backbone else {}),
-        "rows": len(data),
-        "classes": len(data.classes),
-        "tune": " ".join([recipe.tune, *recipe.tune_weights]),
-        "kept": fitted.name,
-        "trained_weights": weights + len(data.classes) * recipe.sub_centres * network.width,
-        **{name: getattr(recipe, name) for name in ("loss", "margin", "scale", "epochs")},
-        "batch_size": recipe.batch_size,
-        "precision": recipe.precision,
-        "device": job.device,
-        "seed": recipe.seed,
-        "skipped_steps": job.state.skipped,
-        **({"start_from": str(request.start_from)} if job.start else {}),
-        **({"ranks": job.world.size} if job.world.size > 1 else {}),
-    }
-    history = trainer.history() if trainer else []
-    return {
-        "title": request.out.name,
-        "facts": facts,
-        "history": [Epoch(epoch, *values) for epoch, values in enumerate(history, 1)],
-        "best_epoch": job.state.best_epoch if fitted.name == TRAINED else None,
-        "losses": trainer.first_losses() if trainer else [],
-        "measured_on": None if job.eval is None else job.eval.source,
-        "preprocessing": preprocessing_record(job.inputs.preprocessor),
-    }
-
-
-def _recipes(job: Job, fitted: Fitted, split: Split) -> Recipes | None:
-    tried = [Candidate(name, share, name == fitted.name) for name, share in job.state.candidates]
-    refitted = bool(split.refit[0]) if fitted.name == TRAINED else job.start is None
-    return Recipes(tried, len(np.unique(split.rows)), split.fold_count, refitted) if tried else None

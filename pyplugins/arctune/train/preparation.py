@@ -17,20 +17,22 @@ from arctune.data.inputs import Inputs
 from arctune.data.overlap import overlap_notes
 from arctune.errors import InputError
 from arctune.model.backbone import Backbone, identity_model
-from arctune.model.blocks import choose_weights
 from arctune.model.damage import diagnosing
+from arctune.model.projection import usual_width
 from arctune.model.sources import backbone_files
+from arctune.model.transforms import Unfreeze
 from arctune.report.accuracy import unseen_class_notes
 from arctune.train.checkpoint import Checkpoint, check_replaceable, checksum
 from arctune.train.checkpointer import Checkpointer
 from arctune.train.devices import session_device
 from arctune.train.distributed.world import Shard, World
 from arctune.train.opening import open_inputs
+from arctune.train.plan import Plan, make_plan
 from arctune.train.program import PROGRAM_VERSION
 from arctune.train.recipe import RULES, Recipe, resolve
 from arctune.train.settings import Settings
 from arctune.train.start import Start
-from arctune.train.trainer_state import TrainerState
+from arctune.train.trainer_state import RunState, TrainerState
 from arctune.utils.files import check_destinations, is_in_place, remove_drafts
 
 Location = str | PathLike[str]
@@ -74,7 +76,6 @@ class Job:
 
     Attributes:
         width: Of the backbone's embedding.
-        weights: Those of the backbone that train.
         models: The files that a failure may be due to.
         saved: The tensors of the checkpoint that is resumed, if one is.
     """
@@ -82,7 +83,7 @@ class Job:
     recipe: Recipe
     backbone: Backbone
     width: int
-    weights: list[str]
+    plan: Plan
     inputs: Inputs
     eval: Dataset | None
     start: Start | None
@@ -93,9 +94,18 @@ class Job:
     session_device: str
     show_progress: bool
     checkpointer: Checkpointer
-    state: TrainerState
     saved: dict[str, np.ndarray]
     notes: list[str]
+
+    @property
+    def state(self) -> RunState:
+        return self.checkpointer.state
+
+    @property
+    def exported_width(self) -> int:
+        if self.start or self.recipe.tune == "head":
+            return self.width
+        return self.recipe.width or usual_width(self.width, self.backbone.has_weights)
 
 
 def prepare(request: Request, world: World) -> Job:
@@ -124,18 +134,23 @@ def prepare(request: Request, world: World) -> Job:
             request.preprocess,
             rules == 1,
         )
-        weights = choose_weights(backbone.pooled, asked.tune, asked.tune_weights)
-    if resumed and rules == 1 and weights:  # its blocks may have been found differently
-        weights = [t.name for t in backbone.pooled.graph.initializer if t.name in resumed.tensors]
     data = inputs.data
     if start:
         start.require_width(width)
         asked = start.settings(asked, data.has_soft_labels)
     if data.has_soft_labels and world.size > 1:
         raise InputError("Soft labels cannot be sharded. Train on one rank, or with hard labels.")
-    recipe, notes = resolve(asked, data, (backbone.fixed_batch or 0) * world.size, rules)
+    recipe, notes = resolve(asked, data, width, (backbone.fixed_batch or 0) * world.size, rules)
     notes = [*data.notes, *inputs.preprocessor.notes, *notes]
-    if weights and inputs.sees_padding:
+    with diagnosing(file, request.start_from):
+        may_adapt = not (start or device.startswith("tensorrt"))
+        plan = make_plan(asked, recipe, backbone, inputs, width, device, may_adapt)
+    if resumed and rules == 1 and recipe.trains_backbone:  # its blocks may have been other ones
+        weights = [t.name for t in backbone.pooled.graph.initializer if t.name in resumed.tensors]
+        plan = Plan([replace(plan.trials[0], weights=weights, adaptation=Unfreeze(weights))])
+    if start and file:
+        notes += start.backbone_notes()
+    if recipe.trains_backbone and inputs.sees_padding:
         notes.append(
             "The backbone takes no attention mask, so it sees the padding of training batches. "
             "Validation and prediction use none."
@@ -149,12 +164,16 @@ def prepare(request: Request, world: World) -> Job:
     _check_outputs(request, [data, held])
 
     identity = _identity(recipe, inputs, backbone, start)
+    identity["the plan"] = [
+        f"{t.name}, {t.recipe.epochs} epochs, {t.most_folds} folds" for t in plan.trials
+    ]
+    state = RunState([TrainerState() for _ in plan.trials])
     keep = request.checkpoint is not None
-    checkpointer = Checkpointer(path, request.checkpoint_seconds, identity, keep, world)
+    checkpointer = Checkpointer(path, request.checkpoint_seconds, identity, state, keep, world)
     agreed = {"keeping the checkpoint": keep, "finding a checkpoint to resume": bool(resumed)}
     world.require_same({**identity, "the embedding's width": width, **agreed})
     shard = world.shard(len(data.classes))
-    state, saved = TrainerState(), dict[str, np.ndarray]()
+    saved = dict[str, np.ndarray]()
     if request.resume and world.rank == 0:
         for written in filter(None, (path, request.out, request.embedding_out)):
             remove_drafts(written)
@@ -166,14 +185,14 @@ def prepare(request: Request, world: World) -> Job:
         ):
             resumed.identity[_FEEDS] = identity[_FEEDS]
             notes.append("The run began with other preprocessing, and went on with this release's.")
-        state, saved = checkpointer.resume(resumed, shard.centre_rows(recipe.sub_centres))
+        saved = checkpointer.resume(resumed, shard.centre_rows(recipe.sub_centres))
     elif request.resume:
         notes.append(f"There was no checkpoint at {path}, so the run started afresh.")
     return Job(
         recipe=recipe,
         backbone=backbone,
         width=width,
-        weights=weights,
+        plan=plan,
         inputs=inputs,
         eval=held,
         start=start,
@@ -184,7 +203,6 @@ def prepare(request: Request, world: World) -> Job:
         session_device=forward_device,
         show_progress=request.progress and world.rank == 0,
         checkpointer=checkpointer,
-        state=state,
         saved=saved,
         notes=notes,
     )

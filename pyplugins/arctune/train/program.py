@@ -43,9 +43,11 @@ def build_program(
     groups: Sequence[ParameterGroup],
     options: StepOptions,
     augmenter: Augmenter | None = None,
+    in_training: onnx.ModelProto | None = None,
 ) -> Program:
-    """Only the step sees `augmenter`."""
-    stepped = augmented(network, augmenter, options.device) if augmenter else network
+    """Only the step sees `augmenter`, and `in_training` in the place of `network`."""
+    stepped = in_training or network
+    stepped = augmented(stepped, augmenter, options.device) if augmenter else stepped
     own = [name for group in groups for name in group.names if name != CENTRES]
     return Program(
         build_step(stepped, head, centres_shape, groups, options),

@@ -1,8 +1,10 @@
-"""What a run will do: the user's settings, with all that was left automatic filled in."""
+"""What a training will do: the user's settings, with all that was left automatic filled in."""
 
 import math
 from dataclasses import asdict, dataclass
 from typing import Any
+
+import numpy as np
 
 from arctune.data import Dataset
 from arctune.data.modalities import MODALITIES
@@ -11,24 +13,27 @@ from arctune.train.settings import MARGINS, Settings
 
 RULES = 2  # a resumed run keeps the rules that it began with; 1 is that of checkpoints 1 and 2
 
-_FEWEST_STEPS = 600
 MOST_HELD_OUT = 5000
 _ROWS_FOR_A_TENTH = {False: 10_000, True: 2000}  # by whether the backbone trains
+_FEWEST_STEPS = 600  # of Adagrad
+_FEWEST_ADAMW_STEPS = {False: 100, True: 300}  # by whether the rows are augmented
+_ADAGRAD_BACKBONE_RATE = 1.5e-3
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The fields of `Settings`. A rate of None follows from the layer's width.
+    """The fields of `Settings`. A rate of None follows from the layer, or from a probe.
 
     Attributes:
         rules: The version of the automatic choices.
         cross_validates: `validation` is the share of one fold, and there may be several.
         refit: None leaves it to the split, which knows what was held out.
-        insists: The user asked for training, so it stands unless it measures worse.
+        scarcity: From 0 to 1, how far the rows are so few that training would learn them by heart.
     """
 
     tune: str
     tune_weights: tuple[str, ...]
+    effort: float
     embedding: str | None
     pooling: str | None
     hidden: tuple[int, ...]
@@ -41,14 +46,18 @@ class Recipe:
     epochs: int
     batch_size: int
     accumulate: int
+    optimiser: str
     learning_rate: float | None
     projection_rate: float | None
-    backbone_rate: float
+    backbone_rate: float | None
     warmup: float
     decay: str
     clip: float | None
     precision: str
     augment: bool
+    dropout: float
+    class_names: bool
+    drop_suspects: bool
     validation: float
     refit: bool | None
     seed: int
@@ -56,19 +65,22 @@ class Recipe:
     rules: int
     cross_validates: bool
     balanced: bool
-    insists: bool
+    scarcity: float
     trains_backbone: bool
 
     def record(self) -> dict[str, Any]:
         """What must be the same to resume."""
-        derived = ("balanced", "insists", "trains_backbone")
+        derived = ("balanced", "scarcity", "trains_backbone")
         return {name: value for name, value in asdict(self).items() if name not in derived}
 
 
 def resolve(
-    asked: Settings, data: Dataset, fixed_batch: int = 0, rules: int = RULES
+    asked: Settings, data: Dataset, width: int, fixed_batch: int = 0, rules: int = RULES
 ) -> tuple[Recipe, list[str]]:
-    """The recipe, and notes on it. `fixed_batch` is the only batch size that the backbone takes."""
+    """The recipe, and notes on it. `auto` stands for the projection here: `plan` adds to that.
+
+    `width` is the embedding's, and `fixed_batch` the only batch size that the backbone takes.
+    """
     rows, soft, tunes = len(data), data.has_soft_labels, asked.trains_backbone
     loss = asked.loss or ("softmax" if soft and not asked.margin else "arcface")
     if soft and loss != "softmax":
@@ -77,13 +89,30 @@ def resolve(
     if asked.augment and not augments:
         raise InputError(f"--augment cannot vary {data.kind}, which {data.source} holds.")
     augment = augments and tunes and rules > 1 if asked.augment is None else asked.augment
-    batch_size, accumulate = min(rows, asked.batch_size or (32 if tunes else 128)), asked.accumulate
-    steps, usual_epochs = math.ceil(rows / (batch_size * accumulate)), 5 if tunes else 10
+    # A rate that was given without an optimiser has always been Adagrad's.
+    usual = "adamw" if asked.backbone_rate is None and rules > 1 else "adagrad"
+    optimiser = asked.optimiser or usual
+    adamw = tunes and optimiser == "adamw"
+
+    usual_batch = (16 if adamw and rows < 300 else 32) if tunes else 128
+    batch_size, accumulate = min(rows, asked.batch_size or usual_batch), asked.accumulate
+    steps = math.ceil(rows / (batch_size * accumulate))
+    epochs, fewest = 5 if tunes else 10, _FEWEST_STEPS
+    if adamw:
+        epochs, fewest = (10 if rows <= 20_000 else 5) * (1 + augment), _FEWEST_ADAMW_STEPS[augment]
+    hard = rules > 1 and not soft  # weights and dropout would change the probabilities learnt
+    scarcity = _scarcity(data, width) if hard else 0.0
+    scale = min(max(7 * math.log(len(data.classes)), 16), 64)
     automatic: dict[str, Any] = {
-        "margin": MARGINS[loss][1],
-        "scale": round(min(max(7 * math.log(len(data.classes)), 16), 64), 1),
-        "epochs": min(max(usual_epochs, math.ceil(_FEWEST_STEPS / steps)), 10 * usual_epochs),
+        "margin": round(MARGINS[loss][1] + 0.1 * scarcity * (loss == "arcface"), 2),
+        "scale": round(max(scale * (1 - 0.55 * scarcity), 12), 1),
+        "dropout": round(0.3 * scarcity, 2) if asked.tune != "head" else 0.0,
+        "epochs": min(max(epochs, math.ceil(fewest / steps)), (3 if adamw else 10) * epochs),
         "validation": 0.1 if rows >= _ROWS_FOR_A_TENTH[tunes] else 0.2,
+        "backbone_rate": None if optimiser == "adamw" else _ADAGRAD_BACKBONE_RATE,
+        "precision": "float32",
+        "class_names": hard,
+        "drop_suspects": hard,
     }
     if rules == 1:
         share = min(0.1, MOST_HELD_OUT / rows) if rows >= 300 else 0.0
@@ -96,14 +125,27 @@ def resolve(
             f"The batch size is fixed at {batch_size}; {accumulate} batches make an update."
         )
     given = asdict(asked)
-    filled = {name: value for name, value in automatic.items() if given[name] is None}
-    filled |= {"loss": loss, "augment": augment, "batch_size": batch_size, "accumulate": accumulate}
+    filled: dict[str, Any] = {
+        name: value for name, value in automatic.items() if given[name] is None
+    }
+    filled |= {"tune": "projection" if asked.tune == "auto" else asked.tune, "loss": loss}
+    filled |= {"augment": augment, "optimiser": optimiser}
+    filled |= {"batch_size": batch_size, "accumulate": accumulate}
     recipe = Recipe(
         **given | filled,
         rules=rules,
         cross_validates=rules > 1 and asked.validation is None,
-        balanced=rules > 1 and not soft,  # weights would change the probabilities that are learnt
-        insists=rules == 1 or bool(tunes or augment or soft or asked.epochs or asked.hidden),
+        balanced=hard,
+        scarcity=scarcity,
         trains_backbone=tunes,
     )
     return recipe, notes
+
+
+def _scarcity(data: Dataset, width: int) -> float:
+    """1 up to 10 rows a class, and 0 from 40. Few features, or many rows in all, count as 0."""
+    assert data.labels is not None
+    counts = np.bincount(data.labels)
+    usual = float(np.median(counts[counts > 0]))
+    ramps = (math.log(40 / usual, 4), math.log(20_000 / len(data), 4), math.log(width / 32, 4))
+    return min(max(min(ramps), 0.0), 1.0)

@@ -9,7 +9,7 @@ import numpy as np
 from arctune.train.split import Split
 
 _NEGLIGIBLE = 0.005  # of accuracy
-_LARGEST_TIE = 0.01
+_USUAL_TIE = 0.01
 # What training is taken to cost a class that no held-out row speaks for.
 _UNMEASURED_LOSS = 0.15
 
@@ -19,6 +19,10 @@ class Outcome(NamedTuple):
 
     classes: np.ndarray
     scores: np.ndarray
+
+    def first(self, split: Split) -> "Outcome":
+        """For a split that has only the first folds."""
+        return Outcome(self.classes[: len(split.rows)], self.scores[: len(split.rows)])
 
     @classmethod
     def joined(cls, folds: Iterable["Outcome"]) -> "Outcome":
@@ -43,34 +47,65 @@ def best_epoch(accuracies: Sequence[float], split: Split) -> int:
     """The last of the best, from 1. Luck does not outlast a refit, so noise is a tie there."""
     best = max(accuracies)
     error = math.sqrt(best * (1 - best) / effective_rows(split.weights, split.groups))
-    least = best - (min(error, _LARGEST_TIE) if split.refit[0] else 1e-9)
-    return max(epoch for epoch, value in enumerate(accuracies, 1) if value >= least)
+    # Epochs agree on most rows, so their differences are less noisy than their accuracies.
+    tie = max(min(error, _USUAL_TIE), 0.7 * error) if split.refit[0] else 1e-9
+    return max(epoch for epoch, value in enumerate(accuracies, 1) if value >= best - tie)
 
 
-def select(
-    outcomes: Mapping[str, Outcome], split: Split, labels: np.ndarray, preferred: str | None = None
-) -> str:
-    """The most accurate of those that clearly lose nothing to the first. A tie goes to the later.
+class _Gain(NamedTuple):
+    """Of one model over another: the mean over classes, its standard error, and that over rows."""
 
-    The `preferred` one is taken unless it measures worse than the first.
-    """
-    right = {name: found.classes == labels[split.rows] for name, found in outcomes.items()}
-    first, *others = right
-    weights = split.weights / split.weights.sum()
-    measured, rows = min(1.0, split.weights.sum()), effective_rows(weights, split.groups)
-    as_they_come = weights * np.bincount(labels)[labels[split.rows]]
+    mean: float
+    error: float
+    as_rows_come: float
 
-    if preferred and weights @ right[preferred] >= weights @ right[first] - 1e-9:
-        return preferred
 
-    def is_safe(name: str) -> bool:
-        differences = right[name].astype(float) - right[first]
-        gain = weights @ differences
-        # One more disagreement than was seen, so that a tie on a few rows proves nothing.
-        variance = np.square(np.bincount(split.groups, weights * (differences - gain))).sum()
-        least = measured * (gain - math.sqrt(variance + rows**-2))
-        least -= (1 - measured) * _UNMEASURED_LOSS
-        return min(least, np.average(differences, weights=as_they_come)) >= -_NEGLIGIBLE
+def _gain(outcome: Outcome, rival: Outcome, split: Split, labels: np.ndarray) -> _Gain:
+    wanted, weights = labels[split.rows], split.weights / split.weights.sum()
+    differences = (outcome.classes == wanted).astype(float) - (rival.classes == wanted)
+    mean = float(weights @ differences)
+    variance = np.square(np.bincount(split.groups, weights * (differences - mean))).sum()
+    # One more disagreement than was seen, so that a tie on a few rows proves nothing.
+    error = math.sqrt(variance + effective_rows(weights, split.groups) ** -2)
+    return _Gain(
+        mean, error, np.average(differences, weights=weights * np.bincount(labels)[wanted])
+    )
 
-    safe = [first, *(name for name in others if name != preferred and is_safe(name))]
-    return max(reversed(safe), key=lambda name: round(float(weights @ right[name]), 9))
+
+def _over_all_classes(gain: float, split: Split, labels: np.ndarray, spared: float = 0.0) -> float:
+    """Nothing holds a class without rows in place, so it may lose everything."""
+    unmeasured = max(0.0, 1 - split.weights.sum() - spared)
+    absent = min(1 - np.count_nonzero(np.bincount(labels)) / len(split.distinct), unmeasured)
+    return (1 - unmeasured) * gain - absent - (unmeasured - absent) * _UNMEASURED_LOSS
+
+
+def select(outcomes: Mapping[str, Outcome], split: Split, labels: np.ndarray) -> str:
+    """The most accurate of those that clearly lose nothing to the first; the later of a tie."""
+    first = next(iter(outcomes))
+    gains = {name: _gain(found, outcomes[first], split, labels) for name, found in outcomes.items()}
+    safe = [
+        name
+        for name, gain in gains.items()
+        if name == first
+        or min(_over_all_classes(gain.mean - gain.error, split, labels), gain.as_rows_come)
+        >= -_NEGLIGIBLE
+    ]
+    return max(reversed(safe), key=lambda name: round(gains[name].mean, 9))
+
+
+def holds_up(
+    outcome: Outcome,
+    baseline: Outcome,
+    best: Outcome,
+    split: Split,
+    labels: np.ndarray,
+    asked_for: bool,
+    faces_the_best: bool,
+) -> bool:
+    """Whether to take a model that is expected to be better, unless the held-out rows say no."""
+    over_baseline, over_best = (_gain(outcome, rival, split, labels) for rival in (baseline, best))
+    lead = _over_all_classes(over_baseline.mean, split, labels, spared=0.05)
+    if asked_for:
+        return lead >= -1e-9 and (not faces_the_best or over_best.mean >= -over_best.error)
+    clear = lead > over_baseline.error / 2 and over_baseline.as_rows_come >= -_NEGLIGIBLE
+    return clear and over_best.mean >= -over_best.error / 2

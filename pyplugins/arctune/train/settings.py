@@ -26,7 +26,10 @@ def _setting(default: Any, kind: type, text: str, **rules: Any) -> Any:
 class Settings:
     """Keyword arguments of `finetune`, and flags of `arctune finetune`. None means automatic."""
 
-    tune: str = _setting("projection", str, "what trains: head, projection, last:N or all")
+    tune: str = _setting(
+        "auto", str, "what trains: auto, head, projection, norms, lora, lora:RANK, last:N or all"
+    )
+    effort: float = _setting(1.0, float, "multiplies the arithmetic that auto may spend", least=0)
     tune_weights: tuple[str, ...] = _setting(
         (), str, "also train the backbone weights whose name or node matches", many=True
     )
@@ -45,23 +48,44 @@ class Settings:
     loss: str | None = _setting(
         None, str, "arcface, or softmax for soft labels", choices=tuple(MARGINS)
     )
-    margin: float | None = _setting(None, float, "0.2, or 1.2 for sphereface", least=0)
-    scale: float | None = _setting(None, float, "7 ln(classes), from 16 to 64", above=0)
+    margin: float | None = _setting(
+        None, float, "0.2, up to 0.3 for few rows; 1.2 for sphereface", least=0
+    )
+    scale: float | None = _setting(
+        None, float, "7 ln(classes), from 16 to 64; less for few rows", above=0
+    )
     sub_centres: int = _setting(1, int, "centres per class", least=1)
     sample_rate: float = _setting(1.0, float, "share of the classes in a step", above=0, most=1)
 
     epochs: int | None = _setting(None, int, "10, or more for few examples", least=0)
     batch_size: int | None = _setting(None, int, "128, or 32 when the backbone trains", least=1)
     accumulate: int = _setting(1, int, "batches per update", least=1)
+    optimiser: str | None = _setting(
+        None,
+        str,
+        "of the backbone; adamw, unless only its rate is given",
+        choices=("adamw", "adagrad"),
+    )
     learning_rate: float | None = _setting(None, float, "of the class centres", least=0)
     projection_rate: float | None = _setting(None, float, "of the projection", least=0)
-    backbone_rate: float = _setting(1.5e-3, float, "of the backbone's weights", least=0)
+    backbone_rate: float | None = _setting(
+        None, float, "of the backbone's weights; probed for adamw", least=0
+    )
     warmup: float = _setting(0.05, float, "share of the steps that warm up", least=0, below=1)
     decay: str = _setting("cosine", str, "after warm-up", choices=("cosine", "linear", "none"))
     clip: float | None = _setting(None, float, "largest gradient norm; off", above=0)
-    precision: str = _setting("float32", str, "of the products", choices=("float32", "float16"))
+    precision: str | None = _setting(
+        None, str, "of the products; float32, but for auto on a GPU", choices=("float32", "float16")
+    )
     augment: bool | None = _setting(
         None, bool, "vary training images by crops, flips and colour; on if the backbone trains"
+    )
+    dropout: float | None = _setting(
+        None, float, "of the embedding; up to 0.3 for few rows", least=0, below=1
+    )
+    class_names: bool | None = _setting(None, bool, "train on names that describe their class; on")
+    drop_suspects: bool | None = _setting(
+        None, bool, "leave out rows that look mislabelled, if they are many; on"
     )
     validation: float | None = _setting(
         None,
@@ -84,10 +108,13 @@ class Settings:
             elif value is not None or setting.default is not None:
                 value = _checked(setting.name, value, setting.metadata)
             object.__setattr__(self, setting.name, value)
-        if not re.fullmatch(r"head|projection|all|last(:[1-9]\d*)?", self.tune):
-            raise InputError(f"tune must be head, projection, last:N or all, not {self.tune!r}.")
-        if self.tune == "head" and (self.hidden or self.width):
-            raise InputError("hidden and width shape the projection, which tune=head leaves out.")
+        if not re.fullmatch(r"auto|head|projection|norms|all|(last|lora)(:[1-9]\d*)?", self.tune):
+            raise InputError(
+                "tune must be head, projection, norms, lora, lora:RANK, last:N, all or auto, not "
+                f"{self.tune!r}."
+            )
+        if self.tune == "head" and (self.hidden or self.width or self.dropout):
+            raise InputError("hidden, width and dropout need the projection; tune=head has none.")
         if self.loss == "softmax" and self.margin:
             raise InputError("The softmax loss has no margin. Choose arcface or cosface.")
         if self.loss == "sphereface" and self.margin is not None and self.margin < 1:
@@ -95,7 +122,14 @@ class Settings:
 
     @property
     def trains_backbone(self) -> bool:
-        return self.tune not in ("head", "projection") or bool(self.tune_weights)
+        return self.tune not in ("auto", "head", "projection") or bool(self.tune_weights)
+
+    @property
+    def describes_a_training(self) -> bool:
+        """Whether the layers, the length or the rates were chosen, and so not left to a search."""
+        rates = (self.learning_rate, self.projection_rate, self.backbone_rate, self.batch_size)
+        sizes = (self.epochs, self.hidden, self.sub_centres > 1, self.sample_rate < 1)
+        return any(sizes) or any(rate is not None for rate in rates)
 
 
 def _checked(name: str, value: Any, rules: Any) -> Any:

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from arctune.data import Dataset, DiskArray
 from arctune.train.copies import Copies
 from arctune.train.recipe import MOST_HELD_OUT, Recipe
 
 # By whether the backbone trains: the most folds, and the held-out rows that are enough.
-_MOST_FOLDS = {False: 5, True: 3}
+MOST_FOLDS = 5
+_MOST_FOLDS = {False: MOST_FOLDS, True: 3}
 _ENOUGH_ROWS = {False: 1000, True: 200}
 _MOST_ROW_PASSES = 100_000  # folds * rows
 _LONE_SHARE = 0.05  # of the classes, from which those of one row are measured
@@ -56,6 +58,18 @@ class Split:
         used[self.unused[self.unused[:, 0] == fold, 1]] = False
         return np.flatnonzero(used)
 
+    def first(self, folds: int) -> "Split":
+        """With only so many folds, which stand for all."""
+        if folds >= self.fold_count:
+            return self
+        own = slice(self.places(folds).start)
+        weights = self.weights[own] * self.weights.sum() / self.weights[own].sum()
+        arrays = (self.rows[own], self.folds[own], self.groups[own], weights)
+        return Split(*arrays, self.unused[self.unused[:, 0] < folds], self.distinct, self.refit)
+
+    def refitted(self) -> "Split":
+        return replace(self, refit=np.array([True]))
+
     def tensors(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
@@ -90,8 +104,13 @@ class _Class(NamedTuple):
     held: list[_Held]
 
 
-def make_split(data: Dataset, embeddings: DiskArray, gain: np.ndarray, recipe: Recipe) -> Split:
-    """Holds out the same share of every class, and never parts a row from its copies."""
+def make_split(
+    data: Dataset, embeddings: DiskArray, gain: np.ndarray, recipe: Recipe, named: ArrayLike = ()
+) -> Split:
+    """Holds out the same share of every class, and never parts a row from its copies.
+
+    The `named` classes have a row outside `data`, which is never held out.
+    """
     assert data.labels is not None
     if recipe.rules == 1 or not recipe.validation:
         return _by_rows(data.split(recipe.validation, recipe.seed)[1], data, bool(recipe.refit))
@@ -102,11 +121,13 @@ def make_split(data: Dataset, embeddings: DiskArray, gain: np.ndarray, recipe: R
     phases = (random.permutation(len(counts)) + random.random(len(counts))) / len(counts)
     chances = np.minimum(1, counts * shares * folds)
 
-    classes, distinct, lone = [], np.ones(len(data.classes), np.float32), float(sum(counts == 1))
-    for label in np.flatnonzero((counts > 1) & (phases < chances)).tolist():
-        found = _draw(copies, label, shares[label], folds, phases[label])
+    spare = np.isin(np.arange(len(counts)), named)
+    classes, distinct = [], np.ones(len(data.classes), np.float32)
+    lone = float(np.count_nonzero(counts + spare == 1))
+    for label in np.flatnonzero((counts + spare > 1) & (phases < chances)).tolist():
+        found = _draw(copies, label, shares[label], folds, phases[label], spare[label])
         distinct[label] = len(found.drawn) / sum(map(len, found.drawn))
-        if len(found.drawn) > 1:
+        if len(found.drawn) + spare[label] > 1:
             classes.append(found)
         else:
             lone += 1 / chances[label]
@@ -116,7 +137,7 @@ def make_split(data: Dataset, embeddings: DiskArray, gain: np.ndarray, recipe: R
     if lone >= _LONE_SHARE * (lone + several) and recipe.refit is not False:
         held, unused = _with_stand_ins(classes, folds, several, lone, random) or (held, unused)
 
-    lost = np.mean(shares[counts > 1]) if classes else 0
+    lost = np.mean(shares[counts + spare > 1]) if classes else 0
     worth_it = folds > 1 or (lost > _WORTH_A_REFIT and not recipe.trains_backbone)
     refit = bool(unused) or (recipe.cross_validates and worth_it)
     refit = refit if recipe.refit is None else recipe.refit
@@ -143,7 +164,9 @@ def _count_folds(counts: np.ndarray, recipe: Recipe) -> int:
     return max(1, min(enough, most))
 
 
-def _draw(copies: Copies, label: int, share: float, folds: int, phase: float) -> _Class:
+def _draw(
+    copies: Copies, label: int, share: float, folds: int, phase: float, named: bool
+) -> _Class:
     """Lays a class's groups end to end on [0, 1). Fold k takes those at [k, k + 1) * share."""
     strata, drawn, held = copies.strata(label), [], []
     for number, rows in enumerate(strata):
@@ -156,7 +179,7 @@ def _draw(copies: Copies, label: int, share: float, folds: int, phase: float) ->
             elif count >= _FEWEST_DRAWN:
                 break
             before += len(group)
-    if len(held) == len(drawn) and len({fold for fold, _ in held}) == 1:
+    if not named and len(held) == len(drawn) and len({fold for fold, _ in held}) == 1:
         held.pop()  # a class keeps a row to train on
     groups = copies.counts[label] * len(drawn) / sum(map(len, drawn))
     weighed = [_Held(fold, group, 1 / (groups * share)) for fold, group in held]
@@ -173,8 +196,8 @@ def _with_stand_ins(
     for first, number in enumerate(random.permutation(len(classes)).tolist()):
         rows, drawn, held = classes[number]
         for loan, turn in enumerate(range(first, turns, len(classes))):
-            fold, kept = turn % _MOST_FOLDS[False], drawn[loan % len(drawn)]
-            if fold < folds and len(lent) < MOST_HELD_OUT // 5:
+            fold, kept = turn % MOST_FOLDS, drawn[loan % len(drawn)]
+            if fold < folds and len(drawn) > 1 and len(lent) < MOST_HELD_OUT // 5:
                 others = [group for group in drawn if group is not kept][:_MOST_LENT]
                 lent += [_Held(fold, group, 1 / len(others)) for group in others]
                 unused.append((fold, np.setdiff1d(rows, kept)))

@@ -15,6 +15,7 @@ from arctune.graph.normalize import normalize
 from arctune.inference.enrolment import enrol_classes
 from arctune.inference.scorer import score_embeddings
 from arctune.model.export import Thresholds, read_header, read_parts, recorded_loss
+from arctune.model.projection import last_layer
 from arctune.report.similarity import unit_rows
 from arctune.train.calibration import Calibration, calibrate
 from arctune.train.selection import Outcome, effective_rows
@@ -56,7 +57,9 @@ class Start:
             raise InputError("hidden and width would change the space that the centres lie in.")
         if asked.sub_centres not in (1, each):
             raise InputError(f"sub_centres is {asked.sub_centres}, but {self.path} has {each}.")
-        asked = replace(asked, sub_centres=each, scale=asked.scale or own.scale)
+        asked = replace(
+            asked, dropout=asked.dropout or 0.0, sub_centres=each, scale=asked.scale or own.scale
+        )
         needs_other = (soft_labels and own.loss != "softmax") or (
             asked.margin and own.loss == "softmax"
         )
@@ -82,6 +85,14 @@ class Start:
                 "may lose accuracy."
             )
         return replace(merged, notes=(*merged.notes, *notes))
+
+    def backbone_notes(self) -> list[str]:
+        """For a run that takes another backbone."""
+        note = (
+            f"The centres of {self.path.name} lie behind its projection, which --backbone drops. "
+            "Leave that flag out, unless it names the file that --embedding-out wrote."
+        )
+        return [note] * bool(last_layer(self.embedder))
 
     def require_width(self, width: int) -> None:
         if width != self.centres.shape[2]:
@@ -122,22 +133,25 @@ class Start:
         if not known.any():
             return None
         change = np.average((chosen.scores - before.scores)[known], weights=split.weights[known])
+        if len(np.unique(labels)) < len(self.classes):  # the others' scores have not risen
+            change = min(change, 0.0)
         moved = min(self.thresholds.overall + float(change), 1.0)
         enough = effective_rows(split.weights[known], split.groups[known]) >= _ROWS_TO_LOWER
         return Calibration(min(moved, own.overall) if own and enough else moved)
 
     def thresholds_after(
-        self, calibration: Calibration | None, data: Dataset, embeddings: DiskArray
+        self, calibration: Calibration | None, data: Dataset, embeddings: DiskArray, trained: bool
     ) -> Thresholds:
-        """The classes keep their own thresholds, and new ones get theirs as in enrolment."""
+        """New classes get thresholds as in enrolment. A low one rises with rows `trained` on."""
         assert data.labels is not None
         thresholds, count = self.thresholds, len(self.classes)
+        low = np.flatnonzero((thresholds.class_factors(self.classes) < 1) & trained)
         if calibration and calibration.overall != thresholds.overall:
             thresholds = replace(
                 thresholds, overall=calibration.overall, trained=calibration.overall
             )
         rows, new = (
-            np.flatnonzero(data.labels >= count),
+            np.flatnonzero((data.labels >= count) | np.isin(data.labels, low)),
             DiskArray(np.float32, embeddings.row_shape),
         )
         if not len(rows):
@@ -146,5 +160,9 @@ class Start:
             new.append(unit_rows(embeddings[rows[part]]))
         numbers, labels = np.unique(data.labels[rows], return_inverse=True)
         factors = enrol_classes(new, labels, thresholds.usual)[1].tolist()
-        added = {data.classes[n]: f for n, f in zip(numbers.tolist(), factors, strict=True)}
+        names = [data.classes[number] for number in numbers.tolist()]
+        added = {
+            name: max(f, thresholds.factors.get(name, 0))
+            for name, f in zip(names, factors, strict=True)
+        }
         return replace(thresholds, factors={**thresholds.factors, **added})

@@ -17,7 +17,7 @@ from arctune.graph.builder import Builder
 from arctune.graph.precision import with_half_products
 from arctune.graph.shape_inference import sizes_of
 from arctune.model.export import CENTRES
-from arctune.train.distributed.exchange import Exchange, ShardedExchange
+from arctune.train.exchange import Exchange, ShardedExchange
 from arctune.train.fused_head import FusedHead
 from arctune.train.gradients import FIRST_LOSS_SCALE, accumulate, adapt_loss_scale, gradient_scale
 from arctune.train.head import Head
@@ -30,6 +30,7 @@ LABELS = "arctune.labels"
 ROW_WEIGHTS = "arctune.row_weights"  # each row's share of the update
 CONTROLS = "arctune.controls"  # the schedule's factor; whether an update starts; whether it ends
 SEED = "arctune.seed"  # of the classes that a step samples
+DROPOUT = "arctune.dropout"  # multiplies the embedding before the projection
 LOSS_SCALE = "arctune.loss_scale"
 CURSOR = "arctune.cursor"
 LOSSES = "arctune.losses"
@@ -158,6 +159,8 @@ def _add_training(
     if loss_scale:
         adapt_loss_scale(state, loss_scale, finite, last)
     for group in dict.fromkeys(trained.values()):
+        if isinstance(group.rate, str):
+            state.add(group.rate, Buffer(np.float32, (1,)))
         rate = b.op("Mul", schedule, group.rate)
         own = {name: gradients[name] for name in group.names if name in gradients}
         group.optimiser.update(state, own, rate, scale)

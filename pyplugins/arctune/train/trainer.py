@@ -24,13 +24,12 @@ from arctune.train.recipe import Recipe
 from arctune.train.runners import EvaluationRunner, StepRunner
 from arctune.train.selection import Outcome
 from arctune.train.split import Split
-from arctune.train.step import ROW_WEIGHTS
+from arctune.train.step import DROPOUT, ROW_WEIGHTS, WINDOW
 from arctune.train.trainer_state import TrainerState
 from arctune.utils.interrupts import deferred_interrupt
 from arctune.utils.progress import progress_bar
 
 _BEST = "best/"
-SPLIT = "split/"
 
 
 @dataclass
@@ -41,6 +40,7 @@ class Trainer:
     runner: StepRunner
     evaluation: EvaluationRunner
     examples: Examples
+    trusted: np.ndarray
     recipe: Recipe
     split: Split
     shard: Shard
@@ -79,31 +79,12 @@ class Trainer:
         best = self.checkpointer.world.best_classes(self.shard, classes[:, 0], scores[:, 0])
         return Scored(*best, embeddings)
 
-    def held_out_outcome(self) -> Outcome:
-        """At the best epoch, once all folds have run."""
-        split, state = self.split, self.state
-        if split.fold_count == 1:
-            return Outcome(*self.score(split.rows)[:2])
-        state.best_epoch = selection.best_epoch([a or 0 for _, a in self.history()], split)
-        return Outcome.joined(epochs[state.best_epoch - 1] for epochs in state.outcomes)
-
-    def history(self) -> list[tuple[float, float | None]]:
-        """Each epoch's loss and held-out accuracy, over all folds."""
-        if self.split.fold_count < 2:
-            return self.state.curves[0]
-        weights = np.bincount(self.split.folds, self.split.weights)
-        means = np.average(np.array(self.state.curves, float), 0, weights)
-        return [(loss, min(share, 1.0)) for loss, share in means.tolist()]
-
-    def first_losses(self) -> list[float]:
-        """Of each step of the first fold."""
-        return self.state.losses[: self.recipe.epochs * self._batches(0).per_epoch].tolist()
+    def first_window(self) -> dict[str, np.ndarray]:
+        return next(self._batches(0).windows(0, 1, 1))
 
     def save(self, must: bool = False) -> None:
-        tensors = self.runner.state()
-        tensors.update((_BEST + name, value) for name, value in self._best.items())
-        tensors.update((SPLIT + name, value) for name, value in self.split.tensors().items())
-        self.checkpointer.save(self.state, tensors, must)
+        best = {_BEST + name: value for name, value in self._best.items()}
+        self.checkpointer.save(self.runner.state() | best, must)
 
     def restore(self, tensors: dict[str, np.ndarray]) -> None:
         path, layouts = self.checkpointer.path, self.program.manifest["state"]
@@ -149,7 +130,9 @@ class Trainer:
 
     def _batches(self, fold: int) -> Batches:
         rows = self.split.training_rows(fold, len(self.examples.inputs.data))
-        return Batches(self.examples, rows, self.recipe, self.shard)
+        mask = self.program.step.buffers.get(DROPOUT + WINDOW)
+        width = mask.shape[-1] if mask else 0
+        return Batches(self.examples, rows, self.trusted, self.recipe, width, self.shard)
 
     def _run_window(
         self,
@@ -170,7 +153,10 @@ class Trainer:
             saving = (stopping or due) and batches.ends_update(state.step - 1)
             if not saving and done < len(shares):
                 continue
-            self._record((self.runner.losses()[:done] / shares[:done])[recorded:], batches)
+            self._record(
+                (self.runner.losses()[:done] / np.where(shares, shares, 1)[:done])[recorded:],
+                batches,
+            )
             recorded = done
             if state.step % batches.per_epoch == 0 and not state.refitting:
                 bar.set_postfix_str(self._end_epoch(batches.per_epoch))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -13,8 +13,9 @@ import onnx
 from arctune.data.backbones import Location
 from arctune.data.column_names import column_order
 from arctune.data.dataset import Dataset, Rows, row_indices
-from arctune.data.modalities.options import PreprocessOptions
+from arctune.data.labels import listed
 from arctune.data.model_inputs import is_companion, model_inputs, only_input
+from arctune.data.options import PreprocessOptions
 from arctune.data.preprocessor import Preprocessor
 from arctune.data.storage import chunk_slices
 from arctune.errors import InputError
@@ -82,6 +83,12 @@ class FeaturePreprocessor(Preprocessor):
                 (counts if len(other.shape or ()) == 1 else masks)[other.name] = other.dtype.name
         shape = value.shape and value.shape[1:]
         return cls(value.name, value.dtype.name, shape, columns, masks, counts)
+
+    @classmethod
+    def described(cls, record: Mapping[str, Any]) -> list[tuple[str, str]]:
+        shape = " x ".join(str(size or "any") for size in record["shape"])
+        rows = [("features", f"{shape} values, as {record['dtype']}")]
+        return rows + ([("columns", listed(record["columns"], 8))] if record.get("columns") else [])
 
     def column_names(self) -> tuple[str, ...]:
         return tuple(self.columns)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,14 +16,14 @@ import onnx
 
 from arctune.data.backbones import Location, ModelFiles
 from arctune.data.dataset import Dataset, Rows
-from arctune.data.decoding import Levels, RangeError, load_image
+from arctune.data.decoding import Levels, Picture, RangeError, load_image
 from arctune.data.limits import MAX_IMAGE_SIDE
 from arctune.data.modalities import image_geometry as geometry
 from arctune.data.modalities.image_augmentation import ImageAugmenter
 from arctune.data.modalities.image_configs import IMAGENET, published_settings
 from arctune.data.modalities.image_levels import fit_levels
-from arctune.data.modalities.options import PreprocessOptions
 from arctune.data.model_inputs import ModelInput, model_inputs, only_input
+from arctune.data.options import PreprocessOptions
 from arctune.data.preprocessor import Preprocessor
 from arctune.data.repeat_cache import RepeatCache
 from arctune.data.storage import row_indices
@@ -33,6 +33,11 @@ _USUAL_SIDE = 224
 _MOST_ON_UNIT_SCALE = 4  # a mean or std above this was meant for pixels of 0 to 255
 _MAX_THREADS = 16
 _PART_VALUES = 2**17  # what one thread prepares at a time
+_FITS = {
+    "stretch": "stretched",
+    "crop": "scaled, and the centre cut out",
+    "pad": "scaled and padded",
+}
 
 
 @dataclass
@@ -179,6 +184,33 @@ class ImagePreprocessor(Preprocessor):
         preprocessor.notes = tuple(notes)
         return preprocessor
 
+    @classmethod
+    def described(cls, record: Mapping[str, Any]) -> list[tuple[str, str]]:
+        fit = f"{_FITS[record['fit']]} ({record['resample']})"
+        if resize := record.get("resize"):
+            verb = {"stretch": "stretched to", "crop": "scaled to cover", "pad": "scaled to fit"}
+            fit = f"{verb[record['fit']]} {resize[0]} x {resize[1]} ({record['resample']}), centred"
+        elif record["crop_fraction"] != 1:
+            fit += f", keeping {record['crop_fraction']:.1%} of the side"
+        rows = [
+            (
+                "images",
+                f"{record['height']} x {record['width']} (height x width), {record['channels']}",
+            ),
+            ("resizing", fit),
+            ("mean", _numbers(record["mean"])),
+            ("std", _numbers(record["std"])),
+        ]
+        levels = record.get("levels", {})
+        return rows + [(f"{name} black, white", _numbers(pair)) for name, pair in levels.items()]
+
+    def excerpt(self, data: Dataset, row: int) -> Picture:
+        return Picture(Path(data.inputs([row])[0]).absolute(), self.levels)
+
+    def sample_feeds(self, model: onnx.ModelProto) -> dict[str, np.ndarray]:
+        rows = (np.random.default_rng(0).random((3, *self.pixel_shape)) * 2).astype(self.dtype)
+        return {self.input: rows.transpose(0, 3, 1, 2).copy() if self.layout == "NCHW" else rows}
+
     @property
     def pixel_shape(self) -> tuple[int, int, int]:
         return self.height, self.width, 1 if self.channels == "grey" else 3
@@ -270,6 +302,10 @@ def image_layout(value: ModelInput) -> tuple[str, int | None, tuple[int | None, 
         f"the data holds images, but the model's input {value.name!r} has the shape "
         f"{[size or 'any' for size in shape]}; expected four axes with 1 or 3 channels"
     )
+
+
+def _numbers(values: Sequence[float]) -> str:
+    return ", ".join(f"{value:.5g}" for value in values)
 
 
 def _sizing(

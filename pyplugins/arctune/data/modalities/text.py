@@ -14,8 +14,9 @@ import onnx
 from arctune.data import sentence_files
 from arctune.data.backbones import Location, ModelFiles
 from arctune.data.dataset import Dataset, Rows
-from arctune.data.modalities.options import PreprocessOptions
+from arctune.data.labels import names_as_words
 from arctune.data.model_inputs import is_companion, model_inputs
+from arctune.data.options import PreprocessOptions
 from arctune.data.preprocessor import Preprocessor
 from arctune.data.sentence_files import encoder_file, positive
 from arctune.errors import InputError
@@ -23,6 +24,8 @@ from arctune.utils.extras import import_extra
 
 TOKENIZER_KEY = "tokenizer"
 _USUAL_MAX_LENGTH = 512
+_CUT_SAMPLE, _LEAST_CUT = 1000, 0.05
+_SAMPLE_TEXTS = ("one", "one or two", "three")
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
 # These families number their positions from the padding token's id + 1.
 _OFFSET_POSITIONS = {
@@ -108,6 +111,9 @@ class TextPreprocessor(Preprocessor):
             return False
         named = any(value.name == "input_ids" for value in model_inputs(model))
         return named or tokenizer_file(backbone, options.tokenizer) is not None
+
+    def examples_from_names(self, classes: Sequence[str]) -> dict[int, str]:
+        return names_as_words(classes)
 
     @classmethod
     def usual_lengths(cls, model: onnx.ModelProto) -> tuple[int, ...]:
@@ -211,6 +217,29 @@ class TextPreprocessor(Preprocessor):
         note = f"{cut:,} of the {len(data):,} texts of {data.source} were cut"
         return [f"{note} to {self.max_length} tokens (--max-length)."] if cut else []
 
+    @classmethod
+    def described(cls, record: Mapping[str, Any]) -> list[tuple[str, str]]:
+        rows = [("texts", f"cut after {record['max_length']:,} tokens")]
+        return rows + [("prefix", f'"{record.get("prefix")}"')] * ("prefix" in record)
+
+    def excerpt(self, data: Dataset, row: int) -> str:
+        return str(data.inputs([row])[0])
+
+    def advice(self, data: Dataset) -> str | None:
+        rows = np.sort(np.random.default_rng(0).permutation(len(data))[:_CUT_SAMPLE])
+        if (share := self.count_cut(data, rows) / len(rows)) < _LEAST_CUT:
+            return None
+        remedy = "use a backbone that takes longer texts"
+        if not self.fixed_length:
+            remedy = f"raise --max-length as far as the backbone allows, or {remedy}"
+        return (
+            f"About {share:.0%} of the training texts were cut after {self.max_length:,} tokens. "
+            f"If their ends tell the class, {remedy}."
+        )
+
+    def sample_feeds(self, model: onnx.ModelProto) -> dict[str, np.ndarray]:
+        return self._padded(_SAMPLE_TEXTS, None)
+
     def lengths(self, data: Dataset) -> np.ndarray:
         lengths = np.full(len(data), self.max_length, np.int32)
         for rows in () if self.fixed_length else data.batches(256):
@@ -218,7 +247,10 @@ class TextPreprocessor(Preprocessor):
         return lengths
 
     def _feeds(self, data: Dataset, rows: Rows, length: int | None) -> dict[str, np.ndarray]:
-        encoded = self._encode(data.inputs(rows))
+        return self._padded(data.inputs(rows), length)
+
+    def _padded(self, texts: Sequence[str], length: int | None) -> dict[str, np.ndarray]:
+        encoded = self._encode(texts)
         longest = max(map(len, encoded), default=0)
         if length is not None and length < longest:
             raise ValueError(f"cannot pad {longest} tokens to {length}")

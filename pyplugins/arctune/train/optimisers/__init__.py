@@ -21,8 +21,8 @@ class Optimiser(Protocol):
 
 @dataclass(frozen=True)
 class ParameterGroup:
-    """Weights that share an optimiser and a learning rate."""
+    """Weights that share an optimiser and a learning rate: a number, or the name of a buffer."""
 
     names: tuple[str, ...]
     optimiser: Optimiser
-    rate: float
+    rate: float | str

@@ -1,0 +1,178 @@
+"""Which trainings a run will try. `--tune auto` fits them into a budget of arithmetic."""
+
+import math
+import os
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from arctune.data.inputs import Inputs
+from arctune.errors import InputError
+from arctune.model.backbone import Backbone
+from arctune.model.blocks import choose_adaptation
+from arctune.model.cost import Cost, Costs
+from arctune.model.transforms import Transform, Unfreeze
+from arctune.train.recipe import Recipe, resolve
+from arctune.train.settings import Settings
+from arctune.train.split import MOST_FOLDS
+
+
+@dataclass(frozen=True)
+class _Processor:
+    """In multiply-adds: the budget at effort 1, the least that a step counts, a second's work."""
+
+    budget: float
+    least_step: float
+    speed: float
+
+
+_CPU = _Processor(9e12, 1e8, 2.2e10)  # the speed is one core's
+_GPU = _Processor(1.5e15, 3e11, 2.5e13)
+_FEWEST_EPOCHS = {False: 6, True: 10}  # by whether the rows are augmented
+_GPU_BATCH, _ROWS_FOR_GPU_BATCH = 64, 2000
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One way of training, which is judged on held-out rows.
+
+    Attributes:
+        weights: The backbone's own that change, through `adaptation`.
+        asked_for: It stands unless it measures worse. The others have to prove themselves.
+        work: Multiply-adds, where they were counted.
+    """
+
+    name: str
+    recipe: Recipe
+    weights: list[str] = field(default_factory=list)
+    adaptation: Transform = field(default_factory=lambda: Unfreeze([]))
+    most_folds: int = MOST_FOLDS
+    asked_for: bool = False
+    work: float = 0.0
+
+    @property
+    def is_speculative(self) -> bool:
+        """Whether the run can do without it."""
+        return bool(self.weights) and not self.asked_for
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The cheap trials come first. `untried` says what the budget left out."""
+
+    trials: list[Trial]
+    untried: str | None = None
+    seconds: float = 0.0
+
+    @property
+    def announcement(self) -> str:
+        names = [
+            f"{t.name} ({t.recipe.epochs} epochs)" if t.weights else t.name for t in self.trials
+        ]
+        minutes = round(self.seconds / 60)
+        time = f"about {minutes} minutes" if minutes > 1 else "a minute or so, at most"
+        return f"Trying: {'; '.join(['class means', *names])}. That should take {time}."
+
+
+def make_plan(
+    asked: Settings,
+    recipe: Recipe,
+    backbone: Backbone,
+    inputs: Inputs,
+    width: int,
+    device: str,
+    may_adapt: bool,
+) -> Plan:
+    """`recipe` is that of `asked`. Without `may_adapt`, auto leaves the backbone alone."""
+    # Settings that describe one training ask for that training.
+    described = recipe.rules == 1 or asked.describes_a_training or inputs.data.has_soft_labels
+    compares = recipe.cross_validates and recipe.refit is not False and not described
+    if recipe.trains_backbone:
+        weights, how = choose_adaptation(
+            backbone.pooled, recipe.tune, asked.tune_weights, recipe.seed
+        )
+        name = " ".join(["backbone", recipe.tune, *asked.tune_weights])
+        own = Trial(name, recipe, weights, how, asked_for=True)
+        frozen = replace(asked, tune="projection", tune_weights=(), augment=False)
+        rivals = [Trial("projection", resolve(frozen, inputs.data, width)[0])] if compares else []
+        return Plan([*rivals, own])
+
+    trials = [Trial(recipe.tune, recipe, asked_for=described or recipe.augment)]
+    if not (asked.tune == "auto" and backbone.has_weights):
+        return Plan(trials)
+    processor, costs = _CPU if device == "cpu" else _GPU, _costs(backbone, inputs)
+    work, untried = float(len(inputs.data) * costs.of([]).frozen), None
+    if (
+        compares
+        and may_adapt
+        and recipe.epochs
+        and not (backbone.fixed_batch or inputs.sees_padding)
+    ):
+        adapting, untried = _adapting_trial(asked, backbone, inputs, width, costs, processor)
+        trials += filter(None, [adapting])
+    cores = len(os.sched_getaffinity(0)) ** 0.8 if processor is _CPU else 1
+    seconds = (work + sum(trial.work for trial in trials)) / (processor.speed * cores)
+    return Plan(trials, untried, seconds)
+
+
+def _costs(backbone: Backbone, inputs: Inputs) -> Costs:
+    if inputs.lengths is not None:
+        return Costs(backbone.pooled, [math.ceil(inputs.lengths.mean())])
+    sample = inputs.feeds(np.arange(1))[backbone.pooled.graph.input[0].name]
+    return Costs(backbone.pooled, sample.shape[1:])
+
+
+def _adapting_trial(
+    asked: Settings,
+    backbone: Backbone,
+    inputs: Inputs,
+    width: int,
+    costs: Costs,
+    processor: _Processor,
+) -> tuple[Trial | None, str | None]:
+    """The most that the budget buys: augmentation if half of the blocks can train, then blocks."""
+    data, by_blocks = inputs.data, costs.by_blocks("all")
+    options = [(count, cost) for count, cost in enumerate(by_blocks, 1) if cost.step][::-1]
+    if not options:
+        return None, None
+    settings = replace(asked, tune="all")
+    if processor is _GPU:
+        batch_size = _GPU_BATCH if len(data) >= _ROWS_FOR_GPU_BATCH else None
+        settings = replace(settings, batch_size=batch_size, precision=asked.precision or "float16")
+    augments = resolve(settings, data, width)[0].augment
+    for augment in dict.fromkeys([augments, False]):
+        recipe = resolve(replace(settings, augment=augment), data, width)[0]
+        for count, cost in options:
+            fitted = _within_budget(recipe, cost, len(data), processor)
+            if fitted is None or (augment and 2 * count < len(by_blocks)):
+                continue
+            epochs, folds, work = fitted
+            try:
+                weights, how = choose_adaptation(backbone.pooled, f"last:{count}", (), recipe.seed)
+            except InputError:
+                continue
+            tune = "all" if count == len(by_blocks) else f"last:{count}"
+            own = replace(recipe, tune=tune, epochs=epochs)
+            left = ["the earlier blocks"] * (tune != "all") + ["augmentation"] * (
+                augment < augments
+            )
+            trial = Trial(f"backbone {tune}", own, weights, how, folds, work=work)
+            return trial, " and ".join(left) or None
+    return None, "training the backbone"
+
+
+def _within_budget(
+    recipe: Recipe, cost: Cost, rows: int, processor: _Processor
+) -> tuple[int, int, float] | None:
+    """The epochs, folds and work of a trial and its refit. Folds get what the epochs leave over."""
+    again, once = (cost.frozen, 0) if recipe.augment else (0, cost.frozen)
+    epoch = rows * max(cost.step + again, processor.least_step / recipe.batch_size)
+    fold = 0.8 * epoch + 0.2 * rows * (cost.forward + again)
+    budget = processor.budget * recipe.effort - rows * once
+    wanted = round(recipe.epochs * max(1, recipe.effort) ** 0.5)
+    epochs = min(wanted, math.floor(budget / (fold + epoch)))
+    if epochs < min(_FEWEST_EPOCHS[recipe.augment], wanted):
+        return None
+    enough = math.ceil(min(MOST_FOLDS, 400 / (0.2 * rows)))  # folds, for 400 held-out rows
+    folds = max(1, min(enough, math.floor((budget / epochs - epoch) / fold)))
+    return epochs, folds, rows * once + epochs * (folds * fold + epoch)

@@ -1,0 +1,55 @@
+"""Finds AdamW's learning rate from how far one step moves the embeddings.
+
+Good rates differ fifty-fold between backbones, and tenfold between two exports of one network, as
+folding its norms rescales the filters. Adam's first step moves every weight by the rate, so the
+drift, 1 - cosine, that it causes grows with the rate's square, and says what the network can take.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from arctune.train.recipe import Recipe
+from arctune.train.runners import StepRunner
+from arctune.train.step import CONTROLS
+
+BACKBONE_RATE = "arctune.backbone_rate"
+_PROBED_DRIFT = 1e-3  # small enough to grow with the square, and far above rounding
+_FIRST_RATE, _LEAST_RATE, _MOST_RATE = 1e-5, 1e-7, 2e-2
+_PROBES, _OVERFLOWS = 5, 16
+_STILL = 1e-6  # the schedule's factor, at which the head's weights stay where they are
+
+
+def wanted_drift(recipe: Recipe, rows: int, untrained_error: float | None) -> float:
+    """More rows, varied rows, and an embedding that suits the task less, all bear larger steps."""
+    data = min(max(math.sqrt(rows / 500), 0.5), 3) * (1 + recipe.augment)
+    misfit = 1.0 if untrained_error is None else min(max((untrained_error / 0.25) ** 2, 0.7), 10)
+    return min(0.02 * data * misfit, 1.0)
+
+
+def probe_rate(
+    runner: StepRunner,
+    window: Mapping[str, np.ndarray],
+    centres: np.ndarray,
+    embed: Callable[[], np.ndarray],
+    drift: float,
+) -> float:
+    """The rate whose first step would cause `drift`. `runner` is left as it starts."""
+    batch = {name: value[:1] for name, value in window.items()}
+    batch[CONTROLS] = np.array([[_STILL, 1, 1]], np.float32)
+    before, rate = embed(), _FIRST_RATE
+    for _ in range(_PROBES):
+        runner.executor.write(BACKBONE_RATE, np.full(1, rate / _STILL, np.float32))
+        for _ in range(_OVERFLOWS):  # each halves the loss scale
+            runner.load(batch)
+            runner.run()
+            if np.isfinite(runner.losses()[0]):
+                break
+        moved = float(np.mean(np.square(embed() - before).sum(1))) / 2
+        runner.restart(centres)
+        factor = math.sqrt(_PROBED_DRIFT / max(moved, 1e-12)) if math.isfinite(moved) else 0.0
+        rate *= min(max(factor, 0.1), 10)
+        if 0.3 < factor < 3:
+            break
+    return min(max(rate * math.sqrt(drift / _PROBED_DRIFT), _LEAST_RATE), _MOST_RATE)

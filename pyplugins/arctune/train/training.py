@@ -1,0 +1,131 @@
+"""One trial from its first fold to its refit."""
+
+import numpy as np
+
+from arctune.inference.scorer import Scored
+from arctune.model.projection import Projection
+from arctune.report import class_means
+from arctune.train import selection
+from arctune.train.corpus import Corpus
+from arctune.train.head import Head, starting_centres
+from arctune.train.network import build_network
+from arctune.train.plan import Trial
+from arctune.train.program import build_program
+from arctune.train.rate_probe import BACKBONE_RATE, probe_rate, wanted_drift
+from arctune.train.runners import EvaluationRunner, StepRunner
+from arctune.train.selection import Outcome
+from arctune.train.split import Split
+from arctune.train.step import StepOptions
+from arctune.train.trainer import Trainer
+from arctune.train.trainer_state import TrainerState
+
+_PROBED_ROWS = 32
+
+
+class Training:
+    """Opening it builds the program, and puts it where `state` and the `saved` tensors say."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        trial: Trial,
+        split: Split,
+        state: TrainerState,
+        saved: dict[str, np.ndarray],
+        untrained_error: float | None,
+    ) -> None:
+        job, recipe = corpus.job, trial.recipe
+        self._corpus, self._split, self._state = corpus, split, state
+        self.network = network = build_network(corpus, trial)
+        options = StepOptions(
+            batch_size=recipe.batch_size,
+            accumulate=recipe.accumulate > 1,
+            clip=recipe.clip,
+            half=recipe.precision == "float16",
+            device=job.device,
+            sample_rate=recipe.sample_rate,
+        )
+        head = Head.of(recipe, job.shard, job.inputs.data.has_soft_labels)
+        centres, augmenter = self._centres(state.fold), network.examples.augmenter
+        groups = network.parameter_groups()
+        program = build_program(
+            network.model, head, centres.shape, groups, options, augmenter, network.in_training
+        )
+        # A backbone may hold any op, and not all of ONNX Runtime's kernels survive a replay.
+        capture = job.shard.ranks == 1 and not (network.backbone_weights or augmenter)
+        probes = BACKBONE_RATE in program.step.buffers
+        runner = StepRunner(
+            program.step, centres.copy() if probes else centres, job.device, capture
+        )
+        evaluation = EvaluationRunner(program, runner.executor, job.device)
+        self.trainer = Trainer(
+            program,
+            runner,
+            evaluation,
+            network.examples,
+            corpus.trusted,
+            recipe,
+            split,
+            job.shard,
+            state,
+            job.checkpointer,
+        )
+        if probes and state.backbone_rate is None:
+            drift = wanted_drift(recipe, len(corpus.labels), untrained_error)
+            state.backbone_rate = self._probe(centres, drift)
+        if probes:
+            runner.executor.write(BACKBONE_RATE, np.full(1, state.backbone_rate, np.float32))
+        if saved:
+            self.trainer.restore(saved)
+
+    def run_folds(self) -> Outcome | None:
+        """What the best epoch made of the held-out rows, if there are any."""
+        state, split = self._state, self._split
+        self.trainer.run(self._corpus.job.show_progress)
+        while state.fold + 1 < split.fold_count:
+            self.trainer.next_fold(self._centres(state.fold + 1))
+            self.trainer.run(self._corpus.job.show_progress)
+        if split.fold_count < 2:
+            return Outcome(*self.score(split.rows)[:2]) if split.fold_count else None
+        state.best_epoch = selection.best_epoch([a or 0 for _, a in state.history(split)], split)
+        return Outcome.joined(epochs[state.best_epoch - 1] for epochs in state.outcomes)
+
+    def refit(self) -> None:
+        """Trains on all rows, up to the best epoch."""
+        if not self._state.refitting:
+            self.trainer.next_fold(self._centres(self._split.fold_count))
+        self.trainer.run(self._corpus.job.show_progress)
+
+    def score(self, rows: np.ndarray) -> Scored:
+        return self.trainer.score(rows)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        trainer = self.trainer
+        return {name: trainer.runner.executor.read(name) for name in trainer.program.weights}
+
+    def _centres(self, fold: int) -> np.ndarray:
+        fold = self._corpus.split.fold_count if fold == self._split.fold_count else fold
+        return first_centres(self._corpus, self.network.projection, fold)
+
+    def _probe(self, centres: np.ndarray, drift: float) -> float:
+        trainer, world = self.trainer, self._corpus.job.world
+        rows = np.unique(
+            np.linspace(0, len(self._corpus.labels) - 1, _PROBED_ROWS).astype(np.int64)
+        )
+
+        def embed() -> np.ndarray:
+            return world.all_gather(trainer.score(rows).embeddings, "for the learning rate")[0]
+
+        return probe_rate(trainer.runner, trainer.first_window(), centres, embed, drift)
+
+
+def first_centres(corpus: Corpus, projection: Projection | None, fold: int) -> np.ndarray:
+    """Those of the classifier that the run starts from, then the other classes' means."""
+    job, labels, rows = corpus.job, corpus.labels, corpus.trusted_rows(fold)
+    classes, recipe = job.shard.classes, job.recipe
+    given = job.start.centres[classes.start : classes.stop] if job.start else None
+    new = classes if given is None else classes[len(given) :]
+    own = rows[(labels[rows] >= new.start) & (labels[rows] < new.stop)]
+    means = class_means(corpus.embed(projection, own), labels[own] - new.start, len(new))[:]
+    centres = starting_centres(means, recipe.sub_centres, recipe.seed + new.start)
+    return centres if given is None else np.concatenate([given.reshape(-1, job.width), centres])

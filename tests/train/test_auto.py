@@ -1,0 +1,186 @@
+"""`--tune auto`, and what every training takes from it: AdamW's rate, names and suspects."""
+
+import numpy as np
+import onnx
+import pytest
+
+import arctune
+from arctune import Classifier, cli
+from arctune.data.labels import names_as_words
+from arctune.graph.edits import with_weights
+from arctune.train import plan
+from arctune.train.training import Training
+from support import training
+from support.training import WORDS, changed, run_stock, saved, sentences, stripes
+from train.test_checkpoints import interrupt
+
+pytest.importorskip("tokenizers")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.onnx"
+
+
+@pytest.fixture
+def encoder(tmp_path):
+    return training.transformer(tmp_path)
+
+
+def tried(report):
+    return [candidate.name for candidate in report.recipes.tried]
+
+
+def test_the_backbone_is_trained_where_that_pays(device, encoder, out, capsys):
+    report = arctune.finetune(
+        sentences(150), out, backbone=encoder, eval=sentences(300, 1), device=device
+    )
+    frozen = arctune.finetune(
+        sentences(150),
+        out.with_name("frozen.onnx"),
+        backbone=encoder,
+        eval=sentences(300, 1),
+        tune="projection",
+    )
+    assert report.facts["kept"] == "backbone all" and report.facts["optimiser"] == "adamw"
+    assert 1 - report.accuracy < (1 - frozen.accuracy) / 2 and "table" in changed(encoder, out)
+    assert report.rejection.known_accepted > 0.85 and "untried" not in report.facts
+    assert "Trying: class means; projection; backbone all" in capsys.readouterr().err
+
+
+def test_the_budget_decides_how_many_blocks_train(encoder, out, monkeypatch):
+    monkeypatch.setattr(plan, "_CPU", plan._Processor(1e8, 0, 1e9))
+    reports = [arctune.finetune(sentences(), out, backbone=encoder, effort=e) for e in (0, 0.7, 2)]
+    assert [tried(report)[-1].partition(":")[0] for report in reports] == [
+        "projection",
+        "backbone last",
+        "backbone all",
+    ]
+    untried = [report.facts.get("untried") for report in reports]
+    assert untried == ["training the backbone", "the earlier blocks", None]
+
+
+@pytest.mark.parametrize("settings", [{"epochs": 3}, {"hidden": 8}, {"validation": 0.3}])
+def test_settings_that_describe_one_training_leave_the_backbone_frozen(encoder, out, settings):
+    assert (
+        tried(arctune.finetune(sentences(), out, backbone=encoder, **settings))[-1] == "projection"
+    )
+    assert not changed(encoder, out)
+
+
+def test_a_backbone_that_fails_to_train_costs_no_model(encoder, out, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("Failed to allocate")
+
+    monkeypatch.setattr(Training, "_probe", fail)
+    report = arctune.finetune(sentences(), out, backbone=encoder)
+    assert "given up: The device ran out of memory" in report.notes[-1]
+    assert not changed(encoder, out) and len(report.history) == report.facts["epochs"]
+
+
+@pytest.mark.parametrize("after", [250, 560, 900], ids=["projection", "backbone", "refit"])
+def test_resuming_in_any_trial_gives_the_same_bits(encoder, out, monkeypatch, after):
+    arctune.finetune(sentences(150), out, backbone=encoder)
+    unbroken = out.read_bytes()
+    interrupt(monkeypatch, after, sentences(150), out, backbone=encoder)
+    arctune.finetune(sentences(150), out, backbone=encoder, resume=True)
+    assert out.read_bytes() == unbroken
+
+
+@pytest.mark.parametrize("tune", ["norms", "lora:2", "last", "all"])
+def test_each_choice_trains_and_keeps_the_models_shape(device, encoder, out, tune):
+    alone = out.with_name("alone.onnx")
+    settings = {"tune": tune, "validation": 0, "projection_rate": 0, "device": device}
+    report = arctune.finetune(sentences(), out, backbone=encoder, embedding_out=alone, **settings)
+    assert report.history[-1].loss < 0.9 * report.history[0].loss and changed(encoder, alone)
+    before, after = training.weights(encoder), training.weights(alone)
+    assert all(after[name].shape == value.shape for name, value in before.items() if "." in name)
+
+
+def test_the_probed_rate_follows_the_scale_of_the_weights(out):
+    def rate(gain):
+        """Relu commutes with a gain, so both networks compute the same."""
+        model = training.cnn()
+        scaled = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
+        scaled = {
+            "unit2.a.weight": scaled["unit2.a.weight"] / gain,
+            "unit2.a.bias": scaled["unit2.a.bias"] / gain,
+            "unit2.b.weight": scaled["unit2.b.weight"] * gain,
+        }
+        backbone = saved(with_weights(model, scaled), out.with_name("cnn.onnx"))
+        settings = {"tune_weights": "unit2.a", "epochs": 1, "validation": 0}
+        return arctune.finetune(stripes(), out, backbone=backbone, **settings).facts[
+            "backbone_rate"
+        ]
+
+    assert rate(10) / rate(100) == pytest.approx(10, rel=0.2)
+
+
+def test_a_rate_without_an_optimiser_is_still_adagrads(encoder, out):
+    def facts(**settings):
+        found = arctune.finetune(
+            sentences(), out, backbone=encoder, tune="last", epochs=1, **settings
+        ).facts
+        return found["optimiser"], found["backbone_rate"]
+
+    assert facts(backbone_rate=0.004) == ("adagrad", 0.004)
+    assert facts(optimiser="adagrad") == ("adagrad", 0.0015)
+    assert facts(optimiser="adamw", backbone_rate=1e-4) == ("adamw", 1e-4)
+
+
+def test_names_are_read_as_words():
+    names = ["card_arrival", "lostCard", "7", "c12", "intent 1", "intent 2", "退款", "top-up/2"]
+    assert names_as_words(names) == {0: "card arrival", 1: "lost card", 6: "退款", 7: "top up 2"}
+
+
+@pytest.fixture
+def topics(encoder):
+    """Ten topics of four words each, which are letters so that they can be names."""
+    words = {word: "".join(chr(97 + int(d)) for d in f"{n:03}") for n, word in enumerate(WORDS)}
+    path = encoder.with_name("tokenizer.json")
+    text = path.read_text()
+    for old, new in words.items():
+        text = text.replace(f'"{old}"', f'"{new}"')
+    path.write_text(text)
+    return np.array(list(words.values())).reshape(10, 4)
+
+
+@pytest.mark.parametrize("names", ["true", "shuffled", "numbers"])
+def test_names_help_if_they_describe_their_classes_and_else_change_nothing(
+    encoder, out, topics, names
+):
+    classes = {
+        "true": ["_".join(words) for words in topics],
+        "shuffled": ["_".join(words) for words in np.roll(topics, 1, 0)],
+        "numbers": [f"c{number}" for number in range(10)],
+    }[names]
+    train = [" ".join(words[:2]) for words in topics], classes
+    test = [" ".join(words[2:]) for words in topics], classes
+    settings = {"backbone": encoder, "eval": test, "tune": "projection"}
+    without = arctune.finetune(train, out, class_names=False, **settings)
+    plain = out.read_bytes()
+    report = arctune.finetune(train, out, **settings)
+    assert report.facts["rows"] == 10 and report.baselines.nearest_class_mean == without.accuracy
+    if names == "true":
+        assert report.accuracy >= without.accuracy + 0.3 and Classifier(out).threshold is not None
+    else:
+        assert out.read_bytes() == plain
+
+
+def test_many_wrong_labels_are_left_out_and_clean_data_is_not(out):
+    random, y = np.random.default_rng(0), np.arange(400) % 20
+    x = (random.standard_normal((20, 64))[y] + random.standard_normal((400, 64))).astype("f")
+    wrong = np.where(np.arange(400) < 80, (y + random.integers(1, 20, 400)) % 20, y)
+    assert "left out" not in str(arctune.finetune((x, y), out, validation=0).notes)
+    for drop, least, most in ((None, 0.95, 1), (False, 0, 0.7)):
+        arctune.finetune((x, wrong), out, validation=0, drop_suspects=drop)
+        assert least <= np.mean(run_stock(out, x=x[:80])[1].argmax(1) == y[:80]) <= most
+
+
+def test_quiet_says_nothing(encoder, out, capsys):
+    texts, labels = sentences(30)
+    out.with_name("t.csv").write_text(
+        "text,label\n" + "".join(f"{t},c{n}\n" for t, n in zip(texts, labels, strict=True))
+    )
+    flags = f"finetune --backbone {encoder} --train {out.with_name('t.csv')} --out {out} --quiet"
+    assert cli.main(flags.split()) == 0 and not capsys.readouterr().err
