@@ -68,7 +68,9 @@ def with_arctune(run: Run, train: list[Row], inputs: list[str]) -> tuple[list[st
             raise RuntimeError(f"arctune ended with {done.returncode}: {done.stdout[-1500:]}")
         given = inputs if task.is_text else [Path(file) for file in inputs]
         predictions = arctune.Classifier(model, run.device).predict(given)
-    return [one.label for one in predictions], {"seconds": round(seconds, 1), "log": done.stdout}
+    accepted = round(100 * sum(one.accepted for one in predictions) / len(predictions), 2)
+    extras = {"accepted": accepted, "seconds": round(seconds, 1), "log": done.stdout}
+    return [one.classes[0] for one in predictions], extras  # the peers reject nothing either
 
 
 def as_flag(setting: str) -> str:
