@@ -24,6 +24,8 @@ PIXELS = PreprocessOptions(image_mean=1.0, image_std=0.25)  # white paper become
 SETTINGS: dict[str, Any] = {
     "tune": "all",
     "epochs": 15,
+    "augment": False,
+    "dropout": 0.0,
     "batch_size": 32,
     "scale": 16.0,
     "margin": 0.2,
