@@ -9,7 +9,7 @@ if __name__ == "__main__":
     parser.add_argument("train", help="CSV, TSV or JSON Lines")
     parser.add_argument("test", help="the same, for the report")
     parser.add_argument("--backbone", default="Xenova/all-MiniLM-L6-v2")
-    parser.add_argument("--tune", default="projection", help="or last:N, or all")
+    parser.add_argument("--tune", default="auto", help="or projection, lora, last:N, all")
     parser.add_argument("--out", default="intents.onnx")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()

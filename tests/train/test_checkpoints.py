@@ -253,6 +253,17 @@ def test_slow_checkpoints_are_made_rarer(monkeypatch, out, seconds, save_takes, 
     assert checkpoints.due
 
 
+def test_format_3_still_resumes(out):
+    """The fixture is this run, interrupted in its third fold. It must never be written again."""
+    path, settings = out.with_name("saved"), {"epochs": 4, "batch_size": 8, "width": 4}
+    path.write_bytes(FORMAT_1.with_name("checkpoint_format_3.safetensors").read_bytes())
+    assert Checkpoint.load(path).progress["trials"][0]["fold"] == 2
+    resumed = arctune.finetune(DATA, out, checkpoint=path, resume=True, **settings)
+    unbroken = arctune.finetune(DATA, out, **settings)
+    losses = ([epoch.loss for epoch in report.history] for report in (resumed, unbroken))
+    np.testing.assert_allclose(*losses, rtol=1e-3)
+
+
 def test_only_a_checkpoint_is_saved_over(out):
     path = out.with_name("weights")
     save_file({"w": np.zeros(1)}, path)

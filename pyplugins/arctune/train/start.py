@@ -81,8 +81,8 @@ class Start:
         notes = [f"New classes start at their means: {listed(added)}."] if added else []
         if absent := len(merged.classes) - len(data.classes):
             notes.append(
-                f"{absent:,} of the model's {count:,} classes have no rows. They are kept, but "
-                "may lose accuracy."
+                f"{absent:,} of the model's {count:,} classes have no rows. Training could "
+                "ruin them, so it is kept only for a large gain, or with --validation 0."
             )
         return replace(merged, notes=(*merged.notes, *notes))
 
