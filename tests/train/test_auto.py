@@ -9,6 +9,7 @@ from arctune import Classifier, cli
 from arctune.data.labels import names_as_words
 from arctune.graph.edits import with_weights
 from arctune.train import plan
+from arctune.train.checkpoint import Checkpoint
 from arctune.train.training import Training
 from support import training
 from support.training import WORDS, changed, run_stock, saved, sentences, stripes
@@ -175,6 +176,32 @@ def test_many_wrong_labels_are_left_out_and_clean_data_is_not(out):
     for drop, least, most in ((None, 0.95, 1), (False, 0, 0.7)):
         arctune.finetune((x, wrong), out, validation=0, drop_suspects=drop)
         assert least <= np.mean(run_stock(out, x=x[:80])[1].argmax(1) == y[:80]) <= most
+
+
+def test_a_rare_class_that_the_embedding_hides_keeps_its_rows(out):
+    random, y = np.random.default_rng(0), np.r_[np.arange(240) % 8, [8] * 8]
+    x = random.standard_normal((8, 64))[np.arange(248) % 8] + 0.3 * random.standard_normal(
+        (248, 64)
+    )
+    x[:, 0] = 2.0 * (y == 8) + 0.05 * random.standard_normal(248)
+    report = arctune.finetune((x, y), out, validation=0)
+    assert report.suspects.count >= 5 and "left out" not in str(report.notes)
+
+
+def test_a_slip_in_a_trial_is_not_hidden_and_the_trials_before_it_are_saved(
+    encoder, out, monkeypatch
+):
+    with monkeypatch.context() as patch, pytest.raises(KeyError):
+        patch.setattr(Training, "_probe", lambda *_: {}["slip"])
+        arctune.finetune(sentences(), out, backbone=encoder)
+    saved = Checkpoint.load(out.with_name("out.onnx.checkpoint"))
+    assert "trial/0/classes" in saved.tensors
+    assert arctune.finetune(sentences(), out, backbone=encoder, resume=True).facts["tune"] == "all"
+
+
+def test_the_head_alone_meets_no_projection(encoder, out):
+    report = arctune.finetune(sentences(), out, backbone=encoder, tune="head", tune_weights="norm2")
+    assert tried(report) == ["class means", "head", "backbone head norm2"]
 
 
 def test_quiet_says_nothing(encoder, out, capsys):

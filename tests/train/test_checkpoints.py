@@ -34,7 +34,7 @@ def out(tmp_path):
     return tmp_path / "out.onnx"
 
 
-def interrupt(monkeypatch, after, data, out, **settings):
+def interrupt(monkeypatch, after, data, out, saying="--resume", **settings):
     """Presses Ctrl-C during step number `after`. Returns the checkpoint's path."""
     steps, run = iter(range(1, 10**6)), StepRunner.run
 
@@ -45,7 +45,7 @@ def interrupt(monkeypatch, after, data, out, **settings):
 
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="--resume"):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match=saying):
             patch.setattr(StepRunner, "run", counted)
             arctune.finetune(data, out, **settings)
     finally:
@@ -112,8 +112,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(monkeypatch, out):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(checkpoint, "save_file", fill_up)
-    with pytest.raises(arctune.ArctuneError, match="No space left"):
-        interrupt(monkeypatch, 2, DATA, out, resume=True, checkpoint_seconds=0, **SETTINGS)
+    interrupt(monkeypatch, 2, DATA, out, "not saved.*No space left", resume=True, **SETTINGS)
     assert path.read_bytes() == good and list(out.parent.iterdir()) == [path]
 
 

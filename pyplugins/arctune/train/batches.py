@@ -30,6 +30,12 @@ def class_weights(data: Dataset, rows: np.ndarray, balanced: bool) -> np.ndarray
     return np.minimum(len(rows) / np.count_nonzero(counts) / np.maximum(counts, 1), _HEAVIEST_ROW)
 
 
+def trusted_among(rows: np.ndarray, labels: np.ndarray, trusted: np.ndarray) -> np.ndarray:
+    """A class none of whose `rows` is trusted keeps them all."""
+    kept = np.bincount(labels[rows], trusted[rows])[labels[rows]]
+    return rows[trusted[rows] | (kept == 0)]
+
+
 def rate_factor(update: int, updates: int, warmup: float, decay: str) -> float:
     """The share of the full learning rate at an update, counted from 0."""
     rising = math.ceil(warmup * updates)
@@ -57,7 +63,7 @@ class Batches:
 
     examples: Examples
     rows: np.ndarray
-    trusted: np.ndarray  # for each row of the data; the others weigh nothing
+    trusted: np.ndarray  # for each row of the data; suspects weigh nothing
     recipe: Recipe
     dropout_width: int = 0
     shard: Shard = field(default_factory=Shard)
@@ -67,10 +73,12 @@ class Batches:
         return math.ceil(len(self.rows) / self.recipe.batch_size)
 
     @cached_property
-    def _class_weights(self) -> np.ndarray:
-        return class_weights(
-            self.examples.inputs.data, self.rows[self.trusted[self.rows]], self.recipe.balanced
-        )
+    def _row_weights(self) -> np.ndarray:
+        data = self.examples.inputs.data
+        assert data.labels is not None
+        rows, weights = trusted_among(self.rows, data.labels, self.trusted), np.zeros(len(data))
+        weights[rows] = class_weights(data, rows, self.recipe.balanced)[data.labels[rows]]
+        return weights
 
     def windows(self, start: int, stop: int, slots: int) -> Iterator[dict[str, np.ndarray]]:
         """Yields steps `start` to `stop` in windows, none of which crosses an epoch's end."""
@@ -104,9 +112,7 @@ class Batches:
 
         # A short last update weighs each row as any other does.
         update_rows = min(self.recipe.batch_size * recipe.accumulate, len(order))
-        weights = (self._class_weights[data.labels[rows]] * self.trusted[rows]).reshape(
-            places.shape
-        )
+        weights = self._row_weights[rows].reshape(places.shape)
         window[ROW_WEIGHTS] = ((places < len(order)) * weights / update_rows).astype(np.float32)
         per_epoch = math.ceil(self.per_epoch / recipe.accumulate)
         updates, controls = per_epoch * recipe.epochs, []

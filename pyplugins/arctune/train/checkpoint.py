@@ -81,9 +81,7 @@ class Checkpoint:
 
 
 def damaged(path: Path, reason: object) -> InputError:
-    return InputError(
-        f"The checkpoint {path} is damaged: {reason}. Without --resume, the run starts afresh."
-    )
+    return InputError(f"The checkpoint {path} is damaged: {reason}. Delete it to start afresh.")
 
 
 def check_replaceable(path: Path, named: bool) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from arctune.data import DiskArray
 from arctune.model.projection import Projection, standardisation
 from arctune.report.label_noise import Doubts, doubt_labels
-from arctune.train.batches import class_weights
+from arctune.train.batches import class_weights, trusted_among
 from arctune.train.checkpoint import damaged
 from arctune.train.class_names import with_class_names
 from arctune.train.preparation import Job
@@ -48,8 +48,7 @@ class Corpus:
 
     def trusted_rows(self, fold: int) -> np.ndarray:
         rows = self.split.training_rows(fold, len(self.labels))
-        kept = np.bincount(self.labels[rows], self.trusted[rows])[self.labels[rows]]
-        return rows[self.trusted[rows] | (kept == 0)]  # a class keeps its last rows
+        return trusted_among(rows, self.labels, self.trusted)
 
 
 def make_corpus(job: Job, untrained: DiskArray) -> Corpus:
@@ -69,7 +68,10 @@ def make_corpus(job: Job, untrained: DiskArray) -> Corpus:
     trusted = np.ones(len(labels), bool)
     if recipe.drop_suspects and doubts and len(doubts.rows) >= _NOISY_SHARE * doubts.checked:
         trusted[doubts.rows] = False
-        job.notes.append(f"Training left out the {len(doubts.rows):,} rows that look mislabelled.")
+        # Where most of a class is doubted, it is the embedding that fails to show it.
+        trusted |= (2 * np.bincount(labels, trusted) < np.bincount(labels))[labels]
+    if left_out := np.count_nonzero(~trusted):
+        job.notes.append(f"Training left out {left_out:,} rows that look mislabelled.")
 
     # A resumed run keeps its split, which another device's rounding might change.
     saved = {

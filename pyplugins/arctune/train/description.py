@@ -26,8 +26,8 @@ def describe(
         fitting.split_of(number),
     )
     recipe, kept = trial.recipe, fitted.name == trial.name
-    weights = len(data.classes) * recipe.sub_centres * job.exported_width
-    if fitting.training:
+    weights = len(data.classes) * recipe.sub_centres * job.exported_width if kept else 0
+    if kept and fitting.training:
         network = fitting.training.network
         names = {*network.backbone_weights, *network.projection_weights}
         weights += sum(

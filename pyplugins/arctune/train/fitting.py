@@ -143,13 +143,17 @@ class Fitting:
             return state.result
         try:
             with explaining_exhaustion():
-                state.result = self._open(number).run_folds()
-        except Exception as error:  # ONNX Runtime's errors have no common base
-            if not trial.is_speculative or self._job.world.size > 1 or self._job.saved:
+                training = self._open(number)
+                state.result = training.run_folds()
+        except Exception as error:
+            alone = self._job.world.size == 1 and not self._job.saved
+            if not (trial.is_speculative and alone and _is_the_devices(error)):
                 raise
             state.failed, self.training = True, None
-            reason = error if isinstance(error, ArctuneError) else f"{error!s:.300}"
-            self._run.notes.append(f"Training the backbone was given up: {reason}")
+            self._run.notes.append(f"Training the backbone was given up: {error!s:.300}")
+            return None
+        if number + 1 < len(self._trials):  # which may take long to get to its first step
+            training.trainer.save()
         return state.result
 
     def _open(self, number: int) -> Training:
@@ -211,3 +215,9 @@ class Fitting:
             return Thresholds()
         sizes = class_sizes(corpus.labels, corpus.split)
         return calibration.thresholds(job.inputs.data.classes, sizes)
+
+
+def _is_the_devices(error: Exception) -> bool:
+    """Rather than a slip of ours. ONNX Runtime's errors have no common base."""
+    known = isinstance(error, ArctuneError | MemoryError | RuntimeError)
+    return known or type(error).__module__.startswith("onnxruntime")

@@ -80,7 +80,7 @@ def make_plan(
     backbone: Backbone,
     inputs: Inputs,
     width: int,
-    device: str,
+    for_gpu: bool,
     may_adapt: bool,
 ) -> Plan:
     """`recipe` is that of `asked`. Without `may_adapt`, auto leaves the backbone alone."""
@@ -93,14 +93,15 @@ def make_plan(
         )
         name = " ".join(["backbone", recipe.tune, *asked.tune_weights])
         own = Trial(name, recipe, weights, how, asked_for=True)
-        frozen = replace(asked, tune="projection", tune_weights=(), augment=False)
-        rivals = [Trial("projection", resolve(frozen, inputs.data, width)[0])] if compares else []
+        tune = "head" if asked.tune == "head" else "projection"
+        frozen = replace(asked, tune=tune, tune_weights=(), augment=False)
+        rivals = [Trial(tune, resolve(frozen, inputs.data, width)[0])] if compares else []
         return Plan([*rivals, own])
 
     trials = [Trial(recipe.tune, recipe, asked_for=described or recipe.augment)]
     if not (asked.tune == "auto" and backbone.has_weights):
         return Plan(trials)
-    processor, costs = _CPU if device == "cpu" else _GPU, _costs(backbone, inputs)
+    processor, costs = _GPU if for_gpu else _CPU, _costs(backbone, inputs)
     work, untried = float(len(inputs.data) * costs.of([]).frozen), None
     if (
         compares
@@ -140,11 +141,11 @@ def _adapting_trial(
         batch_size = _GPU_BATCH if len(data) >= _ROWS_FOR_GPU_BATCH else None
         settings = replace(settings, batch_size=batch_size, precision=asked.precision or "float16")
     augments = resolve(settings, data, width)[0].augment
-    for augment in dict.fromkeys([augments, False]):
+    for augment in dict.fromkeys([augments, bool(asked.augment)]):
         recipe = resolve(replace(settings, augment=augment), data, width)[0]
         for count, cost in options:
             fitted = _within_budget(recipe, cost, len(data), processor)
-            if fitted is None or (augment and 2 * count < len(by_blocks)):
+            if fitted is None or (augment and not asked.augment and 2 * count < len(by_blocks)):
                 continue
             epochs, folds, work = fitted
             try:

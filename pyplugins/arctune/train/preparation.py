@@ -37,6 +37,7 @@ from arctune.utils.files import check_destinations, is_in_place, remove_drafts
 
 Location = str | PathLike[str]
 
+_FOR_GPU = "planning for a GPU"
 _FEEDS = "the inputs' checksum"
 
 
@@ -142,9 +143,11 @@ def prepare(request: Request, world: World) -> Job:
         raise InputError("Soft labels cannot be sharded. Train on one rank, or with hard labels.")
     recipe, notes = resolve(asked, data, width, (backbone.fixed_batch or 0) * world.size, rules)
     notes = [*data.notes, *inputs.preprocessor.notes, *notes]
+    # A resumed run keeps its plan, on any device.
+    for_gpu = resumed.identity.get(_FOR_GPU) is True if resumed else device != "cpu"
     with diagnosing(file, request.start_from):
         may_adapt = not (start or device.startswith("tensorrt"))
-        plan = make_plan(asked, recipe, backbone, inputs, width, device, may_adapt)
+        plan = make_plan(asked, recipe, backbone, inputs, width, for_gpu, may_adapt)
     if resumed and rules == 1 and recipe.trains_backbone:  # its blocks may have been other ones
         weights = [t.name for t in backbone.pooled.graph.initializer if t.name in resumed.tensors]
         plan = Plan([replace(plan.trials[0], weights=weights, adaptation=Unfreeze(weights))])
@@ -164,6 +167,7 @@ def prepare(request: Request, world: World) -> Job:
     _check_outputs(request, [data, held])
 
     identity = _identity(recipe, inputs, backbone, start)
+    identity[_FOR_GPU] = for_gpu
     identity["the plan"] = [
         f"{t.name}, {t.recipe.epochs} epochs, {t.most_folds} folds" for t in plan.trials
     ]

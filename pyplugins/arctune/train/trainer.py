@@ -6,12 +6,13 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 import numpy as np
 from tqdm import tqdm
 
 from arctune import runtime
-from arctune.errors import InputError
+from arctune.errors import ArctuneError, InputError
 from arctune.inference.scorer import Scored
 from arctune.train import selection
 from arctune.train.batches import Batches
@@ -160,10 +161,17 @@ class Trainer:
             recorded = done
             if state.step % batches.per_epoch == 0 and not state.refitting:
                 bar.set_postfix_str(self._end_epoch(batches.per_epoch))
+            if saving and stopping:
+                self._stop()
             if saving:
-                self.save(must=stopping)
-                if stopping:
-                    raise KeyboardInterrupt(f"--resume goes on from {self.checkpointer.path}")
+                self.save()
+
+    def _stop(self) -> NoReturn:
+        try:
+            self.save(must=True)
+        except ArctuneError as error:
+            raise KeyboardInterrupt(f"The run was not saved. {error}") from error
+        raise KeyboardInterrupt(f"--resume goes on from {self.checkpointer.path}")
 
     def _record(self, losses: np.ndarray, batches: Batches) -> None:
         runtime.raise_fault()
