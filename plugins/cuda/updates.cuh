@@ -18,13 +18,13 @@ __device__ Array<T, kSize>& run_at(T* data, int64_t at) {
   return *reinterpret_cast<Array<T, kSize>*>(data + at);
 }
 
-  template <class To, class From, int kSize>
-  __device__ Array<To, kSize> converted(const Array<From, kSize> from) {
-    Array<To, kSize> to;
+template <class To, class From, int kSize>
+__device__ Array<To, kSize> converted(const Array<From, kSize> from) {
+  Array<To, kSize> to;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) to.at[i] = To(from.at[i]);
-    return to;
-  }
+  for (int i = 0; i < kSize; ++i) to.at[i] = To(from.at[i]);
+  return to;
+}
 
 // The threads of a row's first mention sum all its mentions and update it.
 template <class Weights, int kSize>

@@ -15,10 +15,14 @@ constexpr int64_t kPiece = 1024;
 
 template <class T, class A = Accumulator<T>>
 AdamWSpan<T> span_of(const AdamWTensors& tensors, const AdamWSettings<A>& settings) {
-  return {tensors.param.as<T>(),      tensors.first.as<A>(),
-          tensors.second.as<A>(),     tensors.master.as<A>(),
-          tensors.param_out.as<T>(),  tensors.first_out.as<A>(),
-          tensors.second_out.as<A>(), tensors.master_out.as<A>(),
+  return {tensors.param.as<T>(),
+          tensors.first.as<A>(),
+          tensors.second.as<A>(),
+          tensors.master.as<A>(),
+          tensors.param_out.as<T>(),
+          tensors.first_out.as<A>(),
+          tensors.second_out.as<A>(),
+          tensors.master_out.as<A>(),
           settings.coefficients(tensors.decays)};
 }
 
