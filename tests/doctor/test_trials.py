@@ -88,6 +88,7 @@ def test_a_library_from_another_release(monkeypatch):
     described = native.describe()
     del described["ops"][-1]
     monkeypatch.setattr(native, "describe", lambda: described)
+    monkeypatch.setattr(native, "op_number", native.op_number.__wrapped__)  # without its cache
     with pytest.raises(arctune.ArctuneError, match="another release"):
         probes.library({})
 
