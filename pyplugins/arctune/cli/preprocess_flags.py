@@ -1,4 +1,4 @@
-"""The flags that say how texts and images are fed to a backbone."""
+"""The flags that say how texts, images and sound are fed to a backbone."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _size(text: str) -> tuple[int, int]:
 
 def add_preprocess_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
-        "texts and images (the backbone's own if left out)"
+        "texts, images and sound (the backbone's own if left out)"
     ).add_argument
     add("--tokenizer", metavar="FILE", help="tokenizer.json, its folder, or a Hugging Face id")
     add("--max-length", type=int, metavar="N", help="tokens kept of each text")
@@ -36,6 +36,13 @@ def add_preprocess_flags(parser: argparse.ArgumentParser) -> None:
     add("--image-std", type=_numbers, metavar="S[,S,S]", help="of pixels scaled to [0, 1]")
     add("--image-fit", choices=["stretch", "crop", "pad"], help="for another aspect ratio")
     add("--image-channels", choices=["rgb", "bgr", "grey"], help="the order of the channels")
+    add(
+        "--audio-features",
+        choices=["waveform", "wav2vec2", "kaldi", "wespeaker", "3d-speaker", "nemo", "whisper"],
+        help="what the backbone takes of a sound",
+    )
+    add("--audio-rate", type=int, metavar="HZ", help="samples a second that the backbone takes")
+    add("--audio-seconds", type=float, metavar="S", help="the most used of a clip (default: 30)")
 
 
 def preprocess_options(args: argparse.Namespace) -> PreprocessOptions:

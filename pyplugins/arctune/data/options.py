@@ -30,12 +30,13 @@ class ReadOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class PreprocessOptions:
-    """How to feed texts and images to a backbone. Defaults come from the backbone's own files.
+    """How to feed texts, images and sound to a backbone. Defaults come from its own files.
 
     `prefix` goes before every text, and "" turns the backbone's default prompt off.
     `image_size` is one side or (height, width). `image_mean` and `image_std` apply to pixels
     scaled to [0, 1]. `image_fit` is "stretch", "crop" or "pad", and `image_channels` is "rgb",
-    "bgr" or "grey".
+    "bgr" or "grey". `audio_features` names what the backbone takes of a sound, `audio_rate` is its
+    samples a second, and `audio_seconds` the most that is used of a clip.
     """
 
     tokenizer: str | PathLike[str] | None = None
@@ -46,3 +47,6 @@ class PreprocessOptions:
     image_std: float | Sequence[float] | None = None
     image_fit: str | None = None
     image_channels: str | None = None
+    audio_features: str | None = None
+    audio_rate: int | None = None
+    audio_seconds: float | None = None
