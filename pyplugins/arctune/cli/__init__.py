@@ -14,6 +14,7 @@ _COMMANDS = {
     "demo": "train on handwritten digits, and test the exported model",
     "finetune": "train a model on your examples, and export it",
     "inspect": "show what can train in a backbone, and the memory it takes",
+    "convert": "write a transformers or timm model as a folder that needs no PyTorch",
     "predict": "classify texts, images or vectors with a trained model",
     "evaluate": "score a trained model on labelled examples",
     "enroll": "add or remove classes without training again",

@@ -18,6 +18,17 @@ EXTRAS = {
     ),
     "mpi": ("sharded training", {"mpi4py": ["mpi4py>=4.1", "mpich>=4.3"]}),
     "torch": ("arctune.torch", {"torch": ["torch>=2.11"], "onnxscript": ["onnxscript>=0.5"]}),
+    "export": (
+        "converting models that have no ONNX file",
+        {
+            "torch": ["torch>=2.11"],
+            "onnxscript": ["onnxscript>=0.5"],
+            "transformers": ["transformers>=5.1"],
+            "timm": ["timm>=1.0.23"],
+            "sentencepiece": ["sentencepiece>=0.2"],
+            "huggingface_hub": ["huggingface_hub>=0.30"],
+        },
+    ),
     "demo": ("arctune demo", {"sklearn": ["scikit-learn>=1.4"]}),
 }
 
