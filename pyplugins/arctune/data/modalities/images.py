@@ -50,6 +50,9 @@ class ImagePreprocessor(Preprocessor):
     With `resize`, the image is instead stretched to that [height, width], or scaled to lie within
     or to cover it, and its centre is then cut out by the `convention` of "transformers" or "timm".
     `levels` has [black, white] for the types of pixel that have more than 8 bits.
+
+    With `raw_input`, the graph does all this: that input takes RGB pixels of any size, and `input`
+    names the value that they become.
     """
 
     kind = "images"
@@ -70,9 +73,12 @@ class ImagePreprocessor(Preprocessor):
     resize: Sequence[int] | None = None
     convention: str | None = None
     levels: Levels | None = None
+    raw_input: str | None = None
 
     def __post_init__(self) -> None:
         self._caches: WeakKeyDictionary[Dataset, RepeatCache] = WeakKeyDictionary()
+        if self.raw_input:  # images differ in size
+            self.forward_rows = 1  # type: ignore[misc]
         count = 1 if self.channels == "grey" else 3
         checks = (
             (self.channels in ("rgb", "bgr", "grey"), "--image-channels must be rgb, bgr or grey"),
@@ -201,6 +207,8 @@ class ImagePreprocessor(Preprocessor):
             ("mean", _numbers(record["mean"])),
             ("std", _numbers(record["std"])),
         ]
+        if "raw_input" in record:
+            rows.append(("input", "raw RGB pixels of any size; the graph does the above"))
         levels = record.get("levels", {})
         return rows + [(f"{name} black, white", _numbers(pair)) for name, pair in levels.items()]
 
@@ -208,6 +216,9 @@ class ImagePreprocessor(Preprocessor):
         return Picture(Path(data.inputs([row])[0]).absolute(), self.levels)
 
     def sample_feeds(self, model: onnx.ModelProto) -> dict[str, np.ndarray]:
+        if self.raw_input:
+            shape = (3, self.height, self.width, 3)
+            return {self.raw_input: np.random.default_rng(0).integers(0, 256, shape, np.uint8)}
         rows = (np.random.default_rng(0).random((3, *self.pixel_shape)) * 2).astype(self.dtype)
         return {self.input: rows.transpose(0, 3, 1, 2).copy() if self.layout == "NCHW" else rows}
 
@@ -246,31 +257,37 @@ class ImagePreprocessor(Preprocessor):
         with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
             list((pool.map if len(parts) > 1 else map)(fill, parts))
 
-    def _decoded(self, path: str) -> np.ndarray:
+    def _loaded(self, path: str, mode: str) -> Any:
         try:
-            image = load_image(path, "L" if self.channels == "grey" else "RGB", self.levels)
+            return load_image(path, mode, self.levels)
         except RangeError as error:
             raise InputError(f"{path}: {error}. Save it as those were, or with 8 bits.") from None
         except InputError as error:
             raise InputError(f"{path}: {error}. Mend it, or give --skip-bad-rows.") from None
+
+    def _decoded(self, path: str) -> np.ndarray:
+        image = self._loaded(path, "L" if self.channels == "grey" else "RGB")
         size, resample = (self.width, self.height), geometry.FILTERS.index(self.resample)
         if self.resize and self.convention:
             resized = geometry.resized_size(image.size, (self.resize[1], self.resize[0]), self.fit)
             image = geometry.resized_and_cropped(
-                image, resized, size, resample, self.convention, self._border()
+                image, resized, size, resample, self.convention, self.border()
             )
         else:
             image = geometry.fitted(image, size, self.fit, self.crop_fraction, resample)
         pixels = np.asarray(image).reshape(self.height, self.width, -1)
         return pixels[..., ::-1] if self.channels == "bgr" else pixels
 
-    def _border(self) -> tuple[int, ...]:
+    def border(self) -> tuple[int, ...]:
         """timm pads with the mean colour."""
         mean = np.clip(self.mean, 0, 1) * (self.fit == "pad")
         colour = np.broadcast_to(mean, 1 if self.channels == "grey" else 3).tolist()
         return tuple(round(255 * v) for v in colour[:: -1 if self.channels == "bgr" else 1])
 
     def _feeds(self, data: Dataset, rows: Rows, length: int | None) -> dict[str, np.ndarray]:
+        if self.raw_input:
+            images = [np.asarray(self._loaded(path, "RGB")) for path in data.inputs(rows)]
+            return {self.raw_input: np.stack(images)}
         pixels, first = self.pixels(data, row_indices(rows, len(data))), self.layout == "NCHW"
         pixels = pixels.transpose(0, 3, 1, 2) if first else pixels
         batch = np.empty(pixels.shape, self.dtype)
@@ -283,6 +300,9 @@ class ImagePreprocessor(Preprocessor):
 
         self._in_parts(fill, len(batch))
         return {self.input: batch}
+
+    def _input_types(self) -> dict[str, str]:
+        return {self.raw_input: "uint8"} if self.raw_input else super()._input_types()
 
     def _description(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}

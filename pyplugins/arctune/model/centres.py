@@ -1,0 +1,36 @@
+"""Class centres that are stored in int8 or float16. ONNX Runtime widens them when it loads."""
+
+import numpy as np
+
+from arctune.data.storage import chunk_slices
+from arctune.graph.builder import Builder
+
+NARROW_CENTRES = "arctune.narrow_centres"
+
+
+def narrow_centres(centres: np.ndarray, dtype: str) -> np.ndarray:
+    """Keeps the directions of unit rows. Widening and narrowing again gives the same int8 rows."""
+    if dtype != "int8":
+        return centres.astype(dtype)
+    result = np.empty(centres.shape, np.int8)
+    for rows in chunk_slices(len(centres), centres[0].nbytes):
+        largest = np.abs(centres[rows]).max(axis=1, keepdims=True)
+        result[rows] = np.rint(centres[rows] * (127 / np.maximum(largest, 1e-30)))
+    return result
+
+
+def widened_centres(stored: np.ndarray) -> np.ndarray:
+    """Unit rows, if they were int8. Others stay as they are, so that no saving changes them."""
+    centres = stored.astype(np.float32, copy=False)
+    if stored.dtype == np.int8:
+        centres /= np.sqrt(np.einsum("ij,ij->i", centres, centres)).clip(1)[:, None]
+    return centres
+
+
+def add_widening(b: Builder, dtype: str, shape: tuple[int, ...], out: str) -> None:
+    """Adds the input NARROW_CENTRES, and computes `out` from it as `widened_centres` does."""
+    centres = b.cast(b.input(NARROW_CENTRES, dtype, shape), np.float32)
+    if dtype == "int8":
+        b.op("Div", centres, b.op("Max", b.op("ReduceL2", centres, [1]), 1.0), out=out)
+    else:
+        b.op("Identity", centres, out=out)
