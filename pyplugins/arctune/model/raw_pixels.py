@@ -9,7 +9,8 @@ from onnx import helper
 
 from arctune.data.modalities.image_graph import add_preprocessing
 from arctune.data.modalities.images import ImagePreprocessor
-from arctune.data.preprocessing import recorded_preprocessor
+from arctune.data.preprocessing import load_preprocessor
+from arctune.data.preprocessor import METADATA_KEY
 from arctune.errors import InputError
 from arctune.graph.builder import Builder
 from arctune.graph.edits import part
@@ -17,18 +18,20 @@ from arctune.model.export import Parts, read_header, read_parts
 
 
 def takes_raw_pixels(model: onnx.ModelProto) -> bool:
-    settings = recorded_preprocessor(model)
-    return isinstance(settings, ImagePreprocessor) and settings.raw_input is not None
+    return any(
+        e.key == METADATA_KEY and '"raw_input":' in e.value for e in model.metadata_props
+    ) and (isinstance(load_preprocessor(model), ImagePreprocessor))
 
 
 def with_raw_pixels(parts: Parts) -> Parts:
     """The model with one input, uint8 [batch, height, width, 3], of any height and width."""
-    record = onnx.ModelProto()
+    record = onnx.ModelProto(graph=onnx.GraphProto(input=parts.embedder.graph.input))
     helper.set_model_props(record, parts.metadata)
-    settings = recorded_preprocessor(record)
+    settings = load_preprocessor(record)
     if not isinstance(settings, ImagePreprocessor):
-        takes = settings.kind if settings else "features"
-        raise InputError(f"--raw-pixels is for models of images, and this one takes {takes}.")
+        raise InputError(
+            f"--raw-pixels is for models of images, and this one takes {settings.kind}."
+        )
     if settings.raw_input:
         raise InputError("The model takes raw pixels already.")
     if settings.levels:
@@ -49,10 +52,10 @@ def with_raw_pixels(parts: Parts) -> Parts:
 
 def without_raw_pixels(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model as it was before `with_raw_pixels`: a batch of raw images has only one size."""
-    settings = recorded_preprocessor(model)
-    if not isinstance(settings, ImagePreprocessor) or not settings.raw_input:
+    if not takes_raw_pixels(model):
         return model
-    b = Builder(model)
+    b, settings = Builder(model), load_preprocessor(model)
+    assert isinstance(settings, ImagePreprocessor)
     outputs = [value.name for value in model.graph.output]
     result = part(model, b, outputs, [settings.input])
     result.graph.input[0].type.tensor_type.shape.dim[0].CopyFrom(
