@@ -27,10 +27,10 @@ def widened_centres(stored: np.ndarray) -> np.ndarray:
     return centres
 
 
-def add_widening(b: Builder, dtype: str, shape: tuple[int, ...], out: str) -> None:
-    """Adds the input NARROW_CENTRES, and computes `out` from it as `widened_centres` does."""
-    centres = b.cast(b.input(NARROW_CENTRES, dtype, shape), np.float32)
-    if dtype == "int8":
+def add_widening(b: Builder, out: str) -> None:
+    """Computes `out` from the value NARROW_CENTRES, as `widened_centres` does."""
+    centres = b.cast(NARROW_CENTRES, np.float32)
+    if b.dtype(NARROW_CENTRES) == np.int8:
         b.op("Div", centres, b.op("Max", b.op("ReduceL2", centres, [1]), 1.0), out=out)
     else:
         b.op("Identity", centres, out=out)
