@@ -8,6 +8,10 @@ import onnx
 
 Item = TypeVar("Item")
 
+# Values whose names begin so are preprocessing, such as the features of sound. They never train,
+# and their range needs float32.
+FIXED = "arctune.fixed/"
+
 _CONSTANT_TYPES = {
     "value_float": np.float32,
     "value_floats": np.float32,

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from arctune.graph.builder import Builder
 from arctune.graph.edits import rename
-from arctune.graph.nodes import reads
+from arctune.graph.nodes import FIXED, reads
 
 _PRODUCTS = {"Conv", "Gemm", "MatMul"}
 # Safe in float16, so they keep the type that reaches them.
@@ -99,7 +99,7 @@ def _runs_in_half(
     halves: Collection[str],
     weights: Mapping[str, onnx.TensorProto],
 ) -> bool:
-    if node.domain or not floats:
+    if node.domain or not floats or node.output[0].startswith(FIXED):
         return False
     computed = [name for name in floats if name not in weights]
     if node.op_type == "Add" and any(_overflows(weights[n]) for n in floats if n in weights):
