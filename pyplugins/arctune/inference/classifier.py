@@ -136,6 +136,7 @@ class Classifier:
             if not classes and rows is None:
                 raise InputError("That would remove every class.")
             parts, thresholds = model.parts(), header.thresholds.without(removed)
+            parts = replace(parts, learnt=parts.learnt.only(kept, len(header.classes)))
             centres = parts.centres[kept]
             if rows is not None:
                 added, labels = _new_classes(rows, classes)

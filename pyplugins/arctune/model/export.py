@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,11 +18,23 @@ from arctune.errors import InputError
 from arctune.graph import storage
 from arctune.graph.builder import Builder
 from arctune.graph.edits import part, rename, unit_rows, with_weights
+from arctune.model.learnt import (
+    CORRECTIONS,
+    LABELS,
+    LEARNT_KEY,
+    MEMORY,
+    SIZES_KEY,
+    Learnt,
+    corrected_scores,
+    hold_memory,
+    read_learnt,
+)
 
 CENTRES = "arctune.centres"
 _UNSCALED = "arctune.unscaled_embedding"  # where the embedder ends and the head begins
 
 _THRESHOLD_KEYS = ("threshold", "threshold_factors", "trained_threshold")
+_HEAD_KEYS = ("classes", *_THRESHOLD_KEYS, LEARNT_KEY, SIZES_KEY)
 _LOSS_KEY = "training_loss"
 _LOSS_SETTINGS = ("loss", "margin", "scale")
 
@@ -98,7 +111,7 @@ class Thresholds:
 
 def inherited_metadata(backbone: onnx.ModelProto) -> dict[str, str]:
     """Without what describes a head, as a classifier may serve as a backbone."""
-    own = ("classes", *_THRESHOLD_KEYS, _LOSS_KEY)
+    own = (*_HEAD_KEYS, _LOSS_KEY)
     return {entry.key: entry.value for entry in backbone.metadata_props if entry.key not in own}
 
 
@@ -121,13 +134,14 @@ def save_classifier(
     classes: Sequence[str],
     metadata: Mapping[str, str],
     check: Callable[[Path], object] | None = None,
+    learnt: Learnt | None = None,
 ) -> None:
     """Writes `embedder` and a cosine head, with the outputs `embedding` and `scores`.
 
     `centres` is [classes * sub-centres, width], class by class, and is normalised in place.
     `check` sees the file before it replaces `path`, and may raise.
     """
-    model = with_weights(embedder, {})
+    model, learnt = with_weights(embedder, {}), learnt or Learnt()
     _name_parts(model.graph)
     b = Builder()
     for value in model.graph.input:
@@ -135,19 +149,29 @@ def save_classifier(
             if not size.dim_value:
                 size.dim_param = "batch"
     (output,) = b.include(model)
-    unit_rows(b, output, out="embedding")
-    b.input(CENTRES, np.float32, centres.shape)
-    cosines = b.op("Gemm", "embedding", CENTRES, transB=1)
-    b.op("Identity", class_scores(b, cosines, len(classes)), out="scores")
+    if learnt.keeps_rows:  # the first release would drop them, and refuses a head that starts so
+        b.op("Identity", unit_rows(b, output), out="embedding")
+    else:
+        unit_rows(b, output, out="embedding")
+    arrays = {CENTRES: centres} | learnt.arrays()
+    for name, array in arrays.items():
+        b.input(name, array.dtype, array.shape)
+    scores = class_scores(b, b.op("Gemm", "embedding", CENTRES, transB=1), len(classes))
+    if CORRECTIONS in arrays:
+        scores = corrected_scores(b, "embedding", scores, CORRECTIONS, CORRECTIONS + LABELS)
+    b.op("Identity", scores, out="scores")
     batch = b.shape(model.graph.input[0].name)[0]
     b.declare("embedding", np.float32, [batch, centres.shape[1]])
     b.declare("scores", np.float32, [batch, len(classes)])
-    b.inputs.remove(CENTRES)
+    b.inputs = [name for name in b.inputs if name not in arrays]
     model = b.to_model(["embedding", "scores"], "arctune")
-    helper.set_model_props(model, {**metadata, "classes": json.dumps(list(classes))})
+    if MEMORY in arrays:
+        hold_memory(model.graph)
+    own = learnt.metadata(classes) | {"classes": json.dumps(list(classes))}
+    helper.set_model_props(model, {**metadata, **own})
 
     centres /= row_norms(centres)[:, None]
-    storage.save(model, path, arrays={CENTRES: centres}, check=check)
+    storage.save(model, path, arrays=arrays, check=check)
 
 
 def _name_parts(graph: onnx.GraphProto) -> None:
@@ -155,7 +179,7 @@ def _name_parts(graph: onnx.GraphProto) -> None:
     b = Builder()
     b.reserve(name for node in graph.node for name in node.output)
     b.reserve(value.name for value in (*graph.input, *graph.initializer))
-    own = ("embedding", "scores", CENTRES, _UNSCALED)
+    own = ("embedding", "scores", CENTRES, _UNSCALED, CORRECTIONS, CORRECTIONS + LABELS)
     names = {name: b.name(f"backbone.{name}") for name in own}
     output = graph.output[0]
     if _has_value(graph, output.name):
@@ -175,6 +199,7 @@ class Header:
     thresholds: Thresholds
     centres_shape: tuple[int, ...]
     quantises_by_batch: bool
+    corrections: int = 0  # with any, `scores` are more than the cosines to the centres
 
     @property
     def threshold(self) -> float | None:
@@ -202,8 +227,9 @@ def read_header(path: Path) -> Header:
     weights = {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
     signature.graph.input.extend(value for value in model.graph.input if value.name not in weights)
     shape = weights.get(CENTRES, (count, width))
+    corrections = math.prod(weights.get(CORRECTIONS + LABELS, (0,)))
     names = [str(name) for name in classes]
-    return Header(signature, names, thresholds, shape, quantises_by_batch(model))
+    return Header(signature, names, thresholds, shape, quantises_by_batch(model), corrections)
 
 
 @dataclass(frozen=True)
@@ -213,12 +239,15 @@ class Parts:
     embedder: onnx.ModelProto
     centres: np.ndarray
     metadata: dict[str, str]
+    learnt: Learnt = field(default_factory=Learnt)
 
     def save(
         self, path: Path, centres: np.ndarray, classes: Sequence[str], thresholds: Thresholds
     ) -> None:
+        """The classes keep their numbers. To drop some, replace `learnt` by its `only`."""
         rows = np.require(centres.reshape(-1, centres.shape[-1]), np.float32, ["C", "W"])
-        save_classifier(path, self.embedder, rows, classes, self.metadata | thresholds.metadata())
+        metadata = self.metadata | thresholds.metadata()
+        save_classifier(path, self.embedder, rows, classes, metadata, learnt=self.learnt)
 
 
 def read_parts(path: Path, header: Header) -> Parts:
@@ -234,13 +263,17 @@ def read_parts(path: Path, header: Header) -> Parts:
         )
     centres = numpy_helper.to_array(weights[index])
     del weights[index]
+    try:
+        learnt = read_learnt(model, header.classes, centres.shape[1])
+    except ValueError as error:
+        raise InputError(f"What {path} has learnt cannot be read: {error}.") from error
     model.graph.input.append(
         helper.make_tensor_value_info(CENTRES, onnx.TensorProto.FLOAT, centres.shape)
     )
     embedder = part(model, Builder(model), [_UNSCALED])
-    own = ("classes", *_THRESHOLD_KEYS)
-    metadata = {entry.key: entry.value for entry in model.metadata_props if entry.key not in own}
-    return Parts(embedder, centres.reshape(len(header.classes), -1, centres.shape[1]), metadata)
+    metadata = {e.key: e.value for e in model.metadata_props if e.key not in _HEAD_KEYS}
+    centres = centres.reshape(len(header.classes), -1, centres.shape[1])
+    return Parts(embedder, centres, metadata, learnt)
 
 
 def _has_value(graph: onnx.GraphProto, name: str) -> bool:

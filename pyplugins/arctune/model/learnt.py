@@ -1,0 +1,170 @@
+"""What a classifier keeps for `learn`, and how its file holds that."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from arctune.graph.builder import Builder
+
+FORMAT = 1
+CORRECTIONS, MEMORY = "arctune.corrections", "arctune.memory"
+LABELS = ".labels"  # after either name: the rows' class numbers
+LEARNT_KEY, SIZES_KEY = "learnt", "class_rows"
+
+# A correction scores PEAK - SLOPE * (1 - cosine): its own row always wins, and is accepted.
+SLOPE = 3.0
+PEAK = 1 + 5e-6  # beats a centre that is this very row
+MOST_CORRECTIONS = 4096
+UNKNOWN_SIZE = 100  # the rows behind a centre, where a file does not say
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Unit embeddings as [rows, width] and their class numbers, the oldest first."""
+
+    embeddings: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float32))
+    labels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Rows:
+        return Rows(self.embeddings[rows], self.labels[rows])
+
+    def __add__(self, later: Rows) -> Rows:
+        if not (len(self) and len(later)):
+            return self if len(self) else later
+        embeddings = np.concatenate([self.embeddings, later.embeddings])
+        return Rows(embeddings, np.concatenate([self.labels, later.labels]))
+
+    def renumbered(self, numbers: np.ndarray) -> Rows:
+        """Class c becomes numbers[c]. Its rows go if that is negative."""
+        labels = numbers[self.labels]
+        return Rows(self.embeddings[labels >= 0], labels[labels >= 0])
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """The rows lie in the space of the output `embedding`, so they last as long as that does.
+
+    Attributes:
+        corrections: Rows that add to their class's score.
+        memory: Rows that only `learn` reads, in float16: at most `memory_limit` of a class.
+        sizes: How many rows are behind each of the first classes' centres, if that is known.
+    """
+
+    corrections: Rows = field(default_factory=Rows)
+    memory: Rows = field(default_factory=Rows)
+    memory_limit: int = 0
+    sizes: np.ndarray | None = None
+
+    @property
+    def keeps_rows(self) -> bool:
+        return bool(len(self.corrections) or self.memory_limit)
+
+    def class_sizes(self, classes: int) -> np.ndarray:
+        """A new array, for a model that may have gained classes."""
+        sizes = np.full(classes, UNKNOWN_SIZE, np.int64)
+        if self.sizes is not None:
+            sizes[: len(self.sizes)] = self.sizes
+        return sizes
+
+    def only(self, kept: Sequence[int] | np.ndarray, classes: int) -> Learnt:
+        """For a model that has only the classes `kept` of its `classes`, in that order."""
+        numbers = np.full(classes, -1)
+        numbers[kept] = np.arange(len(kept))
+        return replace(
+            self,
+            corrections=self.corrections.renumbered(numbers),
+            memory=self.memory.renumbered(numbers),
+            sizes=None if self.sizes is None else self.class_sizes(classes)[kept],
+        )
+
+    def metadata(self, classes: Sequence[str]) -> dict[str, str]:
+        entries = {}
+        if self.keeps_rows:
+            entries[LEARNT_KEY] = json.dumps({"format": FORMAT, "memory": self.memory_limit})
+        if self.sizes is not None:
+            sizes = self.class_sizes(len(classes))
+            values, counts = np.unique(sizes, return_counts=True)
+            usual = int(values[counts.argmax()])
+            others = {classes[c]: int(sizes[c]) for c in np.flatnonzero(sizes != usual).tolist()}
+            entries[SIZES_KEY] = json.dumps({"usual": usual, "others": others})
+        return entries
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The file's initializers."""
+        found = {}
+        kinds = (CORRECTIONS, self.corrections, np.float32), (MEMORY, self.memory, np.float16)
+        for name, rows, dtype in kinds:
+            if len(rows):
+                found[name] = np.ascontiguousarray(rows.embeddings, dtype)
+                found[name + LABELS] = np.ascontiguousarray(rows.labels, np.int64)
+        return found
+
+
+def corrected_scores(b: Builder, embedding: str, scores: str, rows: str, labels: str) -> str:
+    """Raises `scores` [batch, classes] by the corrections `rows` [n, width] and `labels` [n]."""
+    cosines = b.op("Gemm", embedding, rows, transB=1)
+    own = b.op("Add", b.op("Mul", cosines, SLOPE), PEAK - SLOPE)
+    places = b.op("Expand", labels, b.op("Shape", own))
+    return b.op("ScatterElements", scores, places, own, axis=1, reduction="max")
+
+
+def hold_memory(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime warns of an initializer that no node reads. It folds these nodes away."""
+    for name in (MEMORY, MEMORY + LABELS):
+        graph.node.append(helper.make_node("Shape", [name], [f"{name}.shape"]))
+
+
+def memory_limit(metadata: Mapping[str, str]) -> int:
+    """Raises ValueError for a record that this release cannot read."""
+    record = json.loads(metadata.get(LEARNT_KEY, json.dumps({"format": FORMAT, "memory": 0})))
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise ValueError(f"'{LEARNT_KEY}' is not of format {FORMAT}; a newer arctune may read it")
+    if not _is_count(record.get("memory")):
+        raise ValueError(f"'{LEARNT_KEY}' does not give the memory's size")
+    return int(record["memory"])
+
+
+def read_learnt(model: onnx.ModelProto, classes: Sequence[str], width: int) -> Learnt:
+    """Raises ValueError for what is damaged."""
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    tensors = {tensor.name: tensor for tensor in model.graph.initializer}
+    found = (_read_rows(tensors, name, len(classes), width) for name in (CORRECTIONS, MEMORY))
+    return Learnt(next(found), next(found), memory_limit(metadata), _read_sizes(metadata, classes))
+
+
+def _read_rows(
+    tensors: Mapping[str, onnx.TensorProto], name: str, classes: int, width: int
+) -> Rows:
+    present = [tensors[key] for key in (name, name + LABELS) if key in tensors]
+    if not present:
+        return Rows()
+    rows, labels = numpy_helper.to_array(present[0]), numpy_helper.to_array(present[-1])
+    fits = labels.dtype == np.int64 and labels.ndim == 1 and rows.shape == (len(labels), width)
+    if not (fits and np.isfinite(rows).all() and ((labels >= 0) & (labels < classes)).all()):
+        raise ValueError(f"'{name}' does not hold rows of its classes")
+    return Rows(rows, labels)
+
+
+def _read_sizes(metadata: Mapping[str, str], classes: Sequence[str]) -> np.ndarray | None:
+    if SIZES_KEY not in metadata:
+        return None
+    record = json.loads(metadata[SIZES_KEY])
+    others = record.get("others") if isinstance(record, dict) else None
+    if not isinstance(others, dict) or not all(
+        map(_is_count, [record.get("usual"), *others.values()])
+    ):
+        raise ValueError(f"'{SIZES_KEY}' does not count the classes' rows")
+    return np.array([others.get(name, record["usual"]) for name in classes], np.int64)
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and 0 <= value < 2**62
