@@ -20,6 +20,7 @@ _TYPES: dict[int, str] = {
     TensorProto.DOUBLE: "kFloat64",
     TensorProto.FLOAT16: "kFloat16",
     TensorProto.BFLOAT16: "kBFloat16",
+    TensorProto.INT8: "kInt8",
     TensorProto.INT32: "kInt32",
     TensorProto.INT64: "kInt64",
 }
@@ -170,10 +171,11 @@ def files() -> dict[Path, str]:
     package = _exports(
         "The arctune ops: graph builders, portable bodies and NumPy references.",
         "from arctune.ops import reference, shapes  # shapes registers the domain\n"
+        "from arctune.ops.families.top_classes import centre_codes\n"
         "from arctune.ops.node import DOMAIN, opset\n"
         "from arctune.ops.portable import make_portable\n"
         "from arctune.ops.table import make_node\n",
-        ["DOMAIN", "make_node", "make_portable", "opset", "reference"],
+        ["DOMAIN", "centre_codes", "make_node", "make_portable", "opset", "reference"],
         "builder",
     )
     references = _exports(

@@ -67,6 +67,14 @@ void set_output_types(const Call& call, ArctuneTensor* outputs) {
   }
 }
 
+// A build without CUDA has its own message.
+const Call& on_cuda(const Call& call) {
+  if (!call.op->cuda.run && !cuda::architectures().empty()) {
+    fail(call.op->name, " has no CUDA kernel. Run it in a session, which uses its portable body.");
+  }
+  return call;
+}
+
 }  // namespace
 }  // namespace arctune
 
@@ -124,7 +132,7 @@ const char* arctune_run_cpu(const ArctuneCall* given, int32_t threads) {
 }
 
 const char* arctune_run_cuda(const ArctuneCall* given, int32_t device, void* stream) {
-  return guarded([&] { cuda::run_and_wait(checked_call(*given), device, stream); });
+  return guarded([&] { cuda::run_and_wait(on_cuda(checked_call(*given)), device, stream); });
 }
 
 const char* arctune_cuda_workspace_size(const ArctuneCall* given, size_t* bytes) {
@@ -140,7 +148,8 @@ const char* arctune_prepare_cuda() { return guarded(cuda::prepare); }
 
 const char* arctune_enqueue_cuda(const ArctuneCall* given, void* stream, void* workspace,
                                  size_t workspace_bytes) {
-  return guarded([&] { cuda::enqueue(checked_call(*given), stream, workspace, workspace_bytes); });
+  return guarded(
+      [&] { cuda::enqueue(on_cuda(checked_call(*given)), stream, workspace, workspace_bytes); });
 }
 
 const char* arctune_take_fault() {

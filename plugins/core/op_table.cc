@@ -21,6 +21,7 @@ Implementation margin_head_adagrad_op();
 Implementation all_reduce_op();
 Implementation adamw_op();
 Implementation sparse_adamw_op();
+Implementation top_classes_op();
 
 const std::vector<Op>& op_table() {
   static const std::vector<Op> table = {
@@ -214,6 +215,18 @@ const std::vector<Op>& op_table() {
       {real_attribute("epsilon", 1e-08f), "a value of at least 0", 0, INT64_MAX, {}},
       {real_attribute("weight_decay", 0.01f), "a value of at least 0", 0, INT64_MAX, {}}},
      true, kNone},
+    {top_classes_op(), "TopClasses",
+     {{"Embedding", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"Centres", {{DType::kFloat32, DType::kFloat16, DType::kInt8}, kNone, false}, false, false, kNone},
+      {"Scale", {{DType::kFloat32}, kNone, false}, false, false, kNone},
+      {"Codes", {{DType::kInt8}, kNone, false}, true, false, kNone},
+      {"Steps", {{DType::kFloat32}, kNone, false}, true, false, kNone}},
+     {{Parameter{"Scores", {{DType::kFloat32}, kNone, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, 1}, {ARCTUNE_PART_ATTRIBUTE, 0, 0, 0}}, kNone},
+      {Parameter{"Classes", {{DType::kInt64}, kNone, false}, false, false, kNone}, {{ARCTUNE_PART_AXES, 0, 0, 1}, {ARCTUNE_PART_ATTRIBUTE, 0, 0, 0}}, kNone}},
+     {{integer_attribute("k", 1), "a value of at least 1 and at most 65536", 1, 65536, {}},
+      {integer_attribute("sub_centres", 1), "a value of at least 1 and at most 65536", 1, 65536, {}},
+      {integer_attribute("first_class", 0), "a value of at least 0 and at most 72057594037927936", 0, 72057594037927936, {}}},
+     false, kNone},
   };
   return table;
 }

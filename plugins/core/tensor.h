@@ -12,6 +12,7 @@ namespace arctune {
 enum class DType : int32_t {
   kAbsent = 0,
   kFloat32 = 1,
+  kInt8 = 3,
   kInt32 = 6,
   kInt64 = 7,
   kFloat16 = 10,
@@ -31,6 +32,7 @@ constexpr DType accumulator_of(DType type) {
 }
 
 constexpr int64_t size_of(DType type) {
+  if (type == DType::kInt8) return 1;
   if (type == DType::kFloat16 || type == DType::kBFloat16) return 2;
   return type == DType::kFloat64 || type == DType::kInt64 ? 8 : 4;
 }

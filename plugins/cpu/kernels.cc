@@ -10,6 +10,7 @@
 #include "ops/margin_cross_entropy/cpu_kernels.h"
 #include "ops/shuffle_batch/cpu_kernels.h"
 #include "ops/softmax/cpu_kernels.h"
+#include "ops/top_classes/cpu_kernels.h"
 
 namespace arctune::cpu {
 namespace {
@@ -40,8 +41,8 @@ constexpr Kernels<T> kernels_of() {
 }  // namespace
 
 // A constant, so that loading the library runs none of this file's instructions.
-constexpr KernelTable ARCTUNE_KERNEL_TABLE = {kernels_of<float>(),   kernels_of<double>(),
-                                              kernels_of<Float16>(), kernels_of<BFloat16>(),
-                                              kMatrixKernels,        feistel_pass};
+constexpr KernelTable ARCTUNE_KERNEL_TABLE = {
+    kernels_of<float>(), kernels_of<double>(), kernels_of<Float16>(), kernels_of<BFloat16>(),
+    kMatrixKernels,      feistel_pass,         kScreeningKernels};
 
 }  // namespace arctune::cpu

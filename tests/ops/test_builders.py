@@ -40,7 +40,11 @@ def test_builder_and_reference_follow_the_signature(op_type):
         key: 1 - value if value in (0, 1) else value + index + 2
         for index, (key, value) in enumerate(defaults.items())
     }
-    given |= {k: value for k, value in [("products", 16), *BETAS.items()] if k in given}
+    given |= {
+        k: value
+        for k, value in [("products", 16), ("k", 3), ("sub_centres", 2), *BETAS.items()]
+        if k in given
+    }
     node = builder(**tensors, **given, name="n")
     assert (node.op_type, node.domain, node.name) == (op_type, "ai.arctune", "n")
     assert (node.input, node.output) == ([*signature.inputs], [*signature.outputs])

@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 
+from arctune.ops import centre_codes
 from support.backends import Case, accumulator
 
 GOLDEN_OPS = [
@@ -166,6 +167,15 @@ def sparse_adamw(
     return Case("SparseAdamW", inputs, {"weight_decay": 0.25, **attrs})
 
 
+def top_classes(rng, rows, classes, width, kind, **attrs):
+    """`kind` is the centres' type, or "coded" for float32 with Codes and Steps."""
+    centres = rng.normal(0, 40, (classes * attrs.get("sub_centres", 1), width)).clip(-128, 127)
+    centres = centres.astype(np.float32 if kind == "coded" else kind)
+    scale = (rng.uniform(0.5, 2, len(centres)) * rng.choice([-1, 1], len(centres))).astype("f")
+    inputs = [rng.standard_normal((rows, width), np.float32), centres, scale]
+    return Case("TopClasses", [*inputs, *(centre_codes(centres) if kind == "coded" else ())], attrs)
+
+
 def _variant(function, **fixed):
     return lambda rng, shape, dtype: function(rng, shape, dtype, **fixed)
 
@@ -191,4 +201,4 @@ KERNELS = {
     "sparse_adamw": sparse_adamw,
     "sparse_adamw_master": _variant(sparse_adamw, index=np.int32, scale=-2.0, master=True),
 }
-"""A maker `(rng, shape, dtype) -> Case` for each path through the ops but the fused head."""
+"""A maker `(rng, shape, dtype) -> Case` for each path through the ops but the heads and top-k."""

@@ -39,6 +39,9 @@ _ONE_OP = {
     "MarginHeadAdagrad": """(T[d, 64] w, T[d, 64] m, T[n, 64] e, int64[n] label, T[n] dloss,
         T[n] sums, T rate, T factor, int64[20] rows) => (T[d, 64] w2, T[d, 64] m2)
         {w2, m2 = OP(w, m, e, label, dloss, sums, rate, factor, rows)}""",
+    "TopClasses": """(T[n, 64] e, T[d, 64] w, T[d] scale, int8[d, 64] codes, T[d] steps)
+        => (T[n, 3] best, int64[n, 3] classes)
+        {best, classes = OP<k = 3>(e, w, scale, codes, steps)}""",
 }
 OPS = list(_ONE_OP)
 

@@ -4,6 +4,7 @@
 # ruff: noqa: E501, F401, I001, RUF022, RUF100
 # fmt: off
 from arctune.ops import reference, shapes  # shapes registers the domain
+from arctune.ops.families.top_classes import centre_codes
 from arctune.ops.node import DOMAIN, opset
 from arctune.ops.portable import make_portable
 from arctune.ops.table import make_node
@@ -21,11 +22,13 @@ from arctune.ops.families.margin_head import margin_head
 from arctune.ops.families.margin_head import margin_head_adagrad
 from arctune.ops.families.adamw import adamw
 from arctune.ops.families.adamw import sparse_adamw
+from arctune.ops.families.top_classes import top_classes
 
 __all__ = [
     "DOMAIN",
     "adagrad",
     "adamw",
+    "centre_codes",
     "cross_entropy",
     "cross_entropy_grad",
     "make_node",
@@ -42,4 +45,5 @@ __all__ = [
     "softmax_grad",
     "sparse_adagrad",
     "sparse_adamw",
+    "top_classes",
 ]

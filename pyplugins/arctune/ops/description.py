@@ -33,6 +33,7 @@ Types = tuple[int | Like, ...]
 """What a tensor may hold: ONNX's types, and at most one `Like`. Join them with `+`."""
 
 FLOAT32: Types = (TensorProto.FLOAT,)
+INT8: Types = (TensorProto.INT8,)
 INT64: Types = (TensorProto.INT64,)
 FLOATS: Types = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 INDICES: Types = (TensorProto.INT32, TensorProto.INT64)
@@ -166,6 +167,7 @@ class Op:
         hints: What `arctune validate` must know.
         updates_state: It is meant to run with each output on the buffer that it may share.
         elementwise: Its results do not depend on the order of the axes.
+        cuda_kernel: Without one, a GPU runs `body`.
     """
 
     name: str
@@ -179,6 +181,7 @@ class Op:
     hints: Hints = field(default_factory=Hints)
     updates_state: bool = False
     elementwise: bool = False
+    cuda_kernel: bool = True
     expansion: tuple[Group, ...] = ()  # set by `expanded`
 
     @property

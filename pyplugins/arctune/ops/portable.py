@@ -7,7 +7,7 @@ body covers every type, attribute and optional input.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import partial
 
 import onnx
@@ -39,14 +39,32 @@ def make_portable(model: storage.Model) -> onnx.ModelProto:
     callers = (result.graph, *(f for f in result.functions if f.domain != DOMAIN))
     if not any(_ours(caller.node) for caller in callers):
         return result
+    return _with_bodies(result, OPS)
+
+
+def for_gpu(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model, or a copy in which each op that has no CUDA kernel is replaced by its body.
+
+    ONNX Runtime would run such a node on the CPU, and copy its inputs there.
+    """
+    lacking = {op.name for op in OPS.values() if not op.cuda_kernel}
+    nodes = (node for caller in (model.graph, *model.functions) for node in _ours(caller.node))
+    if lacking.isdisjoint(node.op_type for node in nodes):
+        return model
+    result = _with_bodies(storage.as_model(model), lacking)
+    passes.inline(result, lambda function: function.domain == DOMAIN)
+    return result
+
+
+def _with_bodies(result: onnx.ModelProto, names: Container[str]) -> onnx.ModelProto:
     keep(result.functions, lambda function: function.domain != DOMAIN)
     domains.add_import(result, DOMAIN)
     passes.inline_callers(result, DOMAIN)
     result, version = _reach_opset(result)
     result.ir_version = max(result.ir_version, _OLDEST_IR_VERSION)
 
-    _even_out_groups(result.graph)
-    nodes = _ours(result.graph.node)
+    _even_out_groups(result.graph, names)
+    nodes = [node for node in _ours(result.graph.node) if node.op_type in names]
     used = {node.op_type: op_of(node)[0] for node in nodes}
     functions = {name: _function(used[name], version) for name in OPS if name in used}
     for node in nodes:
@@ -79,13 +97,14 @@ def _reach_opset(model: onnx.ModelProto) -> tuple[onnx.ModelProto, int]:
     return model, _OLDEST_OPSET
 
 
-def _even_out_groups(graph: onnx.GraphProto) -> None:
+def _even_out_groups(graph: onnx.GraphProto, names: Container[str]) -> None:
     """Splits variadic nodes until those of one op have the same tensors, as one function needs."""
     layouts = defaultdict(list)
     for node in _ours(graph.node):
         op, _ = op_of(node)
         op.check_names(node.input, node.output)
-        layouts[op.name].append(op.groups)
+        if op.name in names:
+            layouts[op.name].append(op.groups)
     for name, groups in layouts.items():
         if any(other[0] != groups[0][0] for other in groups):
             raise InputError(

@@ -22,6 +22,7 @@ from arctune.ops.families.margin_head import margin_head_adagrad_reference as ma
 from arctune.ops.families.all_reduce import all_reduce_reference as all_reduce
 from arctune.ops.families.adamw import adamw_reference as adamw
 from arctune.ops.families.adamw import sparse_adamw_reference as sparse_adamw
+from arctune.ops.families.top_classes import top_classes_reference as top_classes
 
 __all__ = [
     "adagrad",
@@ -39,4 +40,5 @@ __all__ = [
     "softmax_grad",
     "sparse_adagrad",
     "sparse_adamw",
+    "top_classes",
 ]

@@ -20,6 +20,7 @@ TYPES: dict[int, torch.dtype] = {
     TensorProto.DOUBLE: torch.float64,
     TensorProto.FLOAT16: torch.float16,
     TensorProto.BFLOAT16: torch.bfloat16,
+    TensorProto.INT8: torch.int8,
     TensorProto.INT32: torch.int32,
     TensorProto.INT64: torch.int64,
 }
