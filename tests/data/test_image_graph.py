@@ -39,6 +39,19 @@ def noise(tmp_path_factory):
     return images, open_dataset(folder, labelled=False)
 
 
+@pytest.fixture(autouse=True)
+def rows_first(monkeypatch):
+    """Which axis Pillow resamples first depends on its version and on the image's shape."""
+    resize = Image.Image.resize
+
+    def in_two_passes(image, size, resample, box=None):
+        left, top, right, bottom = box or (0, 0, *image.size)
+        image = resize(image, (size[0], image.height), resample, (left, 0, right, image.height))
+        return resize(image, size, resample, (0, top, size[0], bottom))
+
+    monkeypatch.setattr(Image.Image, "resize", in_two_passes)
+
+
 @pytest.mark.parametrize("resample", FILTERS)
 @pytest.mark.parametrize("changes", SETTINGS, ids=lambda one: "-".join(map(str, one.values())))
 def test_pixels_are_within_a_level_of_pillows(noise, changes, resample):

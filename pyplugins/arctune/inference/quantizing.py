@@ -35,6 +35,8 @@ _SMALL_SHARE = 0.02  # of the model. Centres or a projection below it stay exact
 _LEAST_SAVING = 0.1  # for a model that is partly quantised already
 _CENTRE_ERROR = 0.05  # the most, as a share of the classes' spacing
 _SAMPLED_CENTRES = 1024
+_STRICTNESS = 2.5  # for integer products, which there is a way to do without
+_NO_DATA = "Give DATA to measure the accuracy, and to let a transformer multiply in integers."
 _MADE_UP_SIZES = ((320, 240), (240, 320), (256, 256), (501, 333))
 
 
@@ -81,11 +83,12 @@ def quantize(
             rows, notes = _open(original, data, read or ReadOptions())
             check_destinations([out], [rows])
         else:
-            rows, notes = _made_up(original, stack), ["Give DATA to measure the accuracy."]
+            rows, notes = _made_up(original, stack), [_NO_DATA]
         before, labels = _baseline(original, rows, progress)
 
         draft = stack.enter_context(replacing(out))
-        integer = type == "int8" and not weights_only and device == "cpu"
+        # Only real rows show whether a model's activations bear rounding.
+        integer = type == "int8" and not weights_only and device == "cpu" and data is not None
         for method, candidate, is_last in _candidates(parts, weights, type, integer):  # noqa: B007
             for file in draft.parent.iterdir():
                 file.unlink()
@@ -93,7 +96,7 @@ def quantize(
             result = Snapshot(draft, device)
             after = run_model(result, rows, progress)
             found = Comparison(before, after, labels, data is not None, header.threshold)
-            if not (faults := found.faults(spacing, strictness=1 if is_last else 2)):
+            if not (faults := found.faults(spacing, strictness=1 if is_last else _STRICTNESS)):
                 break
             if not is_last:
                 notes.append(f"Products stay in float32, since in integers {'; '.join(faults)}.")
