@@ -12,6 +12,10 @@ from arctune.train.distributed.world import Shard
 from arctune.train.recipe import Recipe
 from arctune.train.settings import MARGINS
 
+# Added to the scores: 0 for a class, and VACANT for a slot that has none. Its softmax is exactly 0.
+SLOT_OFFSETS = "arctune.slot_offsets"
+VACANT = -1e4
+
 
 @dataclass(frozen=True)
 class Head:
@@ -24,6 +28,7 @@ class Head:
     margin3: float = 0.0
     soft_labels: bool = False
     shard: Shard = field(default_factory=Shard)  # `classes` counts only this rank's
+    has_room: bool = False  # whether the graph takes SLOT_OFFSETS
 
     @classmethod
     def of(cls, recipe: Recipe, shard: Shard, soft_labels: bool) -> "Head":
@@ -43,6 +48,9 @@ class Head:
         """Returns each row's loss, and the seeds of the reverse sweep. Products are in `dtype`."""
         operands = (b.cast(unit_rows(b, name), dtype) for name in (embedding, CENTRES))
         cosines = class_scores(b, b.op("Gemm", *operands, transB=1), self.classes)
+        if self.has_room:
+            offsets = b.input(SLOT_OFFSETS, np.float32, [self.classes])
+            cosines = b.op("Add", cosines, b.cast(offsets, dtype))
         if self.soft_labels:
             return self._add_soft_loss(b, b.cast(cosines, np.float32), labels, d_loss)
         inputs = [cosines, labels, d_loss]

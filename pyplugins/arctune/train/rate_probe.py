@@ -38,16 +38,29 @@ def probe_rate(
     """The rate whose first step would cause `drift`. `runner` is left as it starts."""
     batch = {name: value[:1] for name, value in window.items()}
     batch[CONTROLS] = np.array([[_STILL, 1, 1]], np.float32)
-    before, rate = embed(), _FIRST_RATE
-    for _ in range(_PROBES):
+    before = embed()
+
+    def after_step(rate: float) -> np.ndarray:
         runner.executor.write(BACKBONE_RATE, np.full(1, rate / _STILL, np.float32))
         for _ in range(_OVERFLOWS):  # each halves the loss scale
             runner.load(batch)
             runner.run()
             if np.isfinite(runner.losses()[0]):
                 break
-        moved = float(np.mean(np.square(embed() - before).sum(1))) / 2
+        after = embed()
         runner.restart(centres)
+        return after
+
+    return search_rate(before, after_step, drift)
+
+
+def search_rate(
+    before: np.ndarray, after_step: Callable[[float], np.ndarray], drift: float
+) -> float:
+    """`after_step` gives the unit embeddings `before` as a first step at some rate leaves them."""
+    rate = _FIRST_RATE
+    for _ in range(_PROBES):
+        moved = float(np.mean(np.square(after_step(rate) - before).sum(1))) / 2
         factor = math.sqrt(_PROBED_DRIFT / max(moved, 1e-12)) if math.isfinite(moved) else 0.0
         rate *= min(max(factor, 0.1), 10)
         if 0.3 < factor < 3:

@@ -2,6 +2,7 @@
 
 The device holds a window of batches, and the graph moves a cursor over it, so a step takes nothing
 from the host. Every batch has the same size: a short one is filled up with rows of weight 0.
+Without the window, the batch is the graph's input, and another graph can be put before it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -33,7 +34,8 @@ SEED = "arctune.seed"  # of the classes that a step samples
 DROPOUT = "arctune.dropout"  # multiplies the embedding before the projection
 LOSS_SCALE = "arctune.loss_scale"
 CURSOR = "arctune.cursor"
-LOSSES = "arctune.losses"
+LOSSES = "arctune.losses"  # of the window's steps
+LOSS = "arctune.loss"  # the output of a step that has no window
 WINDOW = ".window"
 _WINDOW_BYTES = 2**24
 _MOST_SLOTS = 128
@@ -49,6 +51,7 @@ class StepOptions:
     device: str = "cpu"
     sample_rate: float = 1.0
     fuse: bool | None = None  # the fused head, where it applies; None: where it pays
+    window: bool = True
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def build_step(
     state = State(b)
     batch = _batch_types(network, head, options)
     is_static = all(isinstance(size, int) for _, shape in batch.values() for size in shape)
-    slots = _count_slots(batch) if is_static else 1
+    slots = _count_slots(batch) if is_static and options.window else 1
 
     network = autodiff.fold_batch_normalization(network)
     network = with_half_products(network) if options.half else network
@@ -82,7 +85,11 @@ def build_step(
             b.name(name)
     for value in (*network.graph.input, *network.graph.initializer):
         b.name(value.name)
-    slot = _add_window(state, batch, slots)
+    if options.window:
+        slot = _add_window(state, batch, slots)
+    else:  # the network's inputs stay as it states them
+        for name in (LABELS, ROW_WEIGHTS, CONTROLS):
+            b.input(name, *batch[name])
     (embedding,) = b.include(network)
     trained = {name: group for group in groups for name in group.names}
     for name in trained:
@@ -91,11 +98,13 @@ def build_step(
     state.add(CENTRES, Buffer(np.float32, centres_shape, persistent=True))
     loss = _add_training(state, embedding, head, trained, options)
 
-    record = state.add(LOSSES, Buffer(np.float32, (slots,)))
-    here = b.op("Equal", np.arange(slots, dtype=np.int32), slot)
-    b.op("Where", here, loss, record, out=state.next(record))
+    if options.window:
+        record = state.add(LOSSES, Buffer(np.float32, (slots,)))
+        here = b.op("Equal", np.arange(slots, dtype=np.int32), slot)
+        b.op("Where", here, loss, record, out=state.next(record))
+    results = [] if options.window else [b.op("Identity", loss, out=LOSS)]
 
-    model = b.to_model(state.updated, "step")
+    model = b.to_model([*state.updated, *results], "step")
     assert not (unordered := unordered_readers(model.graph)), unordered
     return Step(model, state.buffers, slots, is_static)
 
@@ -171,7 +180,8 @@ def _add_training(
 
 def _fuses(head: Head, centres_shape: tuple[int, ...], options: StepOptions) -> bool:
     centres, width = centres_shape
-    applies = centres == head.classes and not (head.soft_labels or options.accumulate)
+    plain = not (head.soft_labels or head.has_room or options.accumulate)
+    applies = centres == head.classes and plain
     if options.sample_rate < 1:
         if not applies:
             raise InputError("sample_rate needs hard labels, one centre a class, and accumulate=1.")
