@@ -21,10 +21,12 @@ from arctune.data.opening import open_for_features
 from arctune.errors import InputError
 from arctune.inference.enrolment import enrol_classes
 from arctune.inference.evaluation import evaluation_report
+from arctune.inference.learning import ROUND_ROWS, Learner
 from arctune.inference.scorer import Scored, gather, score_inputs
 from arctune.inference.snapshot import Snapshot
 from arctune.model.damage import diagnosing
 from arctune.model.export import Parts
+from arctune.model.learnt import Rows
 from arctune.report.threshold import relative_scores, threshold_against
 from arctune.utils.files import check_destinations, is_in_place
 from arctune.utils.locks import locked
@@ -142,11 +144,36 @@ class Classifier:
                 added, labels = _new_classes(rows, classes)
                 embeddings = self._embed(model, parts, rows)
                 means, factors = enrol_classes(embeddings, labels, thresholds.usual)
-                classes += added
+                learnt = parts.learnt.with_classes(len(classes), np.bincount(labels))
+                parts, classes = replace(parts, learnt=learnt), classes + added
                 centres = np.concatenate([centres, means[:, None].repeat(centres.shape[1], axis=1)])
                 new = dict(zip(added, factors.tolist(), strict=True))
                 thresholds = replace(thresholds, factors={**thresholds.factors, **new})
             parts.save(out, centres, classes, thresholds)
+            return self._reopened(out)
+
+    def learn(self, data: Any, *, out: Location) -> Classifier:
+        """Write a model that has learnt these labelled rows, of known or new classes, and open it.
+
+        Each row becomes right and accepted, and moves its class's centre a little. Of rows that
+        are the same, the latest label holds. The file keeps their embeddings, up to 4,096.
+        """
+        out = self._destination(out, data)
+        rows = self.open(data)
+        check_destinations([out], [rows])
+        with self._updating(out) as model:
+            header, parts = model.header, model.parts()
+            rows = rows._without_empty_classes().with_classes(header.classes)
+            assert rows.labels is not None
+            embeddings = self._embed(model, parts, rows)
+            added = len(rows.classes) - len(header.classes)
+            parts = replace(parts, centres=np.pad(parts.centres, [(0, added), (0, 0), (0, 0)]))
+            learnt = parts.learnt.with_classes(len(header.classes), np.zeros(added, np.int64))
+            learner = Learner(parts.centres, rows.classes, header.thresholds, learnt)
+            for part in rows.batches(ROUND_ROWS):
+                learner.learn(_with_directions(embeddings[part], rows, part))
+            parts = replace(parts, learnt=learner.learnt)
+            parts.save(out, learner.centres, rows.classes, learner.thresholds)
             return self._reopened(out)
 
     def calibrate(
@@ -230,13 +257,21 @@ class Classifier:
             yield from score_inputs(
                 session,
                 Inputs(data, model.preprocessor, header.signature),
-                1 if embedder else header.centres_shape[0],
+                1 if embedder else header.centres_shape[0] + header.corrections,
                 top,
                 progress=self._progress,
                 title="Embedding" if embedder else "Classifying",
                 name=self.path,
                 singly=header.quantises_by_batch,
             )
+
+
+def _with_directions(embeddings: np.ndarray, data: Dataset, part: slice) -> Rows:
+    assert data.labels is not None
+    if not (pointing := embeddings.any(axis=1)).all():
+        place = data.place(part.start + int(pointing.argmin()))
+        raise InputError(f"The model's embedding of {place} is zero, so no class can be near it.")
+    return Rows(embeddings, data.labels[part])
 
 
 def _new_classes(data: Dataset, present: Sequence[str]) -> tuple[list[str], np.ndarray]:

@@ -18,7 +18,7 @@ LABELS = ".labels"  # after either name: the rows' class numbers
 LEARNT_KEY, SIZES_KEY = "learnt", "class_rows"
 
 # A correction scores PEAK - SLOPE * (1 - cosine): its own row always wins, and is accepted.
-SLOPE = 3.0
+SLOPE = 2.0  # two rows of a class lie twice as far apart as a row and its centre
 PEAK = 1 + 5e-6  # beats a centre that is this very row
 MOST_CORRECTIONS = 4096
 UNKNOWN_SIZE = 100  # the rows behind a centre, where a file does not say
@@ -75,6 +75,10 @@ class Learnt:
             sizes[: len(self.sizes)] = self.sizes
         return sizes
 
+    def with_classes(self, classes: int, sizes: np.ndarray) -> Learnt:
+        """For a model that has more classes, of these sizes, after its `classes`."""
+        return replace(self, sizes=np.concatenate([self.class_sizes(classes), sizes]))
+
     def only(self, kept: Sequence[int] | np.ndarray, classes: int) -> Learnt:
         """For a model that has only the classes `kept` of its `classes`, in that order."""
         numbers = np.full(classes, -1)
@@ -85,6 +89,11 @@ class Learnt:
             memory=self.memory.renumbered(numbers),
             sizes=None if self.sizes is None else self.class_sizes(classes)[kept],
         )
+
+    def best_corrections(self, embeddings: np.ndarray) -> np.ndarray:
+        """The highest score that a correction gives each row."""
+        kept = self.corrections.embeddings.reshape(-1, embeddings.shape[1])
+        return PEAK - SLOPE * (1 - (embeddings @ kept.T).max(axis=1, initial=-np.inf))
 
     def metadata(self, classes: Sequence[str]) -> dict[str, str]:
         entries = {}
@@ -107,6 +116,14 @@ class Learnt:
                 found[name] = np.ascontiguousarray(rows.embeddings, dtype)
                 found[name + LABELS] = np.ascontiguousarray(rows.labels, np.int64)
         return found
+
+
+def first_of_each(labels: np.ndarray, count: int | np.ndarray) -> np.ndarray:
+    """Whether each row is among the first `count` of its class. Each row may have its own count."""
+    order = np.argsort(labels, kind="stable")
+    places = np.empty(len(labels), np.int64)
+    places[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return places < count
 
 
 def corrected_scores(b: Builder, embedding: str, scores: str, rows: str, labels: str) -> str:

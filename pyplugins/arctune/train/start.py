@@ -15,7 +15,8 @@ from arctune.graph.normalize import normalize
 from arctune.inference.enrolment import enrol_classes
 from arctune.inference.scorer import score_embeddings
 from arctune.model.export import Thresholds, read_header, read_parts, recorded_loss
-from arctune.model.projection import last_layer
+from arctune.model.learnt import Learnt, Rows
+from arctune.model.projection import Projection, last_layer
 from arctune.report.similarity import unit_rows
 from arctune.train.calibration import Calibration, calibrate
 from arctune.train.selection import Outcome, effective_rows
@@ -37,9 +38,13 @@ class Start:
     classes: list[str]
     loss: Settings
     thresholds: Thresholds
+    learnt: Learnt
+    sizes: np.ndarray  # the rows behind each class
+    keeps_backbone: bool
 
     @classmethod
-    def read(cls, path: Path) -> "Start":
+    def read(cls, path: Path, backbone: Path | None = None) -> "Start":
+        """`backbone` is one that the run takes in the place of the model's own."""
         header = read_header(path)
         parts = read_parts(path, header)
         embedder = normalize(parts.embedder)
@@ -48,7 +53,46 @@ class Start:
             loss = Settings(**recorded_loss(parts.metadata))
         except ValueError as error:
             raise InputError(f"The metadata of {path} is damaged: {error}") from error
-        return cls(path, embedder, parts.centres, header.classes, loss, header.thresholds)
+        head = (parts.centres, header.classes, loss, header.thresholds, parts.learnt)
+        sizes = parts.learnt.class_sizes(len(header.classes))
+        return cls(path, embedder, *head, sizes, keeps_backbone=backbone is None)
+
+    def lacks_rows(self, data: Dataset) -> bool:
+        """Whether some of the model's classes have no rows in `relabelled` data."""
+        assert data.labels is not None
+        count = len(self.classes)
+        return not np.bincount(data.labels, minlength=count)[:count].all()
+
+    def holding(self, asked: Settings, data: Dataset) -> Settings:
+        """Auto trains only the head if classes lack rows, as any other layer would move them."""
+        chosen = (
+            asked.tune != "auto" or asked.dropout or asked.tune_weights or asked.projection_rate
+        )
+        return asked if chosen or not self.lacks_rows(data) else replace(asked, tune="head")
+
+    def carried(self, projection: Projection | None, trained: bool, notes: list[str]) -> Learnt:
+        """What the model had learnt, behind a new linear projection. `trained` is the backbone."""
+        learnt = self.learnt
+        if not (len(learnt.corrections) or len(learnt.memory)):
+            return learnt
+        if trained or not self.keeps_backbone:
+            notes.append(
+                f"The backbone changed, so the {len(learnt.corrections):,} corrections and "
+                f"{len(learnt.memory):,} remembered rows of {self.path.name} no longer fit it, "
+                "and were left out. Give the corrections to `arctune learn` again."
+            )
+            return Learnt(memory_limit=learnt.memory_limit)
+        if projection is None:
+            return learnt
+        project = projection.function()
+
+        def moved(rows: Rows) -> Rows:
+            result = np.empty_like(rows.embeddings)
+            for part in chunk_slices(len(rows), 8 * projection.width):
+                result[part] = unit_rows(project(rows.embeddings[part].astype(np.float32)))
+            return Rows(result, rows.labels)
+
+        return replace(learnt, corrections=moved(learnt.corrections), memory=moved(learnt.memory))
 
     def settings(self, asked: Settings, soft_labels: bool) -> Settings:
         """The recorded loss fills in what was left automatic. Its margin suits no other loss."""
@@ -81,8 +125,8 @@ class Start:
         notes = [f"New classes start at their means: {listed(added)}."] if added else []
         if absent := len(merged.classes) - len(data.classes):
             notes.append(
-                f"{absent:,} of the model's {count:,} classes have no rows. Training could "
-                "ruin them, so it is kept only for a large gain, or with --validation 0."
+                f"{absent:,} of the model's {count:,} classes have no rows, so their centres "
+                "are held in place."
             )
         return replace(merged, notes=(*merged.notes, *notes))
 

@@ -1,0 +1,155 @@
+"""Learning from labelled embeddings in closed form.
+
+Each row moves its class's centre as one more row of a mean would, and is kept as a correction,
+which scores 1 at the row and falls off quickly. The embedding itself never changes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from arctune.data import DiskArray
+from arctune.data.storage import chunk_slices
+from arctune.inference.enrolment import enrol_classes
+from arctune.inference.scorer import score_embeddings
+from arctune.model.export import Thresholds
+from arctune.model.learnt import MOST_CORRECTIONS, PEAK, SLOPE, Learnt, Rows, first_of_each
+from arctune.report.similarity import BLOCK_ROWS, nearest, unit_rows
+
+ROUND_ROWS = 16_384  # compared with each other, in time that is their square
+SAME_ROW = 1 - 1e-5  # the cosine from which two rows are one
+_AFTER_EVICTION = MOST_CORRECTIONS * 3 // 4  # so that most calls need not look for rows to evict
+_GUARDS = 10  # remembered rows around each new one
+_LEAD = 1e-3  # by which a row must be right to need no correction; more than any rounding
+
+
+class Learner:
+    """Takes over `centres`, [classes, sub-centres, width]. Classes with the size 0 are new."""
+
+    def __init__(
+        self, centres: np.ndarray, classes: Sequence[str], thresholds: Thresholds, learnt: Learnt
+    ) -> None:
+        self.centres, self.thresholds, self._classes = centres, thresholds, classes
+        self._sizes, self._limit = learnt.class_sizes(len(classes)), learnt.memory_limit
+        self._corrections, self._memory = learnt.corrections, learnt.memory
+        self._factors = thresholds.class_factors(classes)
+
+    @property
+    def learnt(self) -> Learnt:
+        return Learnt(self._corrections, self._memory, self._limit, self._sizes)
+
+    def learn(self, rows: Rows) -> None:
+        """Takes at most ROUND_ROWS. Of rows that are the same, the last one's label holds."""
+        rows = rows[_last_copies(rows.embeddings)]
+        counted = self._take_back(rows)
+        guards, empty = self._guards(rows), self._sizes == 0
+        self._move_centres(rows[~counted], 1)
+        self._remember(rows)
+        self._corrections += guards + rows
+        self._set_factors(np.unique(rows.labels), empty)
+        if len(self._corrections) > MOST_CORRECTIONS:
+            self._evict(len(rows))
+
+    def _take_back(self, rows: Rows) -> np.ndarray:
+        """Drops what was kept of `rows`. Returns which of them their class's centre has already."""
+        former, kept = np.full(len(rows), -1), []
+        for stored in (self._memory, self._corrections):
+            which, cosines = nearest(stored.embeddings, rows.embeddings)
+            same = cosines >= SAME_ROW
+            former[which[same]] = stored.labels[same]
+            kept.append(stored[~same] if same.any() else stored)
+        self._memory, self._corrections = kept
+        reversed_ = (former >= 0) & (former != rows.labels)
+        self._move_centres(Rows(rows.embeddings, former)[reversed_], -1)
+        return (former == rows.labels) & (self._sizes[rows.labels] > 0)
+
+    def _move_centres(self, rows: Rows, sign: int) -> None:
+        """Adds rows to the nearest centres of their classes, or with the sign -1 takes them out."""
+        each, width = self.centres.shape[1:]
+        # The cosine of a usual row to its centre lies between the threshold and 1.
+        cosine = (1 + np.clip(self.thresholds.usual or 0.6, 0, 1)) / 2
+        rows = rows[np.argsort(rows.labels, kind="stable")]
+        for part in chunk_slices(len(rows), 8 * each * width):
+            x, labels = rows.embeddings[part], rows.labels[part]
+            classes, starts, counts = np.unique(labels, return_index=True, return_counts=True)
+            scores = np.einsum("nkd,nd->nk", self.centres[labels], x)
+            takes = scores >= scores.max(1, keepdims=True) - 1e-6  # equal centres move as one
+            sums = np.add.reduceat(takes[:, :, None] * x[:, None], starts)
+            shares = np.maximum.reduceat(takes * takes.mean(1, keepdims=True), starts)
+            n = np.maximum(self._sizes[classes, None] * shares, self._sizes[classes, None] > 0)
+            length = np.sqrt(n + n * (n - 1) * cosine**2)  # of the sum of n unit rows
+            totals = length[:, :, None] * self.centres[classes] + sign * sums
+            self._sizes[classes] = np.maximum(self._sizes[classes] + sign * counts, 0)
+            totals[self._sizes[classes] == 0] = 0  # a class that lost its last row
+            self.centres[classes] = unit_rows(totals.reshape(-1, width)).reshape(totals.shape)
+
+    def _guards(self, rows: Rows) -> Rows:
+        """The remembered rows around `rows` that are right so far. They hold their ground."""
+        if not len(self._memory):
+            return Rows()
+        near = score_embeddings(rows.embeddings, self._memory.embeddings[:, None], _GUARDS)[0]
+        found = self._memory[np.unique(near)]
+        found = Rows(unit_rows(found.embeddings), found.labels)
+        found = found[nearest(found.embeddings, self._corrections.embeddings)[1] < SAME_ROW]
+        found = found[score_embeddings(found.embeddings, self.centres)[0][:, 0] == found.labels]
+        return found[_last_copies(found.embeddings)]
+
+    def _remember(self, rows: Rows) -> None:
+        """Fills the free places. Corrections are hard rows, so they push no earlier row out."""
+        held = np.bincount(self._memory.labels, minlength=len(self._sizes))
+        rows = rows[first_of_each(rows.labels, self._limit - held[rows.labels])]
+        self._memory += Rows(rows.embeddings.astype(np.float16), rows.labels)
+
+    def _set_factors(self, classes: np.ndarray, empty: np.ndarray) -> None:
+        """A class of few rows has a lower threshold, as in enrolment, which follows its rows."""
+        factors, few = self._factors, classes[empty[classes] | (self._factors[classes] < 1)]
+        before = factors[classes]
+        if len(few):
+            rows = self._corrections[np.isin(self._corrections.labels, few)]
+            embeddings = DiskArray(np.float32, self.centres.shape[2:])
+            embeddings.append(rows.embeddings)
+            labels = np.searchsorted(few, rows.labels)
+            found = enrol_classes(embeddings, labels, self.thresholds.usual)[1]
+            all_known = np.bincount(labels) >= self._sizes[few]
+            factors[few] = np.where(all_known, found, np.maximum(found, factors[few]))
+        if (self.thresholds.overall or 0) > 0:  # no threshold may lie above a correction's score
+            factors[classes] = factors[classes].clip(max=1 / (self.thresholds.overall or 1))
+        changed = classes[factors[classes] != before].tolist()
+        own = {self._classes[c]: round(float(factors[c]), 6) for c in changed}
+        self.thresholds = replace(self.thresholds, factors={**self.thresholds.factors, **own})
+
+    def _evict(self, new: int) -> None:
+        """Keeps the rows that would be wrong or rejected without it; of too many, the newest."""
+        rows, overall = self._corrections, self.thresholds.overall
+        best, scores = score_embeddings(rows.embeddings, self.centres, 2)
+        rival = scores[:, 1:].max(1, initial=-np.inf)
+        if overall is not None:
+            rival = np.maximum(rival, overall * (self._factors[rows.labels] if overall > 0 else 1))
+        own = scores[:, 0] - _LEAD
+        needed = added = (best[:, 0] != rows.labels) | (own < rival)
+        while added.any() and needed[-new:].sum() < MOST_CORRECTIONS:
+            added = ~needed & (own < _rival_corrections(rows, rows[added]))
+            needed = needed | added
+        room = min(max(_AFTER_EVICTION, int(needed[-new:].sum())), MOST_CORRECTIONS)
+        self._corrections = rows[np.flatnonzero(needed)[-room:]]
+
+
+def _rival_corrections(rows: Rows, corrections: Rows) -> np.ndarray:
+    """Each row's highest score by a correction of another class."""
+    found = np.empty(len(rows), np.float32)
+    for part in chunk_slices(len(rows), 4 * len(corrections)):
+        cosines = rows.embeddings[part] @ corrections.embeddings.T
+        others = rows.labels[part, None] != corrections.labels
+        found[part] = cosines.max(1, where=others, initial=-np.inf)
+    return PEAK - SLOPE * (1 - found)
+
+
+def _last_copies(embeddings: np.ndarray) -> np.ndarray:
+    """Whether each row has no copy after it."""
+    last = np.empty(len(embeddings), bool)
+    for start in range(0, len(embeddings), BLOCK_ROWS // 4):
+        block = slice(start, start + BLOCK_ROWS // 4)
+        same = embeddings[block] @ embeddings[start:].T >= SAME_ROW
+        last[block] = ~np.triu(same, 1).any(1)
+    return last

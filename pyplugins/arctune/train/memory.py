@@ -1,0 +1,47 @@
+"""What `finetune` leaves in a model for `learn`."""
+
+import numpy as np
+
+from arctune.data.storage import chunk_slices
+from arctune.model.learnt import Learnt, Rows, first_of_each
+from arctune.report.similarity import unit_rows
+from arctune.train.calibration import class_sizes
+from arctune.train.corpus import Corpus
+from arctune.train.fitting import Fitted
+
+
+def kept_for_learning(corpus: Corpus, fitted: Fitted) -> Learnt:
+    """The classes' sizes, and rows only if `memory` asks or the starting model has them."""
+    job, sizes = corpus.job, np.ceil(class_sizes(corpus.labels, corpus.split)).astype(np.int64)
+    trained = any(trial.name == fitted.name and trial.weights for trial in job.plan.trials)
+    earlier = Learnt()
+    if job.start:
+        earlier = job.start.carried(fitted.projection, trained, job.notes)
+        old = np.pad(job.start.sizes, (0, len(sizes) - len(job.start.sizes)))
+        # Rows of every class may well be the same rows again.
+        sizes = sizes + old if job.start.lacks_rows(job.inputs.data) else np.maximum(sizes, old)
+    else:
+        sizes = np.maximum(sizes, 1)  # soft labels may give a class no row of its own
+    memory, limit = earlier.memory, job.recipe.memory or earlier.memory_limit
+    if job.recipe.memory:
+        memory = _sample(corpus, fitted, trained) + memory
+        memory = memory[first_of_each(memory.labels, limit)]
+    # Sizes near the usual one need no entry of their own in the file.
+    usual = max(1, int(np.median(sizes)))
+    sizes[(2 * sizes > usual) & (sizes < 2 * usual)] = usual
+    return Learnt(earlier.corrections, memory, limit, sizes)
+
+
+def _sample(corpus: Corpus, fitted: Fitted, trained: bool) -> Rows:
+    """Random rows of each class, but for those that look mislabelled."""
+    recipe = corpus.job.recipe
+    rows = np.random.default_rng(recipe.seed).permutation(np.flatnonzero(corpus.trusted))
+    rows = np.sort(rows[first_of_each(corpus.labels[rows], recipe.memory)])
+    width = fitted.centres.shape[1]
+    embeddings = np.empty((len(rows), width), np.float16)
+    for part in chunk_slices(len(rows), 8 * width):
+        if trained:
+            embeddings[part] = fitted.score(rows[part]).embeddings
+        else:
+            embeddings[part] = unit_rows(corpus.embed(fitted.projection, rows[part])[:])
+    return Rows(embeddings, corpus.labels[rows])
