@@ -18,6 +18,7 @@ from arctune.errors import InputError
 from arctune.graph import storage
 from arctune.graph.builder import Builder
 from arctune.graph.edits import part, rename, unit_rows, with_weights
+from arctune.model.centres import NARROW_CENTRES, add_widening, narrow_centres, widened_centres
 from arctune.model.learnt import (
     CORRECTIONS,
     LABELS,
@@ -135,6 +136,7 @@ def save_classifier(
     metadata: Mapping[str, str],
     check: Callable[[Path], object] | None = None,
     learnt: Learnt | None = None,
+    centres_type: str = "float32",
 ) -> None:
     """Writes `embedder` and a cosine head, with the outputs `embedding` and `scores`.
 
@@ -153,9 +155,16 @@ def save_classifier(
         b.op("Identity", unit_rows(b, output), out="embedding")
     else:
         unit_rows(b, output, out="embedding")
-    arrays = {CENTRES: centres} | learnt.arrays()
+    centres /= row_norms(centres)[:, None]
+    narrow = centres_type != "float32"
+    arrays = (
+        {NARROW_CENTRES: narrow_centres(centres, centres_type)} if narrow else {CENTRES: centres}
+    )
+    arrays |= learnt.arrays()
     for name, array in arrays.items():
         b.input(name, array.dtype, array.shape)
+    if narrow:
+        add_widening(b, out=CENTRES)
     scores = class_scores(b, b.op("Gemm", "embedding", CENTRES, transB=1), len(classes))
     if CORRECTIONS in arrays:
         scores = corrected_scores(b, "embedding", scores, CORRECTIONS, CORRECTIONS + LABELS)
@@ -169,8 +178,6 @@ def save_classifier(
         hold_memory(model.graph)
     own = learnt.metadata(classes) | {"classes": json.dumps(list(classes))}
     helper.set_model_props(model, {**metadata, **own})
-
-    centres /= row_norms(centres)[:, None]
     storage.save(model, path, arrays=arrays, check=check)
 
 
@@ -179,7 +186,15 @@ def _name_parts(graph: onnx.GraphProto) -> None:
     b = Builder()
     b.reserve(name for node in graph.node for name in node.output)
     b.reserve(value.name for value in (*graph.input, *graph.initializer))
-    own = ("embedding", "scores", CENTRES, _UNSCALED, CORRECTIONS, CORRECTIONS + LABELS)
+    own = (
+        "embedding",
+        "scores",
+        CENTRES,
+        NARROW_CENTRES,
+        _UNSCALED,
+        CORRECTIONS,
+        CORRECTIONS + LABELS,
+    )
     names = {name: b.name(f"backbone.{name}") for name in own}
     output = graph.output[0]
     if _has_value(graph, output.name):
@@ -226,7 +241,7 @@ def read_header(path: Path) -> Header:
     signature = onnx.ModelProto(metadata_props=model.metadata_props)
     weights = {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
     signature.graph.input.extend(value for value in model.graph.input if value.name not in weights)
-    shape = weights.get(CENTRES, (count, width))
+    shape = weights.get(CENTRES) or weights.get(NARROW_CENTRES, (count, width))
     corrections = math.prod(weights.get(CORRECTIONS + LABELS, (0,)))
     names = [str(name) for name in classes]
     return Header(signature, names, thresholds, shape, quantises_by_batch(model), corrections)
@@ -240,6 +255,7 @@ class Parts:
     centres: np.ndarray
     metadata: dict[str, str]
     learnt: Learnt = field(default_factory=Learnt)
+    centres_type: str = "float32"  # in the file
 
     def save(
         self, path: Path, centres: np.ndarray, classes: Sequence[str], thresholds: Thresholds
@@ -247,13 +263,22 @@ class Parts:
         """The classes keep their numbers. To drop some, replace `learnt` by its `only`."""
         rows = np.require(centres.reshape(-1, centres.shape[-1]), np.float32, ["C", "W"])
         metadata = self.metadata | thresholds.metadata()
-        save_classifier(path, self.embedder, rows, classes, metadata, learnt=self.learnt)
+        save_classifier(
+            path,
+            self.embedder,
+            rows,
+            classes,
+            metadata,
+            learnt=self.learnt,
+            centres_type=self.centres_type,
+        )
 
 
 def read_parts(path: Path, header: Header) -> Parts:
     model = storage.load(path)
     weights = model.graph.initializer
-    index = next((i for i, tensor in enumerate(weights) if tensor.name == CENTRES), None)
+    names = (CENTRES, NARROW_CENTRES)
+    index = next((i for i, tensor in enumerate(weights) if tensor.name in names), None)
     if not _has_value(model.graph, _UNSCALED):
         _migrate(model.graph)
     if index is None or not _has_value(model.graph, _UNSCALED):
@@ -261,19 +286,21 @@ def read_parts(path: Path, header: Header) -> Parts:
             f"{path} was changed after export, and its class centres cannot be found. "
             "Use the file that arctune wrote."
         )
+    stored = helper.make_tensor_value_info(
+        weights[index].name, weights[index].data_type, weights[index].dims
+    )
     centres = numpy_helper.to_array(weights[index])
+    centres_type, centres = centres.dtype.name, widened_centres(centres)
     del weights[index]
     try:
         learnt = read_learnt(model, header.classes, centres.shape[1])
     except ValueError as error:
         raise InputError(f"What {path} has learnt cannot be read: {error}.") from error
-    model.graph.input.append(
-        helper.make_tensor_value_info(CENTRES, onnx.TensorProto.FLOAT, centres.shape)
-    )
+    model.graph.input.append(stored)
     embedder = part(model, Builder(model), [_UNSCALED])
     metadata = {e.key: e.value for e in model.metadata_props if e.key not in _HEAD_KEYS}
     centres = centres.reshape(len(header.classes), -1, centres.shape[1])
-    return Parts(embedder, centres, metadata, learnt)
+    return Parts(embedder, centres, metadata, learnt, centres_type)
 
 
 def _has_value(graph: onnx.GraphProto, name: str) -> bool:
