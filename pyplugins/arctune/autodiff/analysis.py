@@ -11,6 +11,7 @@ from arctune.autodiff.registry import NoRuleError
 from arctune.autodiff.rules.common import FLOAT_TYPES
 from arctune.autodiff.sweep import active_nodes, apply_rule, carriers
 from arctune.graph.builder import Builder
+from arctune.graph.nodes import FIXED
 
 # Even a one-element operand of these is a weight.
 _LAYERS = ("PRelu", "Conv", "ConvTranspose", "Gemm", "BatchNormalization", "InstanceNormalization")
@@ -31,6 +32,7 @@ def _weights(b: Builder) -> list[str]:
         name
         for name, tensor in b.initializers.items()
         if tensor.data_type in FLOAT_TYPES and (math.prod(tensor.dims) > 1 or name in of_layers)
+        if not name.startswith(FIXED)
     ]
 
 
