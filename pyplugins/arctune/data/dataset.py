@@ -44,7 +44,8 @@ class Dataset:
 
     Attributes:
         source: The file or folder, for messages.
-        kind: What `inputs` returns: a float32 array, strings or image files.
+        kind: What `inputs` returns: a float32 array, strings, or files of images or sound.
+            A file is a path or a `Member`; `open_file` opens either.
         row_shape: The shape of one row of features; empty for the other kinds.
         columns: The features' names, where the file gave them.
         classes: The class names; empty without labels.

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from arctune.data.limits import MAX_IMAGE_PIXELS
+from arctune.data.members import open_file
 from arctune.errors import InputError
 from arctune.utils.extras import import_extra
 
@@ -28,7 +29,7 @@ FULL_LEVELS: Levels = {"uint16": [0.0, 65535.0], "int32": [0.0, 65535.0], "float
 class Picture:
     """An image's file, and the range of its pixels if they have more than 8 bits."""
 
-    path: Path
+    path: Path | str
     levels: Levels | None = None
 
 
@@ -46,15 +47,16 @@ def _opened(path: Path | str) -> Iterator[Any]:
     library.init()
     too_large = f"the image is past the limit of {MAX_IMAGE_PIXELS:,} pixels"
     try:
-        with library.open(path, formats=[f for f in _FORMATS if f in library.OPEN]) as image:
+        formats = [name for name in _FORMATS if name in library.OPEN]
+        with open_file(path) as file, library.open(file, formats=formats) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise InputError(too_large)
             yield image
     except library.DecompressionBombError:
         raise InputError(too_large) from None
     except library.UnidentifiedImageError:
-        formats = ", ".join(_FORMATS)
-        raise InputError(f"the file is damaged, or in none of the formats {formats}") from None
+        known = ", ".join(_FORMATS)
+        raise InputError(f"the file is damaged, or in none of the formats {known}") from None
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise errors of many types

@@ -17,6 +17,7 @@ from arctune.data.dataset import Dataset, Kind, TableColumns
 from arctune.data.label_lists import with_single_labels
 from arctune.data.labels import shown
 from arctune.data.leakage import without_leaks
+from arctune.data.members import Member
 from arctune.data.options import ReadOptions
 from arctune.data.readers import arrays, columns
 from arctune.data.readers.delimited import (
@@ -25,9 +26,10 @@ from arctune.data.readers.delimited import (
     single_cells,
     within_width,
 )
-from arctune.data.readers.images import IMAGE_SUFFIXES, read_images
+from arctune.data.readers.folders import read_files
 from arctune.data.readers.json_lines import read_json
 from arctune.data.readers.lines import WINDOWS_1252, find_encoding, numbered_lines
+from arctune.data.readers.media import MEDIA, kind_of_file
 from arctune.data.readers.nested import HOW_TO_SAVE
 from arctune.data.readers.npy import open_npy
 from arctune.data.readers.table import Table, take_sample
@@ -110,7 +112,7 @@ def _read_path(
 ) -> Dataset:
     suffix = path.suffix.lower()
     if path.is_dir():
-        return read_images(path, labelled, options)
+        return read_files(path, kind, labelled, options)
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is a pipe or a device; save the data to a file first")
     with path.open("rb") as file:
@@ -119,8 +121,8 @@ def _read_path(
         raise InputError(f"{path} is empty")
     if suffix in _UNREAD_FORMATS:
         raise InputError(f"{path} is {_UNREAD_FORMATS[suffix]}")
-    if suffix in IMAGE_SUFFIXES:
-        return read_images(path, labelled, options)
+    if kind_of_file(path.name):
+        return read_files(path, kind, labelled, options)
     if start != _NPY and suffix in (".npz", ".npy") and start.startswith(_ZIP):
         return arrays.read_npz(path, labelled, options)
     if start == _NPY or suffix in (".npz", ".npy"):
@@ -141,7 +143,7 @@ def _read_path(
     if suffix in (".jsonl", ".ndjson", ".json") or opening.startswith(('{"', '[{"')):
         table = read_json(lines, str(path))
     elif suffix == ".txt" and not labelled and kind != "features" and _is_plain(sample, options):
-        table = _one_column(lines, str(path), "image" if kind == "images" else "text")
+        table = _one_column(lines, str(path), "path" if kind in MEDIA else "text")
     else:
         table = read_delimited(lines, str(path), options)
     if encoding == WINDOWS_1252 and options.encoding is None:
@@ -201,18 +203,23 @@ def _from_memory(source: Any, kind: Kind | None, labelled: bool, options: ReadOp
     place = arrays.index_place("the data")
     first = None if hasattr(x, "columns") or not np.iterable(x) else next(iter(x), None)
     if isinstance(first, str | PathLike):
-        strings = []
+        strings: list[str] = []
         for row, item in enumerate(x):
             try:
+                if isinstance(item, Member):
+                    strings.append(item)
+                    continue
                 item = str(item).strip() if isinstance(item, str | PathLike) else item
                 strings.append(checked_text(item, allow_empty=not labelled))
             except InputError as error:
                 raise InputError(f"{place(row)}: {error}") from None
-        are_images = kind == "images" or isinstance(first, PathLike)
+        if kind not in MEDIA:
+            are_files = isinstance(first, PathLike | Member)
+            kind = (kind_of_file(strings[0]) or "images") if are_files else "text"
         data = Dataset(
             source="the data",
-            kind="images" if are_images else "text",
-            _files=(strings,) if are_images else (),
+            kind=kind,
+            _files=(strings,) if kind in MEDIA else (),
             _count=len(strings),
             _read=lambda rows: [strings[row] for row in rows.tolist()],
             _place=place,

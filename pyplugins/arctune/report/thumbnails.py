@@ -14,7 +14,7 @@ _SIDE = 128
 def thumbnail(picture: Picture) -> str | None:
     """A data URI of the pixels alone; None if the file can no longer be read."""
     try:
-        image = load_image(str(picture.path), "RGB", picture.levels)
+        image = load_image(picture.path, "RGB", picture.levels)
     except InputError:
         return None
     image.thumbnail((_SIDE, _SIDE))

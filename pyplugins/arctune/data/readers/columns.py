@@ -27,6 +27,10 @@ TEXT_NAMES = _tiers(
     "description title",
 )
 IMAGE_NAMES = _tiers("image img imagepath path file filename filepath photo picture")
+AUDIO_NAMES = _tiers(
+    "audio audiopath audiofile audiofilepath sound wav wavpath clip recording",
+    "path file filename filepath fname slicefilename",
+)
 VECTOR_NAMES = _tiers(
     "x xtrain xtest xval features feature embeddings embedding vectors vector",
     "data inputs input images",

@@ -27,7 +27,12 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 _TITLE_ROWS = 20
 # A quote that is still open after this many characters opened no cell.
 _QUOTED_CHARACTERS = 4 * MAX_TEXT_CHARACTERS
-_INPUT_NAMES = (*columns.TEXT_NAMES, *columns.IMAGE_NAMES, *columns.VECTOR_NAMES)
+_INPUT_NAMES = (
+    *columns.TEXT_NAMES,
+    *columns.IMAGE_NAMES,
+    *columns.AUDIO_NAMES,
+    *columns.VECTOR_NAMES,
+)
 
 
 def _records(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Record]:

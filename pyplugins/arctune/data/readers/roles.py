@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
+from functools import partial
 from typing import Any
 
 from arctune.data.column_names import column_key
@@ -12,7 +12,7 @@ from arctune.data.dataset import Kind
 from arctune.data.labels import listed, shown
 from arctune.data.options import ReadOptions
 from arctune.data.readers import columns
-from arctune.data.readers.images import IMAGE_SUFFIXES
+from arctune.data.readers.media import MEDIA, kind_of_file
 from arctune.data.readers.numbers import is_number, meant_as_numbers
 from arctune.data.readers.table import Table
 from arctune.errors import InputError
@@ -39,8 +39,8 @@ def _is_vector(cell: Any) -> bool:
     return any(is_number(str(item)) for item in (vector_items(cell) or ())[:9])
 
 
-def _is_image(cell: Any) -> bool:
-    return isinstance(cell, str) and PurePath(cell).suffix.lower() in IMAGE_SUFFIXES
+def _is_file(kind: Kind, cell: Any) -> bool:
+    return isinstance(cell, str) and kind_of_file(cell) == kind
 
 
 class _Finder:
@@ -80,6 +80,9 @@ class _Finder:
         samples = {i: self.table.column(i)[:9] for i in self.free}
         return [i for i, cells in samples.items() if 2 * sum(map(test, cells)) > len(cells)]
 
+    def medium(self) -> Kind | None:
+        return next((kind for kind in MEDIA if self.holding(partial(_is_file, kind))), None)
+
     def numeric(self) -> list[int]:
         return [i for i in self.free if meant_as_numbers(self.table.column(i))]
 
@@ -106,19 +109,19 @@ class _Finder:
         )
 
     def single_input(self, kind: Kind | None) -> int | None:
-        """Find the column of texts, image paths or vectors; None where features are columns."""
+        """Find the column of texts, files or vectors; None where features are columns."""
         numeric = set(self.numeric())
         words = [i for i in self.free if i not in numeric and not self.is_id(i)]
         choices: dict[Kind, tuple[list[int], Sequence[frozenset[str]]]] = {
             "features": (self.holding(_is_vector), columns.VECTOR_NAMES),
-            "images": (self.holding(_is_image), columns.IMAGE_NAMES),
+            **{k: (self.holding(partial(_is_file, k)), m.column_names) for k, m in MEDIA.items()},
             "text": (words, columns.TEXT_NAMES),
         }
         if kind is None:
             numbers = sum(not self.is_id(i) for i in numeric)
             named = any(columns.is_named(self.table.names[i], columns.TEXT_NAMES) for i in words)
-            wide = numbers > (2 * len(words) if named or choices["images"][0] else 0)
-            kind = "images" if choices["images"][0] else "text"
+            wide = numbers > (2 * len(words) if named or self.medium() else 0)
+            kind = self.medium() or "text"
             kind = "features" if wide or choices["features"][0] else kind
         among, usual = choices[kind]
         if kind == "features" and not among:
@@ -178,7 +181,7 @@ def find_roles(
         finder.free = [single]
         packed = kind in (None, "features") and bool(finder.holding(_is_vector))
         if kind is None:
-            kind = "features" if packed else "images" if finder.holding(_is_image) else "text"
+            kind = "features" if packed else finder.medium() or "text"
         return ColumnRoles(kind, [single], label, packed)
     numeric = set(finder.numeric())
     numeric |= finder.kept
@@ -186,7 +189,7 @@ def find_roles(
     if not inputs:
         raise InputError(
             f"{table.source} has no columns of numbers among {listed(names)}. "
-            "Texts and images need a --backbone that takes them."
+            "Texts, images and sound need a --backbone that takes them."
         )
     if left_out := sorted(offered.difference(inputs, [label])):
         unused = listed([names[i] or f"column {i + 1}" for i in left_out])

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from arctune.data.dataset import Dataset, Kind, TableColumns
-from arctune.data.decoding import check_image
 from arctune.data.labels import LabelCollector, shown
 from arctune.data.limits import CHUNK_BYTES, MAX_ROWS, MAX_TEXT_CHARACTERS, check_width
 from arctune.data.options import ReadOptions
+from arctune.data.readers.media import MEDIA
 from arctune.data.readers.numbers import NumberReader
 from arctune.data.readers.roles import ColumnRoles, find_roles, vector_items
 from arctune.data.readers.table import BadRows, Table
@@ -43,7 +43,7 @@ def label_of(cell: Any) -> str:
 
 
 class _Strings:
-    """Collects texts, or the paths of images."""
+    """Collects texts, or the paths of files."""
 
     def __init__(self, roles: ColumnRoles, folder: Path, options: ReadOptions) -> None:
         self._roles, self._folder, self._decode = roles, folder, options.skip_bad_rows
@@ -60,7 +60,7 @@ class _Strings:
             path = self._folder / name.replace("\\", "/")
         self._named.append(str(path))  # also where the row is then skipped
         try:
-            check_image(path, self._decode)
+            MEDIA[self._roles.kind].check(str(path), self._decode)
         except InputError as error:
             raise InputError(f"{shown(name, 200)}: {error}") from None
         return str(path)

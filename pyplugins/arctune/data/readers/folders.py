@@ -1,30 +1,23 @@
-"""Folders of image files, by class."""
+"""Folders of images or sound files, by class."""
 
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from arctune.data.dataset import Dataset
-from arctune.data.decoding import check_image
+from arctune.data.dataset import Dataset, Kind
 from arctune.data.labels import LabelCollector, shown
 from arctune.data.options import ReadOptions
+from arctune.data.readers.media import MEDIA, kind_of_file
 from arctune.data.readers.splits import check_class_folders
 from arctune.data.readers.table import BadRows
 from arctune.data.storage import DiskStrings
 from arctune.errors import InputError
 
-IMAGE_SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffixes in (
-        "jpg jpeg jpe jfif png bmp gif tif tiff webp",
-        "pbm pgm ppm pnm avif heic heif",
-    )
-    for suffix in suffixes.split()
-)
 _SYSTEM_FILES = frozenset({"__macosx", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin"})
 
 
@@ -44,21 +37,28 @@ def _visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]
             yield folder / name
 
 
-def read_images(source: Path, labelled: bool, options: ReadOptions) -> Dataset:
-    """Read a folder, where an image's class is the path of its own folder, or one image."""
+def read_files(source: Path, kind: Kind | None, labelled: bool, options: ReadOptions) -> Dataset:
+    """Read a folder, where a file's class is the path of its own folder, or one file."""
+    found = _visible_files(source) if source.is_dir() else [source]
+    counts = Counter(filter(None, (kind_of_file(path.name) for path in found)))
+    if kind is None or kind not in (counts or MEDIA):
+        kind = max(MEDIA, key=counts.__getitem__)
+    medium = MEDIA[kind]
     paths, skipped = DiskStrings(), DiskStrings()
     collector, bad = LabelCollector(), BadRows(options)
     others, first_other = 0, ""
     for path in _visible_files(source) if source.is_dir() else [source]:
-        if path.suffix.lower() not in IMAGE_SUFFIXES:
+        if kind_of_file(path.name) != kind:
             others, first_other = others + 1, first_other or str(path.relative_to(source))
             continue
         try:
-            check_image(path, decode=options.skip_bad_rows)
+            medium.check(str(path), options.skip_bad_rows)
             if labelled:
                 folders = path.relative_to(source).parts[:-1]
                 if not folders:
-                    raise InputError("the image has no class; put it in a folder named for one")
+                    raise InputError(
+                        f"the {medium.one} has no class; put it in a folder named for one"
+                    )
                 collector.add("/".join(folders))
         except InputError as error:
             bad.add(str(path), error)
@@ -70,15 +70,15 @@ def read_images(source: Path, labelled: bool, options: ReadOptions) -> Dataset:
     notes = bad.notes()
     if others:
         notes.append(
-            f"{source}: files that are not images: {others:,}, such as {shown(first_other)}."
+            f"{source}: files that are not {medium.many}: {others:,}, such as {shown(first_other)}."
         )
     if not len(paths):
-        raise InputError(" ".join([f"{source} holds no usable images.", *notes]))
+        raise InputError(" ".join([f"{source} holds no usable {medium.many}.", *notes]))
     classes, labels = collector.finish()
     check_class_folders(source, classes)
     return Dataset(
         source=str(source),
-        kind="images",
+        kind=kind,
         classes=classes,
         labels=labels if labelled else None,
         notes=tuple(notes),
