@@ -16,10 +16,12 @@ def _names(text: str) -> list[str]:
 
 def add_data_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading data (found from the file if left out)").add_argument
+    add("--split", metavar="NAME", help="of data that has splits, such as train, val and test")
+    add("--sheet", metavar="NAME", help="of a workbook: its name, or its position from 1")
     add(
         "--input-column",
         metavar="NAME",
-        help="column of texts, image paths or vectors: its name, or its position from 1",
+        help="column of texts, files or vectors: its name, or its position from 1",
     )
     add("--label-column", metavar="NAME", help="column of labels")
     add(
@@ -44,7 +46,7 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     add("--delimiter", metavar="CHAR", help="one character, or 'tab'")
     add("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ','")
     add("--encoding", metavar="NAME", help="such as cp1251 or shift_jis")
-    add("--skip-bad-rows", action="store_true", help="leave out bad rows and images; count them")
+    add("--skip-bad-rows", action="store_true", help="leave out bad rows and files; count them")
 
 
 def read_options(args: argparse.Namespace) -> ReadOptions:

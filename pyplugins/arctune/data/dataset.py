@@ -70,6 +70,8 @@ class Dataset:
     _taken: Sequence[int] | None = None
     # Groups of paths. A group may be long, and is then kept on disk.
     _files: tuple[Iterable[str | Path], ...] = ()
+    # Where this is one split of several: opens the one to evaluate on, like the data it is given.
+    _open_held_out: Callable[[Dataset], Dataset | None] | None = None
 
     def __len__(self) -> int:
         return self._count
@@ -106,6 +108,10 @@ class Dataset:
         """Whether the data came from this file, under any name. A subset answers for the whole."""
         wanted = _identity(path)
         return wanted is not None and wanted in map(_identity, chain(*self._files))
+
+    def _held_out(self) -> Dataset | None:
+        """The labelled test or validation split that came with this one, if any."""
+        return None if self._open_held_out is None else self._open_held_out(self)
 
     def _reading(self, file: Path) -> Dataset:
         return replace(self, _files=([file.absolute()], *self._files))
