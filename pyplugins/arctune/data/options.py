@@ -26,6 +26,8 @@ class ReadOptions:
     skip_bad_rows: bool = False
     keep_columns: Sequence[str] = ()
     whole_labels: bool = False
+    sheet: str | None = None
+    split: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

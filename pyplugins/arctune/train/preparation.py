@@ -158,10 +158,12 @@ def prepare(request: Request, world: World) -> Job:
             "The backbone takes no attention mask, so it sees the padding of training batches. "
             "Validation and prediction use none."
         )
-    held = None
-    if request.eval is not None:
+    if request.eval is None:
+        held = data._held_out()
+    else:
         options = replace(request.read or ReadOptions(), labels_file=request.eval_labels_file)
-        held = open_dataset(request.eval, options=options, like=data)
+        held = open_dataset(request.eval, options=replace(options, split=None), like=data)
+    if held is not None:
         notes += [*held.notes, *unseen_class_notes(held, data.classes), *overlap_notes(held, data)]
         notes += Inputs(held, inputs.preprocessor, backbone.whole).notes()
     _check_outputs(request, [data, held])

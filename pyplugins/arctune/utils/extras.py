@@ -14,7 +14,15 @@ EXTRAS = {
     ),
     "image": (
         "image models",
-        {"PIL.Image": ["pillow>=10.3"], "huggingface_hub": ["huggingface_hub>=0.30"]},
+        {
+            "PIL.Image": ["pillow>=10.3"],
+            "pi_heif": ["pi-heif>=1.4"],
+            "huggingface_hub": ["huggingface_hub>=0.30"],
+        },
+    ),
+    "tables": (
+        "Parquet and spreadsheets",
+        {"pyarrow.parquet": ["pyarrow>=16"], "python_calamine": ["python-calamine>=0.5"]},
     ),
     "mpi": ("sharded training", {"mpi4py": ["mpi4py>=4.1", "mpich>=4.3"]}),
     "torch": ("arctune.torch", {"torch": ["torch>=2.11"], "onnxscript": ["onnxscript>=0.5"]}),
