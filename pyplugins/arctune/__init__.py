@@ -3,17 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from arctune import tensorrt
 from arctune.errors import ArctuneError, InputError, SetupError
-from arctune.ops import make_portable
-from arctune.runtime import call, library_path, register
 from arctune.utils import telemetry as _telemetry
 
 if TYPE_CHECKING:
+    from arctune import tensorrt
     from arctune.fusion import optimize
     from arctune.importers.heads import import_head
     from arctune.importers.paddle import import_paddle
     from arctune.inference import Classifier
+    from arctune.ops import make_portable
+    from arctune.runtime import call, library_path, register
     from arctune.train.distributed.mpi_world import sharded
     from arctune.train.job import finetune
     from arctune.validation import validate
@@ -36,13 +36,19 @@ __all__ = [
     "validate",
 ]
 
-# Loaded on first use: those who only register the ops never pay for the trainer.
+# Loaded on first use: those who only register the ops never pay for the trainer, and `--threads` is
+# read before NumPy starts its own.
+_PACKAGES = ("ops", "runtime", "tensorrt")
 _LAZY = {
     "Classifier": "arctune.inference",
+    "call": "arctune.runtime",
     "finetune": "arctune.train.job",
     "import_head": "arctune.importers.heads",
     "import_paddle": "arctune.importers.paddle",
+    "library_path": "arctune.runtime",
+    "make_portable": "arctune.ops",
     "optimize": "arctune.fusion",
+    "register": "arctune.runtime",
     "sharded": "arctune.train.distributed.mpi_world",
     "validate": "arctune.validation",
 }
@@ -57,6 +63,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return importlib.import_module(f"arctune.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'arctune' has no attribute {name!r}")
         return getattr(importlib.import_module(_LAZY[name]), name)

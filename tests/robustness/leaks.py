@@ -18,10 +18,10 @@ import arctune
 from arctune import runtime
 from arctune.autodiff import Builder
 from arctune.model.export import CENTRES
-from arctune.runtime import session
 from arctune.train.head import Head
 from arctune.train.runners import StepRunner
 from arctune.train.step import CONTROLS, LABELS, ROW_WEIGHTS, StepOptions, build_step
+from arctune.utils import threads
 from robustness import all_ops
 from support.backends import SessionBackend, parse_model
 from support.training import adagrad_groups
@@ -94,7 +94,7 @@ def training_step(device):
     step = build_step(
         network, Head(5, 8.0), centres.shape, adagrad_groups({"w": 0.01, CENTRES: 0.01}), options
     )
-    session.usual_threads = 1  # a second would only spin
+    threads.limit = 1  # a second would only spin
     runner = StepRunner(step, centres, device)
     window = {
         "x": rng.standard_normal((runner.slots, 4, 6), np.float32),

@@ -1,13 +1,12 @@
 """The command line's subcommands, as parsers."""
 
 import argparse
-import importlib
 
-from arctune.cli import _COMMANDS
+from arctune.cli import _COMMANDS, _add_arguments
 
 
 def command_parsers():
     parsers = {name: argparse.ArgumentParser(prog=f"arctune {name}") for name in _COMMANDS}
     for name, parser in parsers.items():
-        importlib.import_module(f"arctune.cli.{name.replace('-', '_')}").add_arguments(parser)
+        _add_arguments(parser, name)
     return parsers

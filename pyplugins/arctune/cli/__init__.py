@@ -6,8 +6,10 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from arctune.errors import ArctuneError
+from arctune.utils import threads
 
 # subcommand -> its line in the help. The module is its name, with "_" for "-".
 _COMMANDS = {
@@ -67,11 +69,32 @@ def _run(arguments: list[str]) -> int:
         description = f"{summary[0].upper()}{summary[1:]}."
         command = commands.add_parser(name, help=summary, description=description)
         if arguments[:1] == [name]:
-            module = importlib.import_module(f"arctune.cli.{name.replace('-', '_')}")
-            module.add_arguments(command)
-            return module.run(command.parse_intermixed_args(arguments[1:])) or 0
+            # Before the command's module is imported, which loads NumPy.
+            with threads.limited(_asked_threads(command.prog, arguments[1:])):
+                module = _add_arguments(command, name)
+                args = command.parse_intermixed_args(arguments[1:])
+                with threads.limited(getattr(args, "threads", None)):  # if it was abbreviated
+                    return module.run(args) or 0
     parser.parse_args(arguments)  # prints the help or the mistake, and exits
     parser.error("the command must come first")
+
+
+def _asked_threads(prog: str, arguments: list[str]) -> int | None:
+    parser = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
+    _add_threads(parser)
+    return parser.parse_known_args(arguments)[0].threads
+
+
+def _add_arguments(parser: argparse.ArgumentParser, name: str) -> ModuleType:
+    module = importlib.import_module(f"arctune.cli.{name.replace('-', '_')}")
+    module.add_arguments(parser)
+    if name != "doctor":
+        _add_threads(parser)
+    return module
+
+
+def _add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, metavar="N", help="CPU threads (one for each core)")
 
 
 def _fail(message: str, status: int = 1) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import arctune
-from arctune.runtime import import_onnxruntime
+from arctune.runtime import create_session
 from arctune.utils.extras import import_extra
 
 
@@ -31,7 +31,7 @@ def train_and_test(out: Path, device: str = "cpu", seed: int = 0) -> float:
     arctune.finetune((x_train, y_train), out, hidden=[128], width=32, device=device, seed=seed)
 
     # The session is given nothing of arctune's.
-    session = import_onnxruntime().InferenceSession(out, providers=["CPUExecutionProvider"])
+    session = create_session(out, kernels=False)
     classes = np.array(json.loads(session.get_modelmeta().custom_metadata_map["classes"]))
     (scores,) = session.run(["scores"], {"x": x_test.astype(np.float32)})
     return float(np.mean(classes[scores.argmax(1)] == y_test.astype(str)))

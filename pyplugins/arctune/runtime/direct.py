@@ -14,6 +14,7 @@ from arctune.ops.table import op_named
 from arctune.runtime import native
 from arctune.runtime.buffers import LEGACY_STREAM, Buffer, buffer_of, is_array
 from arctune.runtime.device_array import DeviceArray
+from arctune.utils import threads as thread_limits
 
 
 def call(
@@ -62,7 +63,7 @@ def call(
     elif stream is not None:
         raise InputError(f"{op_type}: stream: expected none for arrays on the CPU, got {stream}")
     else:
-        native.run("run_cpu", request, threads or 0, error=InputError)
+        native.run("run_cpu", request, threads or thread_limits.limit or 0, error=InputError)
     return results[0] if count == 1 else tuple(results)
 
 

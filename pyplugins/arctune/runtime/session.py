@@ -14,14 +14,12 @@ from arctune.errors import InputError, SetupError
 from arctune.ops import DOMAIN
 from arctune.runtime.devices import CUDA_PROVIDER, cuda_index, cuda_obstacle, import_onnxruntime
 from arctune.runtime.library import library_path
+from arctune.utils import threads as thread_limits
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
 _registered: weakref.WeakSet[SessionOptions] = weakref.WeakSet()
-
-# Set while the ranks of a sharded run share this machine's cores.
-usual_threads: int | None = None
 
 
 def register(options: SessionOptions) -> SessionOptions:
@@ -68,7 +66,7 @@ def create_session(
         raise SetupError(f"Cannot use device {device!r}: {obstacle}.")
 
     options = options or ort.SessionOptions()
-    if threads := threads or options.intra_op_num_threads or usual_threads:
+    if threads := threads or options.intra_op_num_threads or thread_limits.limit:
         options.intra_op_num_threads = threads
     if profile is not None:
         options.enable_profiling = True

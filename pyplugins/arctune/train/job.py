@@ -25,6 +25,7 @@ from arctune.train.settings import Settings
 from arctune.train.training import Training
 from arctune.utils.files import replacing
 from arctune.utils.locks import locked
+from arctune.utils.threads import limited
 
 
 def finetune(
@@ -35,6 +36,7 @@ def finetune(
     start_from: Location | None = None,
     eval: Any = None,
     device: str = "cpu",
+    threads: int | None = None,
     embedding_out: Location | None = None,
     checkpoint: Location | None = None,
     checkpoint_seconds: float | None = None,
@@ -54,6 +56,7 @@ def finetune(
             starts with. Without `backbone`, it is the backbone too. It may be `out`.
         eval: Data like `train`. It is scored with the exported file and never steers training.
         device: "cpu", "cuda", "cuda:N" or "tensorrt".
+        threads: The most CPU threads, for the whole process while it runs; one for each core.
         embedding_out: Also write the backbone alone, with its own inputs and outputs.
         checkpoint: Where the run is saved and kept. By default it is beside `out`, until the end.
         checkpoint_seconds: The time between checkpoints; by default 60, or more if they are slow.
@@ -82,7 +85,8 @@ def finetune(
         preprocess=preprocess,
         settings=Settings(**settings),
     )
-    return run(request, team)
+    with limited(threads):
+        return run(request, team)
 
 
 def run(request: Request, world: World) -> Report:

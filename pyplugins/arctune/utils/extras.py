@@ -20,6 +20,15 @@ EXTRAS = {
             "huggingface_hub": ["huggingface_hub>=0.30"],
         },
     ),
+    "audio": (
+        "sound models",
+        {
+            "soundfile": ["soundfile>=0.13"],
+            "soxr": ["soxr>=0.5"],
+            "yaml": ["pyyaml>=6"],
+            "huggingface_hub": ["huggingface_hub>=0.30"],
+        },
+    ),
     "tables": (
         "Parquet and spreadsheets",
         {"pyarrow.parquet": ["pyarrow>=16"], "python_calamine": ["python-calamine>=0.5"]},

@@ -13,10 +13,11 @@ import numpy as np
 
 from arctune.data.storage import chunk_slices
 from arctune.errors import ArctuneError, InputError, SetupError
-from arctune.runtime import ProcessGroup, devices, session
+from arctune.runtime import ProcessGroup, devices
 from arctune.runtime.collectives import import_mpi, wait
 from arctune.train.distributed.watchdog import Watchdog, abort
 from arctune.train.distributed.world import RING_ID, SINGLE_PROCESS, T, U, World
+from arctune.utils import threads
 
 TIMEOUT = 300.0
 _FAILURE_SECONDS = 3.0  # for the other ranks to meet an error too
@@ -79,7 +80,8 @@ class MpiWorld(World):
         places = self.all_gather((host, cores), "at the start")
         self._local_rank = sum(name == host for name, _ in places[: self.rank])
         sharing = sum(name == host and bool(cores & theirs) for name, theirs in places)
-        session.usual_threads = max(1, len(cores) // sharing)
+        self._former_limit = threads.limit
+        threads.limit = threads.limit or max(1, len(cores) // sharing)
 
     def open_device(self, device: str) -> str:
         if str(device).startswith("tensorrt"):
@@ -168,7 +170,7 @@ class MpiWorld(World):
         return ArctuneError("\n".join(f"Rank {messages.index(text)}: {text}" for text in distinct))
 
     def close(self) -> None:
-        session.usual_threads = None
+        threads.limit = self._former_limit
         if self._group:
             with self.waiting("to disconnect the ranks"):
                 self._group.close()
