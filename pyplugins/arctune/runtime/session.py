@@ -12,6 +12,7 @@ import onnx
 
 from arctune.errors import InputError, SetupError
 from arctune.ops import DOMAIN
+from arctune.ops.portable import for_gpu
 from arctune.runtime.devices import CUDA_PROVIDER, cuda_index, cuda_obstacle, import_onnxruntime
 from arctune.runtime.library import library_path
 from arctune.utils import threads as thread_limits
@@ -61,6 +62,8 @@ def create_session(
         raise InputError("cuda_graph needs a CUDA device, got device 'cpu'")
     if threads is not None and threads < 1:
         raise InputError(f"threads must be at least 1, got {threads}")
+    if index is not None and isinstance(model, onnx.ModelProto):
+        model = for_gpu(model)
     kernels = kernels and _may_use_ops(model)
     if index is not None and (obstacle := cuda_obstacle(index, kernels)):
         raise SetupError(f"Cannot use device {device!r}: {obstacle}.")
