@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from arctune.importers.heads import import_head
     from arctune.importers.paddle import import_paddle
     from arctune.inference import Classifier
+    from arctune.inference.quantizing import quantize
     from arctune.ops import make_portable
     from arctune.runtime import call, library_path, register
     from arctune.train.distributed.mpi_world import sharded
@@ -30,6 +31,7 @@ __all__ = [
     "library_path",
     "make_portable",
     "optimize",
+    "quantize",
     "register",
     "sharded",
     "tensorrt",
@@ -49,6 +51,7 @@ _LAZY = {
     "make_portable": "arctune.ops",
     "optimize": "arctune.fusion",
     "register": "arctune.runtime",
+    "quantize": "arctune.inference.quantizing",
     "sharded": "arctune.train.distributed.mpi_world",
     "validate": "arctune.validation",
 }

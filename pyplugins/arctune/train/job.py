@@ -10,6 +10,7 @@ from typing import Any
 from arctune.data import DiskArray, PreprocessOptions, ReadOptions
 from arctune.errors import ArctuneError, InputError
 from arctune.model.damage import diagnosing
+from arctune.model.raw_pixels import rewrite_for_raw_pixels, takes_raw_pixels
 from arctune.report import Report
 from arctune.report.advice import next_steps
 from arctune.runtime.executor import explaining_exhaustion
@@ -120,6 +121,8 @@ def run(request: Request, world: World) -> Report:
             results = assess(job, draft, untrained, before, thresholds)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"--resume goes on from {job.checkpointer.path}") from None
+        if job.start and not request.backbone and takes_raw_pixels(job.start.embedder):
+            world.on_root(lambda: rewrite_for_raw_pixels(draft), "for the export")
         world.on_root(drafts.close, "for the export")
     job.checkpointer.finish()
 
