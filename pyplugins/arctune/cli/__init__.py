@@ -19,6 +19,7 @@ _COMMANDS = {
     "convert": "write a transformers or timm model as a folder that needs no PyTorch",
     "predict": "classify texts, images or vectors with a trained model",
     "evaluate": "score a trained model on labelled examples",
+    "learn": "learn from corrections, without forgetting the rest",
     "enroll": "add or remove classes without training again",
     "threshold": "show, calibrate or set the score below which an input is unknown",
     "quantize": "write a model in int8 or float16, or one that takes raw pixels",

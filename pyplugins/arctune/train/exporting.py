@@ -7,10 +7,12 @@ import numpy as np
 from arctune.inference.scorer import MOST_SCORES, Scored
 from arctune.model.drop_in import drop_in_model
 from arctune.model.export import inherited_metadata, loss_metadata, save_classifier
+from arctune.model.learnt import Learnt
 from arctune.model.parity import check_drop_in, check_parity, is_quantised, parity_tolerance
 from arctune.train.corpus import Corpus
 from arctune.train.examples import first_batch
 from arctune.train.fitting import Fitted
+from arctune.train.memory import kept_for_learning
 from arctune.train.preparation import Job
 
 _PARITY_ROWS = 32
@@ -29,9 +31,10 @@ def export(corpus: Corpus, fitted: Fitted, out: Path, embedding_out: Path | None
             :sample
         ]
     expected, all_centres = fitted.score(rows), job.world.gather_rows(fitted.centres)
+    learnt = kept_for_learning(corpus, fitted)
 
     def write() -> float:
-        differences = [_write_classifier(job, fitted, all_centres, out, rows, expected)]
+        differences = [_write_classifier(job, fitted, all_centres, learnt, out, rows, expected)]
         if embedding_out:
             unit = np.allclose(np.linalg.norm(corpus.untrained[rows], axis=1), 1, atol=1e-2)
             differences.append(_write_drop_in(job, fitted, unit, embedding_out, rows, expected))
@@ -45,18 +48,23 @@ def _metadata(job: Job) -> dict[str, str]:
 
 
 def _write_classifier(
-    job: Job, fitted: Fitted, centres: np.ndarray, path: Path, rows: np.ndarray, expected: Scored
+    job: Job,
+    fitted: Fitted,
+    centres: np.ndarray,
+    learnt: Learnt,
+    path: Path,
+    rows: np.ndarray,
+    expected: Scored,
 ) -> float:
     embedder = fitted.backbone.pooled
     tolerance = parity_tolerance(embedder, job.device)
     if fitted.projection:
         embedder = fitted.projection.merge(embedder, {})
     metadata = _metadata(job) | fitted.thresholds.metadata() | loss_metadata(vars(fitted.recipe))
-    save_classifier(path, embedder, centres, job.inputs.data.classes, metadata)
+    save_classifier(path, embedder, centres, job.inputs.data.classes, metadata, learnt=learnt)
     del embedder
-    return check_parity(
-        path, job.inputs.feeds(rows), expected.embeddings, expected.scores, tolerance
-    )
+    scores = np.maximum(expected.scores, learnt.best_corrections(expected.embeddings))
+    return check_parity(path, job.inputs.feeds(rows), expected.embeddings, scores, tolerance)
 
 
 def _write_drop_in(

@@ -124,7 +124,7 @@ def prepare(request: Request, world: World) -> Job:
     rules = 1 if resumed and resumed.identity.get("rules") == 1 else RULES
 
     with diagnosing(file, request.start_from):
-        start = Start.read(request.start_from) if request.start_from else None
+        start = Start.read(request.start_from, file) if request.start_from else None
         backbone, inputs, width = open_inputs(
             request.train,
             request.backbone,
@@ -139,6 +139,7 @@ def prepare(request: Request, world: World) -> Job:
     if start:
         start.require_width(width)
         asked = start.settings(asked, data.has_soft_labels)
+        asked = start.holding(asked, data) if rules > 1 else asked
     if data.has_soft_labels and world.size > 1:
         raise InputError("Soft labels cannot be sharded. Train on one rank, or with hard labels.")
     recipe, notes = resolve(asked, data, width, (backbone.fixed_batch or 0) * world.size, rules)

@@ -60,6 +60,7 @@ class Recipe:
     drop_suspects: bool
     validation: float
     refit: bool | None
+    memory: int
     seed: int
 
     rules: int
@@ -70,7 +71,7 @@ class Recipe:
 
     def record(self) -> dict[str, Any]:
         """What must be the same to resume."""
-        derived = ("balanced", "scarcity", "trains_backbone")
+        derived = ("balanced", "scarcity", "trains_backbone", "memory")  # the last is the export's
         return {name: value for name, value in asdict(self).items() if name not in derived}
 
 

@@ -97,6 +97,9 @@ class Settings:
     refit: bool | None = _setting(
         None, bool, "train again with the held-out rows; on where that is quick and worth it"
     )
+    memory: int = _setting(
+        0, int, "embeddings of each class that the model keeps for `learn`", least=0, below=2**31
+    )
     seed: int = _setting(0, int, "decides the split, new weights and order", least=0, below=2**63)
 
     def __post_init__(self) -> None:
