@@ -8,6 +8,7 @@ from arctune.report import class_means
 from arctune.train import selection
 from arctune.train.corpus import Corpus
 from arctune.train.head import Head, starting_centres
+from arctune.train.holding import hold_centres
 from arctune.train.network import build_network
 from arctune.train.plan import Trial
 from arctune.train.program import build_program
@@ -51,6 +52,7 @@ class Training:
         program = build_program(
             network.model, head, centres.shape, groups, options, augmenter, network.in_training
         )
+        hold_centres(program.step, corpus, recipe, groups[-1])
         # A backbone may hold any op, and not all of ONNX Runtime's kernels survive a replay.
         capture = job.shard.ranks == 1 and not (network.backbone_weights or augmenter)
         probes = BACKBONE_RATE in program.step.buffers
