@@ -15,7 +15,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from arctune.graph.builder import Builder
-from arctune.graph.nodes import attribute, op_of, reads, set_nodes
+from arctune.graph.nodes import FIXED, attribute, op_of, reads, set_nodes
 from arctune.graph.weights import byte_size
 
 _FEWEST_VALUES = 1024
@@ -41,6 +41,7 @@ def layer_weights(model: onnx.ModelProto) -> dict[str, int]:
         tensor.name: byte_size(tensor)
         for tensor in model.graph.initializer
         if tensor.data_type == TensorProto.FLOAT
+        and not tensor.name.startswith(FIXED)
         and math.prod(tensor.dims) >= _FEWEST_VALUES
         and sum(size > 1 for size in tensor.dims) > 1
         and any(node.op_type in _LAYERS for node in readers[tensor.name])

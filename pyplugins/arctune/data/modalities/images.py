@@ -77,8 +77,8 @@ class ImagePreprocessor(Preprocessor):
 
     def __post_init__(self) -> None:
         self._caches: WeakKeyDictionary[Dataset, RepeatCache] = WeakKeyDictionary()
-        if self.raw_input:  # images differ in size
-            self.forward_rows = 1  # type: ignore[misc]
+        if self.raw_input:  # images differ in size, so they run one at a time
+            self.forward_rows, self.version = 1, 3  # type: ignore[misc]
         count = 1 if self.channels == "grey" else 3
         checks = (
             (self.channels in ("rgb", "bgr", "grey"), "--image-channels must be rgb, bgr or grey"),
