@@ -50,8 +50,10 @@ def text_model(tmp_path_factory):
     """A projection, a table and token products, all of which count as large."""
     folder = tmp_path_factory.mktemp("text")
     backbone = training.transformer(folder)
-    arctune.finetune(training.sentences(), folder / "a.onnx", backbone=backbone, tune="projection")
-    return folder / "a.onnx"
+    arctune.finetune(
+        training.sentences(), folder / "a.onnx", backbone=backbone, tune="projection", epochs=3
+    )
+    return Classifier(folder / "a.onnx").with_threshold(None, out=folder / "a.onnx").path
 
 
 @pytest.fixture(autouse=True)
@@ -112,7 +114,7 @@ def test_a_badly_wrong_model_is_written_only_by_force(tmp_path, centres):
     basis = np.linalg.qr(random.standard_normal((256, 256)))[0]
     source = head(tmp_path / "a.onnx", centres[:40], matrix=basis[:, :64])
     x, y = around(centres[:40], 0.3)
-    x = (x @ basis[:, :64].T + 1e4 * basis[:, 64]).astype("f")
+    x = (x @ basis[:, :64].T + 3e4 * basis[:, 64]).astype("f")
     out = tmp_path / "q.onnx"
     out.write_text("what was there")
     for data in (x, (x, y)):
@@ -129,7 +131,7 @@ def test_the_threshold_moves_with_the_scores(tmp_path, centres):
     """A milder case of the above, in which rounding lowers every score."""
     basis = np.linalg.qr(np.random.default_rng(4).standard_normal((256, 256)))[0]
     source = head(tmp_path / "a.onnx", centres, 0.98, matrix=basis[:, :64])
-    x = (around(centres, 0.17)[0] @ basis[:, :64].T + 110 * basis[:, 64]).astype("f")
+    x = (around(centres, 0.17)[0] @ basis[:, :64].T + 250 * basis[:, 64]).astype("f")
     found = arctune.quantize(source, tmp_path / "q.onnx", x, force=True)
     scores = np.array([one.scores[0] for one in Classifier(tmp_path / "q.onnx").predict(x)])
     assert np.mean(scores >= 0.98) < found.before.accepted - 0.15

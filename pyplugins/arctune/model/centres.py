@@ -6,6 +6,7 @@ from arctune.data.storage import chunk_slices
 from arctune.graph.builder import Builder
 
 NARROW_CENTRES = "arctune.narrow_centres"
+_SHORTEST = 1e-12
 
 
 def narrow_centres(centres: np.ndarray, dtype: str) -> np.ndarray:
@@ -20,17 +21,14 @@ def narrow_centres(centres: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def widened_centres(stored: np.ndarray) -> np.ndarray:
-    """Unit rows, if they were int8. Others stay as they are, so that no saving changes them."""
+    """Unit rows. Rounding changes a length, which among close classes would decide the winner."""
     centres = stored.astype(np.float32, copy=False)
-    if stored.dtype == np.int8:
-        centres /= np.sqrt(np.einsum("ij,ij->i", centres, centres)).clip(1)[:, None]
+    if stored.dtype != np.float32:
+        centres /= np.sqrt(np.einsum("ij,ij->i", centres, centres)).clip(_SHORTEST)[:, None]
     return centres
 
 
 def add_widening(b: Builder, out: str) -> None:
     """Computes `out` from the value NARROW_CENTRES, as `widened_centres` does."""
     centres = b.cast(NARROW_CENTRES, np.float32)
-    if b.dtype(NARROW_CENTRES) == np.int8:
-        b.op("Div", centres, b.op("Max", b.op("ReduceL2", centres, [1]), 1.0), out=out)
-    else:
-        b.op("Identity", centres, out=out)
+    b.op("Div", centres, b.op("Max", b.op("ReduceL2", centres, [1]), _SHORTEST), out=out)
