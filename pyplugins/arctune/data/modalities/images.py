@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,6 +17,7 @@ from arctune.data.backbones import Location, ModelFiles
 from arctune.data.dataset import Dataset, Rows
 from arctune.data.decoding import Levels, Picture, RangeError, load_image
 from arctune.data.limits import MAX_IMAGE_SIDE
+from arctune.data.members import file_bytes, lasting
 from arctune.data.modalities import image_geometry as geometry
 from arctune.data.modalities.image_augmentation import ImageAugmenter
 from arctune.data.modalities.image_configs import IMAGENET, published_settings
@@ -137,11 +137,7 @@ class ImagePreprocessor(Preprocessor):
     def contents(cls, data: Dataset) -> Iterator[bytes]:
         """Images count by their bytes, so they may move."""
         for rows in data.batches(256):
-            for path in data.inputs(rows):
-                try:
-                    yield Path(path).read_bytes()
-                except OSError as error:
-                    raise InputError(f"cannot read {path}: {error.strerror}") from error
+            yield from map(file_bytes, data.inputs(rows))
 
     @classmethod
     def for_model(
@@ -213,7 +209,7 @@ class ImagePreprocessor(Preprocessor):
         return rows + [(f"{name} black, white", _numbers(pair)) for name, pair in levels.items()]
 
     def excerpt(self, data: Dataset, row: int) -> Picture:
-        return Picture(Path(data.inputs([row])[0]).absolute(), self.levels)
+        return Picture(lasting(data.inputs([row])[0]), self.levels)
 
     def sample_feeds(self, model: onnx.ModelProto) -> dict[str, np.ndarray]:
         if self.raw_input:
