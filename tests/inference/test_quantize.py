@@ -13,6 +13,7 @@ from arctune.cli import main
 from arctune.graph.builder import Builder
 from arctune.model import quantization
 from arctune.model.export import Thresholds, save_classifier
+from arctune.model.projection import linear_projection
 from arctune.runtime import create_session
 from support import training
 
@@ -108,6 +109,21 @@ def test_inputs_and_outputs_of_unequal_scales_keep_their_precision(tmp_path, cen
     assert 0.9999 < cosines.min() < 1 - 1e-6
 
 
+def test_a_projection_that_whitens_is_not_rounded(tmp_path, centres):
+    """It cancels large correlated parts of real rows, which made-up rows do not have."""
+    random = np.random.default_rng(5)
+    turns = [np.linalg.qr(random.standard_normal((64, 64)))[0] for _ in range(2)]
+    matrix, b = turns[0] * np.logspace(0, -3, 64) @ turns[1], Builder()
+    embedder = b.to_model([b.op("Identity", b.input("x", "f", ["batch", 64]))])
+    embedder = linear_projection(matrix.astype("f")).apply(embedder)[0]
+    x, y = around(centres[:40], 0.3)
+    save_classifier(tmp_path / "a.onnx", embedder, centres[:40, 0].astype("f"), y, {})
+    arctune.quantize(tmp_path / "a.onnx", tmp_path / "q.onnx")
+    x = (x @ np.linalg.inv(matrix)).astype("f")
+    assert Classifier(tmp_path / "q.onnx").evaluate((x, y)).accuracy == 1
+    np.testing.assert_allclose(*(embeddings(tmp_path / n, x) for n in ("a.onnx", "q.onnx")), 1e-5)
+
+
 def test_a_badly_wrong_model_is_written_only_by_force(tmp_path, centres):
     """The inputs share a large part, which only the exact matrix cancels."""
     random = np.random.default_rng(4)
@@ -178,7 +194,7 @@ def test_a_text_model_multiplies_in_integers_and_goes_on_learning(text_model, tm
 
 
 def test_products_stay_in_float32_where_an_outlier_drowns_the_other_features(text_model, tmp_path):
-    """As in some vision transformers: one feature is huge, and the next matrix all but ignores it."""
+    """As in some vision transformers: huge features, which the next matrix all but ignores."""
     model = onnx.load(text_model)
     for tensor in model.graph.initializer:
         values = numpy_helper.to_array(tensor).copy()

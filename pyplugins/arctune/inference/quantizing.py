@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import numpy_helper
 
 from arctune.data import Dataset, ReadOptions
 from arctune.data.decoding import pillow
@@ -33,7 +34,7 @@ from arctune.utils.locks import locked
 TYPES = ("int8", "float16", "float32")
 _SMALL_SHARE = 0.02  # of the model. Centres or a projection below it stay exact, to learn in
 _LEAST_SAVING = 0.1  # for a model that is partly quantised already
-_CENTRE_ERROR = 0.05  # the most, as a share of the classes' spacing
+_HEAD_ERROR = 0.05  # the most that rounding either may cause, as a share of the classes' spacing
 _SAMPLED_CENTRES = 1024
 _STRICTNESS = 2.5  # for integer products, which there is a way to do without
 _NO_DATA = "Give DATA to measure the accuracy, and to let a transformer multiply in integers."
@@ -135,16 +136,20 @@ def _narrowable(parts: Parts, dtype: str, spacing: float, path: Path) -> tuple[l
     centre_bytes = parts.centres.size * np.dtype(centres_type).itemsize
     total = centre_bytes + sum(map(byte_size, embedder.graph.initializer))
     weights = quantization.layer_weights(embedder)
-    for name in last_layer(embedder):
-        if weights.get(name, total) < _SMALL_SHARE * total:
+    rows = parts.centres.reshape(-1, parts.centres.shape[2])
+    rows, most_error = rows[:: max(1, len(rows) // _SAMPLED_CENTRES)], _HEAD_ERROR * spacing
+    for name in weights.keys() & last_layer(embedder):
+        matrix = next(
+            numpy_helper.to_array(t) for t in embedder.graph.initializer if t.name == name
+        )
+        is_small = weights[name] < _SMALL_SHARE * total
+        if is_small or quantization.rounding_error(matrix, rows, dtype) > most_error:
             del weights[name]
     narrowed = sum(weights.values())
     if centres_type == "float32" and centre_bytes >= _SMALL_SHARE * total:
-        rows = parts.centres.reshape(-1, parts.centres.shape[2])
-        rows = rows[:: max(1, len(rows) // _SAMPLED_CENTRES)]
         for choice in TYPES[TYPES.index(dtype) :]:
             errors = np.linalg.norm(widened_centres(narrow_centres(rows, choice)) - rows, axis=1)
-            if errors.mean() <= _CENTRE_ERROR * spacing:
+            if errors.mean() <= most_error:
                 centres_type = choice
                 break
         narrowed += centre_bytes * (centres_type != "float32")

@@ -145,6 +145,16 @@ def _quantised(products: list[onnx.NodeProto], b: Builder) -> onnx.GraphProto:
     return graph
 
 
+def rounding_error(matrix: np.ndarray, results: np.ndarray, dtype: str) -> float:
+    """How far narrowing `matrix` moves these rows of its results, on average.
+
+    A matrix that whitens has large inputs, which it cancels. Solving for them finds that out.
+    """
+    rounded = math.prod(_factorised(matrix)) if dtype == "int8" else matrix.astype(dtype)
+    inputs = np.linalg.lstsq(matrix.T, results.T)[0].T
+    return float(np.linalg.norm(inputs @ (rounded - matrix), axis=1).mean())
+
+
 def _factorised(weight: np.ndarray) -> list[np.ndarray]:
     """int8 levels, and factors for the first two long axes and for all, whose product is `weight`.
 
