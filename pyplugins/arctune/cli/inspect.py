@@ -27,6 +27,8 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(found))
         return
     _table("Inputs", [[v["name"], v["type"], v["shape"]] for v in found["inputs"]])
+    if found["sound"]:
+        _table("Sound", [[found["sound"]]])
     steps = [" + ".join(found["pooling"]), *found["layers"]]
     chosen = ", ".join(filter(None, ["chosen", *steps]))
     _table(

@@ -14,7 +14,7 @@ from arctune.graph.symbolic import Dim
 
 
 class Augmenter(ABC):
-    """The host gives raw rows and a few numbers for each, and a graph does the arithmetic.
+    """The host gives raw rows and a few numbers for each, and a graph does any heavy work.
 
     Attributes:
         draws: How many random numbers a row takes.
@@ -32,6 +32,10 @@ class Augmenter(ABC):
     @abstractmethod
     def feeds(self, data: Dataset, rows: np.ndarray, draws: np.ndarray) -> dict[str, np.ndarray]:
         """`draws` is [rows, draws], uniform in [0, 1), and is all the randomness that there is."""
+
+    def at_length(self, length: int) -> Augmenter:
+        """This one, for sequences that train at this length."""
+        return self
 
     @abstractmethod
     def made_safe(self, retention: Callable[[Augmenter], float]) -> Augmenter:

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from arctune.data.options import PreprocessOptions
 
 METADATA_KEY = "preprocessing"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_FORWARD_TOKEN_PAIRS = 32 * 512**2  # attention's memory grows with the square of the length
 _SAMPLE_SIZE = 32  # of an axis that the model leaves open
 # A record with no other fields is written as version 1, which every release reads.
 _VERSION_1_FIELDS = {
@@ -36,6 +37,7 @@ class Preprocessor(ABC):
 
     Attributes:
         kind: The kind of data that it takes.
+        version: The first format that has all of its record's fields.
         forward_rows: The most rows in a forward pass.
         comes_in_bursts: Whether its rows may come in runs of near-copies, which new rows are not
             as close to. Photos do. Texts have paraphrases, but so do new texts.
@@ -45,6 +47,7 @@ class Preprocessor(ABC):
     """
 
     kind: ClassVar[Kind]
+    version: ClassVar[int] = 2
     forward_rows: ClassVar[int] = 32
     comes_in_bursts: ClassVar[bool] = False
     takes_prefix: ClassVar[bool] = False
@@ -109,6 +112,14 @@ class Preprocessor(ABC):
     def described(cls, record: Mapping[str, Any]) -> list[tuple[str, str]]:
         """Put the record in `metadata` into words, as rows of a table."""
 
+    def attached(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        """Return the backbone as `feeds` fills it, behind any preprocessing that is a graph."""
+        return model
+
+    def detached(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        """Give a model that was made from the `attached` one the backbone's own inputs again."""
+        return model
+
     def excerpt(self, data: Dataset, row: int) -> str | Picture | None:
         """Return what a report can show of the row."""
         return None
@@ -141,14 +152,25 @@ class Preprocessor(ABC):
         return []
 
     def feeds(self, data: Dataset, rows: Rows, length: int | None = None) -> dict[str, np.ndarray]:
-        """Return each input by name. Texts are padded to the longest, or to `length` tokens."""
-        if data.kind != self.kind:
-            raise InputError(f"{data.source} holds {data.kind}, but the model takes {self.kind}")
+        """Return each input by name.
+
+        Texts are padded to the longest, or to `length` tokens. Clips and other sequences are cut
+        to the shortest, or brought to `length`, so give rows of one length to keep them whole.
+        """
+        self._require_kind(data)
         return self._feeds(data, rows, length)
 
     def lengths(self, data: Dataset) -> np.ndarray | None:
-        """Return the tokens in each row, or None where all rows have one shape."""
+        """Return the tokens, samples or frames in each row; None where all rows have one shape."""
         return None
+
+    def training_length(self, lengths: np.ndarray) -> int | None:
+        """Return the one length at which such rows train; None if padding does them no harm."""
+        return None
+
+    def most_rows(self, length: int) -> int:
+        """Return how many rows of this length a forward pass has memory for."""
+        return _FORWARD_TOKEN_PAIRS // length**2
 
     def augmenter(self) -> Augmenter:
         """Return what varies training rows, at its usual strength."""
@@ -160,8 +182,12 @@ class Preprocessor(ABC):
     def metadata(self) -> dict[str, str]:
         """Return the model metadata from which `load_preprocessor` rebuilds this."""
         fields = self._description()
-        version = 1 if fields.keys() <= _VERSION_1_FIELDS else FORMAT_VERSION
+        version = 1 if fields.keys() <= _VERSION_1_FIELDS else self.version
         return {METADATA_KEY: json.dumps({"version": version, "kind": self.kind, **fields})}
+
+    def _require_kind(self, data: Dataset) -> None:
+        if data.kind != self.kind:
+            raise InputError(f"{data.source} holds {data.kind}, but the model takes {self.kind}")
 
     def _input_types(self) -> dict[str, str]:
         description = self._description()

@@ -22,6 +22,7 @@ from arctune.model.channels import feature_axis
 from arctune.model.embedding import choose_pooling, choose_tensor
 from arctune.model.pooling import Pooling
 from arctune.model.publisher import Publisher
+from arctune.model.raw_pixels import without_raw_pixels
 from arctune.runtime.rows import run_rows
 
 Feeds = Mapping[str, np.ndarray]
@@ -47,12 +48,12 @@ class Backbone:
 
     @property
     def has_weights(self) -> bool:
-        return bool(self.whole.graph.initializer)
+        return any(t.data_type != onnx.TensorProto.INT64 for t in self.whole.graph.initializer)
 
 
 def read_model(path: Path) -> onnx.ModelProto:
     """Loads a model and its external data, in the form that the gradient rules expect."""
-    model = normalize(load(path, limit=LARGEST_BYTES))
+    model = without_raw_pixels(normalize(load(path, limit=LARGEST_BYTES)))
     if not model.graph.input:
         raise InputError(f"{path} cannot be a backbone: it has no inputs.")
     for value in model.graph.input:
@@ -65,9 +66,12 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 
 def identity_model(row_shape: tuple[int, ...]) -> onnx.ModelProto:
-    """The backbone of feature vectors, which only flattens them."""
+    """The backbone of feature vectors, which flattens them. It averages an axis of size 0."""
     b = Builder()
-    return b.to_model([b.op("Flatten", b.input("x", np.float32, ["batch", *row_shape]))])
+    x = b.input("x", np.float32, ["batch", *(size or "frames" for size in row_shape)])
+    if 0 in row_shape:
+        x = b.op("ReduceMean", x, [1 + row_shape.index(0)])
+    return b.to_model([b.op("Flatten", x)])
 
 
 def fixed_batch(model: onnx.ModelProto) -> int | None:

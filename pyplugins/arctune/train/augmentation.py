@@ -18,6 +18,7 @@ _TRIED_ROWS = 256
 def choose_augmenter(job: Job, untrained: DiskArray, wanted: Augmenter | None = None) -> Augmenter:
     """`wanted`, by default the usual one for the data, less what is unsafe for these classes."""
     wanted = wanted or job.inputs.preprocessor.augmenter()
+    wanted = wanted.at_length(job.inputs.window) if job.inputs.window else wanted
     return wanted.made_safe(
         lambda tried: job.world.on_root(
             lambda: retention(job, untrained, tried), "for the augmentation"

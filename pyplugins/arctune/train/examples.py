@@ -12,6 +12,7 @@ from arctune.model.backbone import Backbone
 from arctune.runtime.rows import run_rows
 from arctune.train.distributed.world import SINGLE_PROCESS, World
 from arctune.train.frozen import TOKENS, Partition, partition
+from arctune.train.sequences import WholeRows, Windows
 from arctune.utils.progress import progress_bar
 
 _BLOCK = 2048  # rows that are embedded, by length, before they are stored
@@ -35,22 +36,31 @@ class Examples:
         self.inputs, self._world, self.augmenter = inputs, world, augmenter
         self._stores: dict[str, DiskArray] = {}
         self._ragged: set[str] = set()
-        if parts.frozen is not None:
+        self._whole: WholeRows | None = None
+        if inputs.window and not augmenter:
+            windows = Examples(inputs.in_windows(), parts, device, show_progress, world)
+            self.augmenter = Windows(windows.feeds)
+        if parts.frozen is not None and inputs.window:
+            session = runtime.create_session(parts.frozen, device)
+            self._whole = WholeRows(session, inputs.feeds, len(inputs.data))
+        elif parts.frozen is not None:
             self._fill(parts.frozen, device, show_progress)
-        self._raw = [
-            value.name for value in parts.trainable.graph.input if value.name not in self._stores
-        ]
+        cached = self._whole.names if self._whole else self._stores
+        self._raw = [v.name for v in parts.trainable.graph.input if v.name not in cached]
         # Tokens per row, where the trainable part still sees tokens.
-        self.lengths = inputs.lengths if self._ragged or self._raw else None
+        sees_tokens = (self._ragged or self._raw) and not inputs.window
+        self.lengths = inputs.lengths if sees_tokens else None
 
     def keep_only(self, name: str, values: DiskArray) -> None:
         """From now on, a batch is rows of `values`, which are in the data's order."""
         self._stores, self._ragged, self._raw = {name: values}, set(), []
         self._places, self.lengths = np.arange(len(values)), None
+        self.augmenter = self._whole = None
 
     def feeds(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         raw = self.inputs.feeds(rows) if self._raw else {}
         feeds = {name: raw[name] for name in self._raw}
+        feeds |= self._whole.feeds(rows) if self._whole else {}
         for name, store in self._stores.items():
             if name not in self._ragged:
                 feeds[name] = store[self._places[rows]]

@@ -1,19 +1,21 @@
 """Parts a backbone: what is frozen runs once, and what is trainable runs in each step."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 
 from arctune.data.inputs import Inputs
+from arctune.data.model_inputs import model_inputs
 from arctune.graph.builder import Builder
 from arctune.graph.edits import part
 from arctune.graph.nodes import needed, reads
-from arctune.model.backbone import Backbone
+from arctune.graph.symbolic import Dim
+from arctune.model.backbone import Backbone, Feeds
 from arctune.model.blocks import activations
 
-BATCH, TOKENS = "batch", "tokens"
+BATCH, TOKENS, _LENGTH = "batch", "tokens", "length"
 _COSTLY_OPS = {"Conv", "Gemm", "MatMul", "ConvInteger", "MatMulInteger", "QLinearConv"}
 
 
@@ -37,12 +39,36 @@ def partition(
     backbone: Backbone, weights: Collection[str], inputs: Inputs, width: int
 ) -> Partition:
     """`weights` are those that train. With none, the model is left whole."""
-    ragged = inputs.lengths is not None
+    feeds, ragged = inputs.feeds(np.arange(1)), inputs.lengths is not None
+    if not inputs.window:
+        return partition_like(backbone, weights, feeds, ragged, width)
+    # Only the axis in which the rows differ stays open.
+    shapes = {value.name: (value.shape or ())[1:] for value in model_inputs(backbone.pooled)}
+    shapes |= {name: inputs.data.row_shape for name, value in feeds.items() if value.ndim == 3}
+    types = {n: (v.dtype, [size or _LENGTH for size in shapes[n]]) for n, v in feeds.items()}
+    return _partition(backbone, weights, types, width, any_shape=True)
+
+
+def partition_like(
+    backbone: Backbone, weights: Collection[str], feeds: Feeds, ragged: bool, width: int
+) -> Partition:
+    """For rows like those of `feeds`, or, if `ragged`, of any number of tokens."""
+    types = {n: (v.dtype, [TOKENS] if ragged else v.shape[1:]) for n, v in feeds.items()}
+    return _partition(backbone, weights, types, width, any_shape=False)
+
+
+def _partition(
+    backbone: Backbone,
+    weights: Collection[str],
+    row_types: Mapping[str, tuple[np.dtype, Sequence[Dim]]],
+    width: int,
+    any_shape: bool,
+) -> Partition:
     model, output = backbone.pooled, backbone.output
     batch = backbone.fixed_batch or BATCH
     b = Builder()
-    for name, value in inputs.feeds(np.arange(1)).items():
-        b.input(name, value.dtype, [batch, *([TOKENS] if ragged else value.shape[1:])])
+    for name, (dtype, shape) in row_types.items():
+        b.input(name, dtype, [batch, *shape])
     b.include(model)
     b.declare(output, np.float32, [batch, width])
     if not weights:
@@ -53,7 +79,8 @@ def partition(
     def has_rows(name: str) -> bool:
         shape = b.info(name).shape or ()
         rest = shape[2:] if shape[1:2] == (TOKENS,) else shape[1:]
-        return shape[:1] == (batch,) and all(isinstance(size, int) for size in rest)
+        fixed = all(isinstance(size, int) for size in rest)
+        return shape[:1] == (batch,) and (fixed or any_shape)
 
     # Masks and shapes are cheaper to compute again than to store.
     storable = [name for name in activations(model) if name not in trainable and has_rows(name)]

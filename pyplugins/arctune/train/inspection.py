@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 
 from arctune.autodiff import Builder
-from arctune.data import backbone_kind
+from arctune.data import backbone_kind, make_preprocessor, open_dataset
 from arctune.data.backbones import Location, ModelFiles
 from arctune.data.modalities import MODALITIES
+from arctune.data.modalities.audio import AudioPreprocessor
 from arctune.data.model_inputs import ModelInput, is_companion, model_inputs
 from arctune.errors import InputError
 from arctune.graph.nodes import reads
@@ -95,6 +96,7 @@ def inspect_backbone(
         "choices": choices,
         "light_choices": [choice(tune, weights) for tune, weights in light.items() if weights],
         "augments": MODALITIES[kind].augments,
+        "sound": _sound(whole, location) if kind == "audio" else None,
         "missing_rules": found.missing,
         "weights": [
             {
@@ -108,6 +110,17 @@ def inspect_backbone(
             for name in block.weights
         ],
     }
+
+
+def _sound(model: onnx.ModelProto, location: Location) -> str:
+    """What `finetune` would give the model of a clip, or what it would have to be told."""
+    no_rows = open_dataset([Path("clip.wav")], labelled=False).subset(slice(0))
+    try:
+        takes = make_preprocessor(model, no_rows, backbone=location)
+    except InputError as error:
+        return str(error)
+    assert isinstance(takes, AudioPreprocessor)
+    return " ".join([f"At {takes.rate:,} Hz: {takes.summary()}.", *takes.notes])
 
 
 def _open(

@@ -5,8 +5,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from arctune import data as reading
 from arctune.data import PreprocessOptions, ReadOptions
 from arctune.data.inputs import Inputs
@@ -22,6 +20,7 @@ from arctune.model.backbone import (
 )
 from arctune.model.embedding import tower
 from arctune.model.publisher import Publisher
+from arctune.model.raw_pixels import without_raw_pixels
 from arctune.train.former import former_options, former_tensor
 from arctune.train.settings import Settings
 from arctune.train.start import Start
@@ -47,7 +46,7 @@ def open_inputs(
         raise InputError("tune=last, tune=all, tune_weights and embedding need a backbone.")
     model, tensor = None if file is None else read_model(file), settings.embedding
     if start and model is None:
-        model = start.embedder
+        model = without_raw_pixels(start.embedder)
         tensor = tensor or model.graph.output[0].name
     kind = None if model is None else required_kind(model, location, preprocess)
     mode = settings.pooling
@@ -68,9 +67,9 @@ def open_inputs(
         )
     model = model and tower(model, data.kind)
     preprocessor = reading.make_preprocessor(model, data, backbone=location, options=preprocess)
-    model = model or identity_model(data.row_shape)
+    model = preprocessor.attached(model) if model else identity_model(data.row_shape)
     inputs = Inputs(data, preprocessor, model)
-    sample = inputs.feeds(np.arange(min(3, len(data))))
+    sample = inputs.sample()
     publisher = None if location is None else Publisher.of(location, preprocessor)
     backbone = open_backbone(model, tensor, mode, sample, publisher)
     preprocessor.notes = (*preprocessor.notes, *inputs.notes())

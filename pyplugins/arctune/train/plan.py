@@ -1,7 +1,6 @@
 """Which trainings a run will try. `--tune auto` fits them into a budget of arithmetic."""
 
 import math
-import os
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,6 +14,7 @@ from arctune.model.transforms import Transform, Unfreeze
 from arctune.train.recipe import Recipe, resolve
 from arctune.train.settings import Settings
 from arctune.train.split import MOST_FOLDS
+from arctune.utils import threads
 
 
 @dataclass(frozen=True)
@@ -103,22 +103,21 @@ def make_plan(
         return Plan(trials)
     processor, costs = _GPU if for_gpu else _CPU, _costs(backbone, inputs)
     work, untried = float(len(inputs.data) * costs.of([]).frozen), None
-    if (
-        compares
-        and may_adapt
-        and recipe.epochs
-        and not (backbone.fixed_batch or inputs.sees_padding)
-    ):
-        adapting, untried = _adapting_trial(asked, backbone, inputs, width, costs, processor)
+    # Sequences are embedded whole, and train in windows.
+    whole, costs = costs, _costs(backbone, inputs.in_windows()) if inputs.window else costs
+    padded = inputs.sees_padding and not inputs.window
+    if compares and may_adapt and recipe.epochs and not (backbone.fixed_batch or padded):
+        adapting, untried = _adapting_trial(asked, backbone, inputs, width, costs, whole, processor)
         trials += filter(None, [adapting])
-    cores = len(os.sched_getaffinity(0)) ** 0.8 if processor is _CPU else 1
+    cores = threads.usable() ** 0.8 if processor is _CPU else 1
     seconds = (work + sum(trial.work for trial in trials)) / (processor.speed * cores)
     return Plan(trials, untried, seconds)
 
 
 def _costs(backbone: Backbone, inputs: Inputs) -> Costs:
     if inputs.lengths is not None:
-        return Costs(backbone.pooled, [math.ceil(inputs.lengths.mean())])
+        mean = math.ceil(inputs.lengths.mean())
+        return Costs(backbone.pooled, [size or mean for size in inputs.data.row_shape or (0,)])
     sample = inputs.feeds(np.arange(1))[backbone.pooled.graph.input[0].name]
     return Costs(backbone.pooled, sample.shape[1:])
 
@@ -129,10 +128,12 @@ def _adapting_trial(
     inputs: Inputs,
     width: int,
     costs: Costs,
+    whole: Costs,
     processor: _Processor,
 ) -> tuple[Trial | None, str | None]:
     """The most that the budget buys: augmentation if half of the blocks can train, then blocks."""
     data, by_blocks = inputs.data, costs.by_blocks("all")
+    scored = whole.by_blocks("all") if inputs.window else None
     options = [(count, cost) for count, cost in enumerate(by_blocks, 1) if cost.step][::-1]
     if not options:
         return None, None
@@ -144,7 +145,8 @@ def _adapting_trial(
     for augment in dict.fromkeys([augments, bool(asked.augment)]):
         recipe = resolve(replace(settings, augment=augment), data, width)[0]
         for count, cost in options:
-            fitted = _within_budget(recipe, cost, len(data), processor)
+            held = scored[count - 1] if scored else None
+            fitted = _within_budget(recipe, cost, held, len(data), processor)
             if fitted is None or (augment and not asked.augment and 2 * count < len(by_blocks)):
                 continue
             epochs, folds, work = fitted
@@ -163,12 +165,17 @@ def _adapting_trial(
 
 
 def _within_budget(
-    recipe: Recipe, cost: Cost, rows: int, processor: _Processor
+    recipe: Recipe, cost: Cost, held: Cost | None, rows: int, processor: _Processor
 ) -> tuple[int, int, float] | None:
-    """The epochs, folds and work of a trial and its refit. Folds get what the epochs leave over."""
+    """The epochs, folds and work of a trial and its refit. Folds get what the epochs leave over.
+
+    `held` is the cost of a held-out row, where that is not the window that trains.
+    """
     again, once = (cost.frozen, 0) if recipe.augment else (0, cost.frozen)
+    once += held.frozen if held and not recipe.augment else 0
+    held = held or cost
     epoch = rows * max(cost.step + again, processor.least_step / recipe.batch_size)
-    fold = 0.8 * epoch + 0.2 * rows * (cost.forward + again)
+    fold = 0.8 * epoch + 0.2 * rows * (held.forward + held.frozen * recipe.augment)
     budget = processor.budget * recipe.effort - rows * once
     wanted = round(recipe.epochs * max(1, recipe.effort) ** 0.5)
     epochs = min(wanted, math.floor(budget / (fold + epoch)))

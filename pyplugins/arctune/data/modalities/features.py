@@ -18,14 +18,17 @@ from arctune.data.model_inputs import is_companion, model_inputs, only_input
 from arctune.data.options import PreprocessOptions
 from arctune.data.preprocessor import Preprocessor
 from arctune.data.storage import chunk_slices
+from arctune.data.windows import fitted, usual_window
 from arctune.errors import InputError
 
 _SOUND_SAMPLES = 16000
+_USUAL_FRAMES = 1000
+_FORWARD_FRAMES = 2**15
 
 
 @dataclass
 class FeaturePreprocessor(Preprocessor):
-    """`masks` and `counts` map the inputs that describe padding to their types. There is none."""
+    """`masks` and `counts` map the inputs that describe padding to their types."""
 
     kind = "features"
     forward_rows = 1024
@@ -48,7 +51,7 @@ class FeaturePreprocessor(Preprocessor):
 
     @classmethod
     def contents(cls, data: Dataset) -> Iterator[bytes]:
-        for rows in chunk_slices(len(data), 4 * math.prod(data.row_shape)):
+        for rows in _chunks(data):
             yield from (row.tobytes() for row in data.inputs(rows))
 
     @classmethod
@@ -57,7 +60,11 @@ class FeaturePreprocessor(Preprocessor):
 
     @classmethod
     def without_model(cls, data: Dataset, input_name: str) -> FeaturePreprocessor:
-        return cls(input_name, "float32", data.row_shape, data.columns)
+        shape = tuple(size or None for size in data.row_shape)
+        plain = cls(input_name, "float32", shape, data.columns)
+        if None in shape:
+            plain.notes = ("With no backbone, each sequence stands for the mean of its vectors.",)
+        return plain
 
     @classmethod
     def for_model(
@@ -93,8 +100,31 @@ class FeaturePreprocessor(Preprocessor):
     def column_names(self) -> tuple[str, ...]:
         return tuple(self.columns)
 
+    def lengths(self, data: Dataset) -> np.ndarray | None:
+        if 0 not in data.row_shape:
+            return None
+        axis = data.row_shape.index(0)
+        sizes = (row.shape[axis] for rows in _chunks(data) for row in data.inputs(rows))
+        return np.fromiter(sizes, np.int64)
+
+    def training_length(self, lengths: np.ndarray) -> int:
+        return usual_window(lengths)
+
+    def most_rows(self, length: int) -> int:
+        return _FORWARD_FRAMES // length
+
     def _feeds(self, data: Dataset, rows: Rows, length: int | None) -> dict[str, np.ndarray]:
-        values = data.inputs(rows)
+        values, lengths, axis = data.inputs(rows), None, None
+        if 0 in data.row_shape:
+            axis = data.row_shape.index(0)
+            if self.shape is not None and not _fits(data.row_shape, self.shape):
+                raise InputError(
+                    f"{data.source} has rows of shape {_shown(data.row_shape)}, but the model "
+                    f"takes {_shown(self.shape)}"
+                )
+            lengths = np.array([row.shape[axis] for row in values])
+            size, zeros = length or int(lengths.min()), bool(self.masks or self.counts)
+            values = np.stack([fitted(row, size, axis, zeros) for row in values])
         order = column_order(data.columns, tuple(self.columns), data.source)
         if order is not None:
             values = values.take(order, axis=1)
@@ -106,16 +136,19 @@ class FeaturePreprocessor(Preprocessor):
             if not same_axes and not (len(found) == 1 and found[0] == math.prod(sizes)):
                 raise InputError(
                     f"{data.source} has rows of shape {list(found)}, but the model takes "
-                    f"[{', '.join(str(size or 'any') for size in wanted)}]"
+                    f"{_shown(wanted)}"
                 )
             values = values.reshape(len(values), *sizes)
         feeds = {self.input: self._typed(values, data, rows)}
         if self.masks or self.counts:
             # Frames lie along the axis that the model leaves open.
-            axis = 1 + list(wanted).index(None) if wanted and None in wanted else -1
-            count, frames = len(values), values.shape[axis]
-            feeds |= {name: np.ones((count, frames), dtype) for name, dtype in self.masks.items()}
-            feeds |= {name: np.full(count, frames, dtype) for name, dtype in self.counts.items()}
+            if axis is None and wanted and None in wanted:
+                axis = list(wanted).index(None)
+            frames = values.shape[-1 if axis is None else 1 + axis]
+            counts = np.full(len(values), frames) if lengths is None else lengths.clip(0, frames)
+            mask = np.arange(frames) < counts[:, None]
+            feeds |= {name: mask.astype(dtype) for name, dtype in self.masks.items()}
+            feeds |= {name: counts.astype(dtype) for name, dtype in self.counts.items()}
         return feeds
 
     def _typed(self, values: np.ndarray, data: Dataset, rows: Rows) -> np.ndarray:
@@ -135,6 +168,14 @@ class FeaturePreprocessor(Preprocessor):
 
     def _description(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value != {}}
+
+
+def _chunks(data: Dataset) -> Iterator[slice]:
+    return chunk_slices(len(data), 4 * math.prod(size or _USUAL_FRAMES for size in data.row_shape))
+
+
+def _shown(shape: Sequence[int | None]) -> str:
+    return f"[{', '.join(str(size or 'any') for size in shape)}]"
 
 
 def _fits(found: Sequence[int], wanted: Sequence[int | None]) -> bool:

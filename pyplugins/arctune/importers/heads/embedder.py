@@ -43,6 +43,7 @@ class Embedder:
         no_rows = reading.open_dataset(["any"], labelled=False).subset(np.arange(0))
         data = Dataset(**{**vars(no_rows), "kind": kind})
         preprocessor = reading.make_preprocessor(model, data, backbone=location, options=options)
+        model = preprocessor.attached(model)
         sample = preprocessor.sample_feeds(model)
         backbone = open_backbone(
             model, tensor, pooling, sample, Publisher.of(location, preprocessor)
