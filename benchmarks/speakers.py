@@ -1,0 +1,77 @@
+"""Who is speaking, on words that training never heard, beside logistic regression.
+
+FOLDER is `recordings` of the Free Spoken Digit Dataset (Jakobovski and others, CC BY-SA 4.0), whose
+files are named digit_speaker_take. The digits 0 to 4 train, and 5 to 9 test.
+"""
+
+import argparse
+import runpy
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import arctune
+from arctune.data import find_backbone, open_dataset
+from arctune.data.inputs import Inputs
+from arctune.train.examples import embed_rows
+from arctune.train.opening import open_inputs
+from arctune.train.settings import Settings
+
+RECIPE = runpy.run_path(str(Path(__file__).parents[1] / "models" / "speakers.py"))
+
+Clips = tuple[list[Path], list[str]]
+
+
+def clips(folder: Path, digits: str, takes: int) -> Clips:
+    files = sorted(folder.glob(f"[{digits}]_*.wav"))
+    files = [file for file in files if int(file.stem.split("_")[2]) < takes]
+    return files, [file.stem.split("_")[1] for file in files]
+
+
+def logistic_regression(location: str, train: Clips, test: Clips) -> dict[str, float]:
+    """On the embeddings that `finetune` starts from."""
+    given = (location, find_backbone(location), None, Settings(), None, None)
+    backbone, inputs, width = open_inputs(train, *given)
+    held = Inputs(open_dataset(test, like=inputs.data), inputs.preprocessor, backbone.whole)
+    x, x_test = (embed_rows(backbone, width, rows, "cpu", True)[:] for rows in (inputs, held))
+    peers = {
+        "logistic regression": LogisticRegression(max_iter=5000),
+        "the same, standardised": make_pipeline(
+            StandardScaler(), LogisticRegression(max_iter=5000)
+        ),
+        "the same, with C cross-validated": make_pipeline(
+            StandardScaler(), LogisticRegressionCV(max_iter=5000)
+        ),
+    }
+    return {name: peer.fit(x, train[1]).score(x_test, test[1]) for name, peer in peers.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, metavar="FOLDER")
+    parser.add_argument("--backbone", default="facebook/wav2vec2-base-960h", help="or 'small'")
+    parser.add_argument("--takes", type=int, default=50, help="of each digit by each speaker")
+    args = parser.parse_args()
+    train, test = (clips(args.folder, digits, args.takes) for digits in ("0-4", "5-9"))
+    with tempfile.TemporaryDirectory() as folder:
+        backbone, tune = args.backbone, "auto"
+        if backbone == "small":  # the recipe's untrained network
+            backbone, tune = str(Path(folder, "small.onnx")), "all"
+            onnx.save(RECIPE["small_tdnn"](0), backbone)
+        started, out = time.process_time(), Path(folder, "speakers.onnx")
+        report = arctune.finetune(train, out, backbone=backbone, eval=test, tune=tune)
+        print(report.to_text(), f"\n{time.process_time() - started:.0f} s of CPU", flush=True)
+        results = {"arctune": report.accuracy or np.nan}
+        results |= logistic_regression(backbone, train, test)
+    for name, accuracy in results.items():
+        print(f"{name:35}{accuracy:.1%}")
+
+
+if __name__ == "__main__":
+    main()
