@@ -76,5 +76,5 @@ def _write_drop_in(
     difference = check_drop_in(
         model, backbone, job.inputs.feeds(rows), expected.embeddings, tolerance
     )
-    path.write_bytes(model.SerializeToString())
+    path.write_bytes(job.inputs.preprocessor.detached(model).SerializeToString())
     return difference

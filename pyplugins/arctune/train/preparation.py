@@ -154,7 +154,7 @@ def prepare(request: Request, world: World) -> Job:
         plan = Plan([replace(plan.trials[0], weights=weights, adaptation=Unfreeze(weights))])
     if start and file:
         notes += start.backbone_notes()
-    if recipe.trains_backbone and inputs.sees_padding:
+    if recipe.trains_backbone and inputs.sees_padding and not inputs.window:
         notes.append(
             "The backbone takes no attention mask, so it sees the padding of training batches. "
             "Validation and prediction use none."
