@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import json
 import re
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -13,25 +12,34 @@ from typing import Any
 
 from tqdm import tqdm
 
+from arctune.data import pretrained
+from arctune.data.conversions import Source, converted
 from arctune.data.labels import listed
 from arctune.errors import InputError
 from arctune.utils.extras import import_extra
 
 Location = str | PathLike[str]
 
-# owner/name, then optionally a file in the repository.
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.onnx))?", re.ASCII)
+# owner/name, then optionally a revision, and a file in the repository.
+_HUB_ID = re.compile(
+    r"(\w[\w.-]*/\w[\w.-]*)(?:@((?:refs/\w+/)?\w[\w.-]*))?(?:/(.+\.onnx))?", re.ASCII
+)
 _USUAL_MODELS = ("onnx/model.onnx", "model.onnx")
 _SETTINGS = ("*config*.json", "*modules.json", "*tokenizer.json")  # fetched together
 
 
 class ModelFiles:
-    """The files that come with a model: those in its folder, or in its Hub repository."""
+    """The files that come with a model: those in its folder, or in its Hub repository.
+
+    A model that has no ONNX file is converted by `model`. From then on, its files are those that
+    the conversion wrote.
+    """
 
     def __init__(self, location: Location) -> None:
         self.name = str(location)
         self._path = Path(location).expanduser()
         self._repository: str | None = None
+        self._revision: str | None = None
         self._file: str | None = None
         if self._path.exists():
             return
@@ -39,27 +47,30 @@ class ModelFiles:
         if (
             not hub_id
             or hub_id[1].endswith((".onnx", ".json"))
-            or (hub_id[2] and Path(self._path.parts[0]).exists())
+            or (hub_id[3] and Path(self._path.parts[0]).exists())
         ):
             raise InputError(
                 f"{self.name} is not a file, a folder or a Hugging Face id such as owner/name"
             )
-        self._repository, self._file = hub_id.groups()
+        self._repository, self._revision, self._file = hub_id.groups()
 
     def model(self) -> Path:
         """The ONNX file, with its external data beside it."""
+        if self._source and (self._repository is None or self._source.is_cached):
+            return converted(self._source) / pretrained.MODEL_FILE
         if self._repository is None:
             if self._path.is_file():
                 return self._path
-            found = [*self._path.glob("*.onnx"), *self._path.glob("onnx/*.onnx")]
-            return self._path / self._choose_model(_names(self._path, found))
+            return self._path / self._choose_model(self._local_models)
         for name in [self._file] if self._file else _USUAL_MODELS:
             if (path := self._fetch_model(name)).is_file():
                 return path
         if self._file:
             raise InputError(f"{self._repository} has no file {self._file}")
         names = _names(self._snapshot, list(self._snapshot.rglob("*.onnx")))
-        names = names or [name for name in self._hub("list_repo_files") if name.endswith(".onnx")]
+        names = names or [name for name in self._listing if name.endswith(".onnx")]
+        if not names and self._source:
+            return converted(self._source) / pretrained.MODEL_FILE
         return self._fetch_model(self._choose_model(names))
 
     def _choose_model(self, names: list[str]) -> str:
@@ -67,7 +78,10 @@ class ModelFiles:
         if usual or len(names) == 1:
             return (usual or names)[0]
         if not names:
-            raise InputError(f"{self.name} holds no .onnx file; export the model to ONNX first")
+            raise InputError(
+                f"{self.name} holds no .onnx file, and no config.json of a transformers, "
+                "sentence-transformers or timm model to convert"
+            )
         raise InputError(
             f"{self.name} holds several models ({listed(names)}); "
             f"name one, as in {self.name}/{names[0]}"
@@ -75,7 +89,9 @@ class ModelFiles:
 
     def find(self, name: str) -> Path | None:
         """A file beside the model, or above its `onnx` folder."""
-        if self._repository is None:
+        if self._source and self._source.is_cached:
+            folders = [self._source.entry]
+        elif self._repository is None:
             folder = (self._path if self._path.is_dir() else self._path.parent).absolute()
             folders = [folder, folder.parent if folder.name == "onnx" else folder / "onnx"]
         else:
@@ -88,15 +104,43 @@ class ModelFiles:
     def read_json(self, name: str) -> Any:
         """The contents of a JSON file; None if there is none."""
         path = self.find(name)
-        try:
-            return None if path is None else json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot read {path}: {error}") from error
+        return None if path is None else pretrained.read_json(path)
 
     def config(self, name: str) -> dict[str, Any]:
         """A JSON settings file; empty if there is none."""
         settings = self.read_json(name)
         return settings if isinstance(settings, dict) else {}
+
+    def originals(self) -> list[Path]:
+        """The files here that a conversion is made from."""
+        if not self._source:
+            return []
+        root = self._source.root
+        return [root / name for name in pretrained.needed(root, pretrained.local_names(root))]
+
+    @cached_property
+    def _source(self) -> Source | None:
+        """What there is to convert. A repository may turn out to have an ONNX file as well."""
+        if self._repository is None:
+            plain = self._path.is_dir() and not self._local_models
+            is_model = plain and pretrained.is_model(self._path)
+            return Source.local(self.name, self._path) if is_model else None
+        if self._file or not pretrained.is_model(root := self._snapshot):
+            return None
+        # The snapshot's folder is named after its commit.
+        return Source(self.name, root, root.name, lambda: self._listing, self._fetch_files)
+
+    @property
+    def _local_models(self) -> list[str]:
+        return _names(self._path, [*self._path.glob("*.onnx"), *self._path.glob("onnx/*.onnx")])
+
+    @cached_property
+    def _listing(self) -> list[str]:
+        return list(self._hub("list_repo_files"))
+
+    def _fetch_files(self, names: list[str]) -> None:
+        self._revision = self._snapshot.name  # the branch may have moved since
+        self._fetch(*map(glob.escape, names))
 
     @cached_property
     def _snapshot(self) -> Path:
@@ -112,6 +156,7 @@ class ModelFiles:
 
     def _hub(self, function: str, **arguments: Any) -> Any:
         hub = import_extra("huggingface_hub", "text", f"Fetching {self.name}")
+        arguments |= {"revision": self._revision} if self._revision else {}
         try:
             return getattr(hub, function)(self._repository, **arguments)
         except Exception as error:  # the client's errors share no base class
@@ -134,5 +179,5 @@ def _names(folder: Path, files: list[Path]) -> list[str]:
 
 
 def find_backbone(location: Location) -> Path:
-    """Return the ONNX file for a path, a folder or a Hugging Face id, downloading it if need be."""
+    """Return the ONNX file for a path, a folder or a Hugging Face id, fetched or converted."""
     return ModelFiles(location).model()

@@ -1,13 +1,11 @@
 """What the files of a sentence-transformers model say about its embedding."""
 
-from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import Any
 
 from arctune.data.backbones import ModelFiles
+from arctune.data.pretrained import Module, listed_modules
 from arctune.errors import InputError
 
-_PACKAGE = "sentence_transformers."
 _MODEL_SETTINGS = "config_sentence_transformers.json"
 _ENCODER_SETTINGS = tuple(
     f"sentence_{family}_config.json"
@@ -16,38 +14,12 @@ _ENCODER_SETTINGS = tuple(
 SETTINGS_FILES = ("modules.json", _MODEL_SETTINGS, *_ENCODER_SETTINGS)
 
 
-@dataclass(frozen=True)
-class Module:
-    """`kind` is the class's name, or its whole path if it is not one of the library's own."""
-
-    kind: str
-    folder: str
-
-    def file(self, name: str) -> str:
-        return str(PurePosixPath(self.folder, name))
-
-
 def modules(files: ModelFiles) -> list[Module]:
     """The model's steps in order, the encoder first; none for any other kind of model."""
-    entries = files.read_json("modules.json")
-    if entries is None:
-        pooling = Module("Pooling", "1_Pooling")
-        found = files.find(pooling.file("config.json"))
-        return [Module("Transformer", ""), pooling] if found else []
-    try:
-        return [_module(entry["type"], entry["path"]) for entry in entries]
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"{files.find('modules.json')} is not a list of modules, each with a type and a path "
-            "inside the model's folder"
-        ) from error
-
-
-def _module(kind: str, folder: str) -> Module:
-    path = PurePosixPath(folder)
-    if path.is_absolute() or ".." in path.parts:
-        raise ValueError(folder)
-    return Module(kind.rpartition(".")[2] if kind.startswith(_PACKAGE) else kind, folder)
+    if path := files.find("modules.json"):
+        return listed_modules(path)
+    pooling = Module("Pooling", "1_Pooling")
+    return [Module("Transformer", ""), pooling] if files.find(pooling.file("config.json")) else []
 
 
 def encoder_file(files: ModelFiles, name: str) -> str:

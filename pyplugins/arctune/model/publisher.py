@@ -12,7 +12,7 @@ from arctune.data import sentence_files
 from arctune.data.backbones import Location, ModelFiles
 from arctune.data.modalities.text import TextPreprocessor
 from arctune.data.preprocessor import Preprocessor
-from arctune.data.sentence_files import Module
+from arctune.data.pretrained import Module
 from arctune.errors import InputError
 from arctune.model.pooling import ACTIVATIONS, Dense, Layer, Normalize, Pooling, Truncate
 

@@ -1,12 +1,16 @@
-"""The files that make up a backbone, which no output may replace."""
+"""The files that make up a backbone: no output may replace them, and a device needs them."""
 
+import shutil
 from pathlib import Path
 
-from arctune.data import PreprocessOptions, find_backbone, sentence_files
+from arctune.data import PreprocessOptions, find_backbone, pretrained, sentence_files
 from arctune.data.backbones import Location, ModelFiles
+from arctune.data.conversions import new_folder
 from arctune.data.modalities.text import tokenizer_file
+from arctune.errors import InputError
 from arctune.model.publisher import WEIGHTS_FILE
 from arctune.utils.external_data import data_files
+from arctune.utils.files import remove_drafts
 
 _SETTINGS_FILES = (
     *("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json"),
@@ -22,8 +26,35 @@ def backbone_files(location: Location | None, options: PreprocessOptions | None)
         model = find_backbone(location)
         found += [model, *data_files(model)]
     for files in map(ModelFiles, filter(None, (location, tokenizer))):
-        found += map(files.find, _SETTINGS_FILES)
-        for module in sentence_files.modules(files):
-            weights = [WEIGHTS_FILE] if module.kind == "Dense" else []
-            found += (files.find(module.file(name)) for name in (*_SETTINGS_FILES, *weights))
+        found += [*files.originals(), *map(files.find, _settings_names(files))]
     return list(dict.fromkeys(filter(None, found)))
+
+
+def _settings_names(files: ModelFiles) -> list[str]:
+    names = list(_SETTINGS_FILES)
+    for module in sentence_files.modules(files):
+        weights = [WEIGHTS_FILE] if module.kind == "Dense" else []
+        names += map(module.file, (*_SETTINGS_FILES, *weights))
+    return names
+
+
+def copy_backbone(location: Location, folder: Path) -> Path:
+    """Writes a new folder that is the same backbone, and returns its model file."""
+    out = folder.expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"Cannot write {folder}: it exists, and is not an empty folder.")
+    if not out.parent.is_dir():
+        raise InputError(f"Cannot write {folder}: the folder {out.parent} does not exist.")
+    files = ModelFiles(location)
+    model = files.model()
+    wanted = {name: files.find(name) for name in (*_settings_names(files), pretrained.RECORD_FILE)}
+    wanted["tokenizer.json"] = tokenizer_file(location, None)
+    wanted |= {str(data.relative_to(model.parent)): data for data in data_files(model)}
+    wanted[pretrained.MODEL_FILE] = model
+    remove_drafts(out)
+    with new_folder(out) as draft:
+        for name, file in wanted.items():
+            if file:
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, draft / name)
+    return folder / pretrained.MODEL_FILE
