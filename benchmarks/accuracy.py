@@ -38,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
         type=Path,
         default=Path("build/models"),
         help="holds the ONNX folders minilm, resnet18 and dinov2; "
-        "one that is missing is taken from the hub, or exported into it",
+        "one that is missing is taken from the hub, or converted into it",
     )
     add("--checkpoints", type=Path, help="holds the same three for PyTorch; by default, the hub")
     add("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
@@ -75,9 +75,12 @@ def onnx_model(name: str, args: argparse.Namespace) -> str:
     if not (folder / "model.onnx").exists():
         from accuracy_suite import backbones
 
+        from arctune.model.sources import copy_backbone
+
         if name in backbones.PUBLISHED_ONNX:
             return backbones.PUBLISHED_ONNX[name]
-        backbones.export(Path(checkpoint(name, args.checkpoints)), folder)
+        args.models.mkdir(parents=True, exist_ok=True)
+        copy_backbone(checkpoint(name, args.checkpoints), folder)
     return str(folder)
 
 

@@ -1,7 +1,6 @@
-"""The backbones: as PyTorch modules for the peers, and as ONNX folders for arctune."""
+"""The backbones' checkpoints, and their PyTorch modules for the peers."""
 
 import json
-import shutil
 from pathlib import Path
 
 import torch
@@ -30,25 +29,3 @@ def load(folder: Path) -> torch.nn.Module:
     from transformers import AutoModel
 
     return AutoModel.from_pretrained(folder).eval()
-
-
-def export(folder: Path, out: Path) -> None:
-    """Writes the image model in `folder` to `out`/model.onnx, beside its publisher's settings."""
-    model = load(folder)
-    from_timm = hasattr(model, "pretrained_cfg")
-    out.mkdir(parents=True, exist_ok=True)
-    for settings in folder.glob("*config.json"):
-        shutil.copyfile(settings, out / settings.name)
-    # timm's ResNet takes any size. A ViT's position embeddings are resized for one.
-    sides = {2: "height", 3: "width"} if from_timm else {}
-    torch.onnx.export(
-        model,
-        (torch.zeros(2, 3, 224, 224),),
-        out / "model.onnx",
-        input_names=["pixel_values"],
-        output_names=["features"] if from_timm else ["last_hidden_state", "pooler_output"],
-        dynamic_shapes=[{0: "batch", **sides}],
-        opset_version=18,
-        external_data=False,
-        verbose=False,
-    )

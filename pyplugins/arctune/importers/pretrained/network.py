@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ class Network:
 
 def summary(error: BaseException) -> str:
     """One line on the first cause. PyTorch's exporter wraps it in pages of advice."""
+    if isinstance(error, pickle.UnpicklingError):  # PyTorch's message suggests running the file
+        return "a file of its weights is damaged, or holds more than tensors"
     while error.__cause__:
         error = error.__cause__
     lines = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().splitlines()
