@@ -120,13 +120,6 @@ def test_folders_are_classes_and_clutter_is_left_out(tmp_path):
     assert data.notes == (f"{tmp_path}: files that are not images: 1, such as 'notes.txt'.",)
 
 
-def test_a_folder_of_splits_is_refused(tmp_path):
-    for name in ("train/cat/1.png", "test/cat/1.png"):
-        save(tmp_path / name, GREY)
-    with pytest.raises(InputError, match="give one of those folders"):
-        open_dataset(tmp_path)
-
-
 def test_a_table_of_paths(tmp_path):
     path = save(tmp_path / "photos" / "1.png", GREY)
     (tmp_path / "list.csv").write_text("file,label\nphotos\\1.png,cat\n")

@@ -252,7 +252,7 @@ def test_rows_beyond_the_sample_are_read_in_order(read):
     assert (data.labels == np.arange(3000) % 7).all()
 
 
-@pytest.mark.parametrize(("name", "advice"), [("a.xlsx", "as CSV"), ("a.pkl", "never loaded")])
+@pytest.mark.parametrize(("name", "advice"), [("a.tgz", "unpack it"), ("a.pkl", "never loaded")])
 def test_other_formats_say_what_to_do(read, name, advice):
     with pytest.raises(InputError, match=advice):
         read(b"PK", name)

@@ -14,11 +14,12 @@ import numpy as np
 
 from arctune.data.limits import MAX_IMAGE_PIXELS
 from arctune.data.members import open_file
-from arctune.errors import InputError
+from arctune.errors import InputError, SetupError
 from arctune.utils.extras import import_extra
 
 # Pillow reads more, among them EPS, for which it runs another program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF")
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 # [black, white] for each type of grey pixel that has more than 8 bits.
 Levels = dict[str, list[float]]
@@ -41,23 +42,38 @@ def pillow(module: str = "Image") -> Any:
     return import_extra(f"PIL.{module}", "image", "Reading images")
 
 
+def _is_heic(start: bytes) -> bool:
+    return start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS and b"avif" not in start
+
+
+def _register_heic() -> None:
+    """pi-heif, since the wheels of pillow-heif also bundle an encoder that is under the GPL."""
+    if "HEIF" not in pillow().OPEN:  # A program's own choice stays.
+        import_extra("pi_heif", "image", "Reading HEIC photos").register_heif_opener()
+
+
 @contextmanager
 def _opened(path: Path | str) -> Iterator[Any]:
     library = pillow()
     library.init()
     too_large = f"the image is past the limit of {MAX_IMAGE_PIXELS:,} pixels"
     try:
-        formats = [name for name in _FORMATS if name in library.OPEN]
-        with open_file(path) as file, library.open(file, formats=formats) as image:
-            if image.width * image.height > MAX_IMAGE_PIXELS:
-                raise InputError(too_large)
-            yield image
+        with open_file(path) as file:
+            if is_heic := _is_heic(file.read(32)):
+                _register_heic()
+            formats = [name for name in _FORMATS if name in library.OPEN]
+            with library.open(file, formats=formats) as image:
+                if image.width * image.height > MAX_IMAGE_PIXELS:
+                    raise InputError(too_large)
+                yield image
     except library.DecompressionBombError:
         raise InputError(too_large) from None
     except library.UnidentifiedImageError:
+        if is_heic:
+            raise InputError("the HEIC image is damaged or cut short") from None
         known = ", ".join(_FORMATS)
         raise InputError(f"the file is damaged, or in none of the formats {known}") from None
-    except (InputError, MemoryError):
+    except (InputError, SetupError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise errors of many types
         reason = getattr(error, "strerror", None) or error

@@ -11,6 +11,10 @@ MAX_TEXT_CHARACTERS = 2**20
 MAX_LINE_CHARACTERS = 2**25
 MAX_IMAGE_PIXELS = 2**27
 MAX_IMAGE_SIDE = 4096
+MAX_MEMBER_BYTES = 2**30
+MAX_SHEET_BYTES = 2**31
+# A packed file may unpack to this many bytes, or to this many times its size if that is more.
+UNPACKED_BYTES, UNPACKED_RATIO = 2**28, 200
 
 # How much of a file a reader holds at once.
 CHUNK_BYTES = 2**22

@@ -118,6 +118,11 @@ def has_known_header(sample: Sequence[tuple[int, str]], options: ReadOptions) ->
     )
 
 
+def names_columns(rows: Sequence[list[str]], options: ReadOptions) -> int:
+    """How many of an input column and a label column a row near the top names."""
+    return max(len(_roles(cells, options)) for cells in rows[:_TITLE_ROWS])
+
+
 def _usual(counts: Iterable[int]) -> int:
     """The most frequent count; the larger of two that tie."""
     return max(Counter(counts).items(), key=lambda item: (item[1], item[0]))[0]
@@ -213,10 +218,19 @@ def read_delimited(lines: Iterator[tuple[int, str]], source: str, options: ReadO
         head.append(record)
         if record[0] >= last_line:
             break
+    table = table_of(head, records, source, options, "line")
+    table.delimiter = delimiter
+    return table
+
+
+def table_of(
+    head: list[Record], records: Iterator[Record], source: str, options: ReadOptions, unit: str
+) -> Table:
+    """Find the title and the header among the first records."""
     if not head:
         raise InputError(f"{source} is empty")
     titles = _first_table_row([cells for _, cells in head], options)
-    notes = [f"{source}: the table starts on line {head[titles][0]}."] * bool(titles)
+    notes = [f"{source}: the table starts on {unit} {head[titles][0]}."] * bool(titles)
     head = head[titles:]
     rows = [cells for _, cells in head]
     has_header = _is_header(rows, source, options) if options.header is None else options.header
@@ -235,6 +249,6 @@ def read_delimited(lines: Iterator[tuple[int, str]], source: str, options: ReadO
         sample=[row for _, row in _checked(head, names, has_header) if isinstance(row, list)],
         rows=_checked(chain(head, records), names, has_header),
         has_header=has_header,
-        delimiter=delimiter,
+        unit=unit,
         notes=notes,
     )

@@ -11,7 +11,7 @@ from typing import Any
 from arctune.data.column_names import column_key
 from arctune.data.limits import MAX_LINE_CHARACTERS, check_width
 from arctune.data.readers.nested import examples_of, items_of
-from arctune.data.readers.table import Row, Table, take_sample
+from arctune.data.readers.table import Row, Table, plain_cell, take_sample
 from arctune.errors import InputError
 
 Parsed = tuple[int, dict[str, Any] | InputError]
@@ -63,12 +63,6 @@ def _parse_document(lines: Iterable[tuple[int, str]], source: str) -> list[Parse
     return [parsed for number, item in items for parsed in _examples(number, item)]
 
 
-def _cell(value: Any) -> Any:
-    if value is None or value != value:  # pandas writes a missing value as null or NaN
-        return ""
-    return value if isinstance(value, list | dict) else str(value).replace("\0", "").strip()
-
-
 def read_json(lines: Iterator[tuple[int, str]], source: str) -> Table:
     sample = take_sample(lines)
     is_document = _is_document(sample)
@@ -93,7 +87,7 @@ def read_json(lines: Iterator[tuple[int, str]], source: str) -> Table:
         for number, item in parsed:
             if isinstance(item, InputError):
                 yield number, item
-            elif cells := {key(name): _cell(value) for name, value in item.items()}:
+            elif cells := {key(name): plain_cell(value) for name, value in item.items()}:
                 yield number, [cells.get(name, "") for name in names]
 
     return Table(

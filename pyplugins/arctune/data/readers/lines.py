@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+from typing import IO
 
 from arctune.data.limits import MAX_LINE_CHARACTERS
 from arctune.errors import InputError
@@ -24,25 +24,25 @@ _GARBLED = re.compile(
 )
 
 
-def _sample(path: Path) -> bytes:
+def _sample(file: IO[bytes]) -> bytes:
     """The first block that is not ASCII, ending on a whole character."""
-    with path.open("rb") as file:
-        blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
-        block = next((block for block in blocks if not block.isascii()), b"")
-        more = file.read(_BLOCK_BYTES)
+    file.seek(0)
+    blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
+    block = next((block for block in blocks if not block.isascii()), b"")
+    more = file.read(_BLOCK_BYTES)
     # At a multiple of four bytes, that is within neither UTF-8's sequences nor a surrogate pair.
     ends = (n for n in range(4, len(more), 4) if more[n - 1] < 0x80 and more[n - 2] >> 2 != 0x36)
     return block + more[: next(ends, None)]
 
 
-def find_encoding(path: Path, given: str | None) -> str:
+def find_encoding(file: IO[bytes], given: str | None) -> str:
     """The byte-order mark's encoding, else `given`, else the listed one that fits."""
     from charset_normalizer import from_bytes
 
     # Chunks of one byte leave the choice to the marks and to what decodes. The library's measure
     # of mess is made for prose, and in short tables it prefers Windows-1252 to valid UTF-8.
     found = from_bytes(
-        _sample(path), steps=1, chunk_size=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        _sample(file), steps=1, chunk_size=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
     if found is not None and (found.bom or given is None):
         return found.encoding.replace("_", "-")
@@ -53,10 +53,13 @@ def find_encoding(path: Path, given: str | None) -> str:
     return given
 
 
-def numbered_lines(path: Path, encoding: str, guessed: bool = True) -> Iterator[tuple[int, str]]:
+def numbered_lines(
+    raw: IO[bytes], path: str, encoding: str, guessed: bool = True
+) -> Iterator[tuple[int, str]]:
     """Yield (number from 1, line), with every kind of line ending turned into a line feed."""
     number, doubtful = 0, guessed and encoding == WINDOWS_1252
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
+    with open(raw.fileno(), encoding=encoding, errors="surrogateescape", closefd=False) as file:
+        file.seek(0)
         try:
             while line := file.readline(MAX_LINE_CHARACTERS + 1):
                 number += 1
@@ -67,7 +70,7 @@ def numbered_lines(path: Path, encoding: str, guessed: bool = True) -> Iterator[
                     )
                 if "\0" in line or not line.isascii():
                     if doubtful and (_NOT_TEXT.search(line) or _GARBLED.search(line)):
-                        for _ in numbered_lines(path, "utf-8"):  # raises at the first bad line
+                        for _ in numbered_lines(raw, path, "utf-8"):  # raises at the first bad line
                             pass
                     if _NOT_TEXT.search(line):
                         raise UnicodeError

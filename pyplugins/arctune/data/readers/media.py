@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from arctune.data.dataset import Kind
 from arctune.data.decoding import check_image
@@ -20,6 +20,21 @@ class Medium:
     suffixes: Sequence[str]
     column_names: Sequence[frozenset[str]]
     check: Callable[[str, bool], None]
+
+
+@dataclass(frozen=True, repr=False)
+class Embedded:
+    """A file in a table's cell. `name` is the one that it was stored with, if any."""
+
+    kind: Kind
+    content: bytes
+    name: str
+
+    def __len__(self) -> int:
+        return len(self.content)
+
+    def __repr__(self) -> str:
+        return f"<{MEDIA[self.kind].one} {self.name}>"
 
 
 def _check_sound(file: str, decode: bool) -> None:
@@ -41,4 +56,4 @@ _KINDS = {f".{suffix}": kind for kind, medium in MEDIA.items() for suffix in med
 
 
 def kind_of_file(name: str) -> Kind | None:
-    return _KINDS.get(PurePath(name).suffix.lower())
+    return _KINDS.get(os.path.splitext(name)[1].lower())  # noqa: PTH122

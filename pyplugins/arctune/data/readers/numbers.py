@@ -26,6 +26,10 @@ def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
+class Exact(str):
+    """A cell that its file stores as a number, so that no decimal mark is in doubt."""
+
+
 def is_number(cell: Any) -> bool:
     return isinstance(cell, str) and (
         any(pattern.fullmatch(cell) for pattern in _PATTERNS.values()) or cell.lower() in _SPELLINGS
@@ -59,6 +63,8 @@ class NumberReader:
 
     @staticmethod
     def _only_mark(cell: Any) -> str | None:
+        if isinstance(cell, Exact):
+            return None
         marks = [mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(str(cell))]
         return marks[0] if len(marks) == 1 else None
 
@@ -73,6 +79,8 @@ class NumberReader:
         return np.array([self._cell(cell, name) for cell, name in zip(cells, names, strict=True)])
 
     def _cell(self, cell: Any, name: str) -> float:
+        if isinstance(cell, Exact | float) and abs(float(cell)) <= _FLOAT32_MAX:
+            return float(cell)
         text = str(cell)
         text = _SPELLINGS.get(text.lower(), text)
         self._mark = self._mark or self._only_mark(text)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,9 @@ from arctune.data.dataset import Kind
 from arctune.data.labels import listed, shown
 from arctune.data.options import ReadOptions
 from arctune.data.readers import columns
-from arctune.data.readers.media import MEDIA, kind_of_file
+from arctune.data.readers.media import MEDIA, Embedded, kind_of_file
 from arctune.data.readers.numbers import is_number, meant_as_numbers
+from arctune.data.readers.one_hot import mark_of
 from arctune.data.readers.table import Table
 from arctune.errors import InputError
 
@@ -26,6 +27,7 @@ class ColumnRoles:
     inputs: Sequence[int]
     label: int | None
     packed: bool = False
+    class_columns: Sequence[int] = ()  # of 0 and 1, in place of `label`
 
 
 def vector_items(cell: Any) -> list[Any] | None:
@@ -40,6 +42,8 @@ def _is_vector(cell: Any) -> bool:
 
 
 def _is_file(kind: Kind, cell: Any) -> bool:
+    if isinstance(cell, Embedded):
+        return cell.kind == kind
     return isinstance(cell, str) and kind_of_file(cell) == kind
 
 
@@ -102,6 +106,24 @@ class _Finder:
         repeating = [i for i, cells in samples.items() if len(set(cells)) < 0.8 * len(cells)]
         return repeating[0] if len(repeating) == 1 and len(left) > 1 else None
 
+    def class_columns(self, given: int | None) -> list[int]:
+        """The columns of 0 and 1 that are all there is beside the files or the texts."""
+        table = self.table
+        marks = self.holding(lambda cell: mark_of(cell) is not None) if table.has_header else []
+        marks = [i for i in marks if table.names[i]]
+        rest = [i for i in set(self.free).difference(marks) if not self.is_id(i)]
+        if len(marks) < 2 or len(rest) != (given is None):
+            return []
+        if rest and not (
+            self.medium() or columns.is_named(table.names[rest[0]], columns.TEXT_NAMES)
+        ):
+            return []
+        if any(columns.is_named(table.names[i], columns.LABEL_NAMES[:2]) for i in marks):
+            single = sum(sum(bool(mark_of(row[i])) for i in marks) == 1 for row in table.sample)
+            if len(marks) == 2 or single < 0.9 * len(table.sample):
+                return []  # a label of 0 or 1, beside other such facts
+        return marks
+
     def unclear(self, what: str, flag: str) -> InputError:
         return InputError(
             f"{self.table.source}: cannot tell which column holds {what} among "
@@ -111,7 +133,9 @@ class _Finder:
     def single_input(self, kind: Kind | None) -> int | None:
         """Find the column of texts, files or vectors; None where features are columns."""
         numeric = set(self.numeric())
-        words = [i for i in self.free if i not in numeric and not self.is_id(i)]
+        files = self.holding(lambda cell: isinstance(cell, Embedded))
+        unfit = numeric.union(files)
+        words = [i for i in self.free if i not in unfit and not self.is_id(i)]
         choices: dict[Kind, tuple[list[int], Sequence[frozenset[str]]]] = {
             "features": (self.holding(_is_vector), columns.VECTOR_NAMES),
             **{k: (self.holding(partial(_is_file, k)), m.column_names) for k, m in MEDIA.items()},
@@ -120,12 +144,14 @@ class _Finder:
         if kind is None:
             numbers = sum(not self.is_id(i) for i in numeric)
             named = any(columns.is_named(self.table.names[i], columns.TEXT_NAMES) for i in words)
-            wide = numbers > (2 * len(words) if named or self.medium() else 0)
+            wide = not files and numbers > (2 * len(words) if named or self.medium() else 0)
             kind = self.medium() or "text"
             kind = "features" if wide or choices["features"][0] else kind
         among, usual = choices[kind]
         if kind == "features" and not among:
             return None
+        # A file's name may stand beside the file itself.
+        among = [i for i in among if i in files] or among
         found = self.obvious(among, usual, "--input-column")
         if found is None and len(among) == 1:
             found = among[0]
@@ -134,6 +160,15 @@ class _Finder:
         if found is None:
             raise self.unclear(f"the {kind}", "--input-column")
         return found
+
+
+def _single_column(finder: _Finder, index: int | None, kind: Kind | None) -> ColumnRoles:
+    if index is None:
+        raise finder.unclear("the inputs", "--input-column")
+    finder.free = [index]
+    packed = kind in (None, "features") and bool(finder.holding(_is_vector))
+    found = "features" if packed else finder.medium() or "text"
+    return ColumnRoles(kind or found, [index], None, packed)
 
 
 def find_roles(
@@ -152,6 +187,11 @@ def find_roles(
     offered = set(finder.free)
     if given is not None and given == label:
         raise InputError(f"{table.source}: the inputs and the labels cannot be the same column")
+    marks = finder.class_columns(given) if label is None and kind != "features" else []
+    if marks and not known:
+        finder.free = [i for i in finder.free if i not in marks]
+        roles = _single_column(finder, finder.single_input(kind) if given is None else given, kind)
+        return replace(roles, class_columns=marks if labelled else ())
     if label is None:
         usual = [i for i in finder.free if columns.is_named(names[i], columns.LABEL_NAMES)]
         usual = [i for i in usual if i not in finder.kept]
@@ -159,6 +199,9 @@ def find_roles(
             usual = [i for i in usual if column_key(names[i]) != "y"]  # a coordinate
         if labelled:
             label = finder.obvious(usual, columns.LABEL_NAMES, "--label-column")
+            label = (
+                finder.take(table.label) if label is None and table.label in finder.free else label
+            )
         else:
             offered.difference_update(usual)
         for index in usual:
@@ -178,11 +221,7 @@ def find_roles(
 
     single = finder.single_input(kind) if given is None else given
     if single is not None:
-        finder.free = [single]
-        packed = kind in (None, "features") and bool(finder.holding(_is_vector))
-        if kind is None:
-            kind = "features" if packed else finder.medium() or "text"
-        return ColumnRoles(kind, [single], label, packed)
+        return replace(_single_column(finder, single, kind), label=label)
     numeric = set(finder.numeric())
     numeric |= finder.kept
     inputs = [i for i in finder.free if i in numeric and not finder.is_id(i)]

@@ -20,10 +20,10 @@ _ROLES = (
 )
 _FILLER = "(?:sets?|data|dataset|images?|imgs?|split)"
 _ROLE_WORDS = [re.compile(f"(?:{'|'.join(role.split())}){_FILLER}?") for role in _ROLES]
-_TRAINING = 0
+TRAINING, VALIDATION, TEST, PREDICTION = range(len(_ROLES))
 
 
-def _parse(name: str) -> tuple[int, tuple[str, ...]] | None:
+def parse_split(name: str) -> tuple[int, tuple[str, ...]] | None:
     """The role that a name has, and its other words: `seg_test2` is a test set of `seg`."""
     words = [word for word in name_words(name) if not re.fullmatch(rf"\d+|{_FILLER}", word)]
     for role, pattern in enumerate(_ROLE_WORDS):
@@ -33,11 +33,16 @@ def _parse(name: str) -> tuple[int, tuple[str, ...]] | None:
     return None
 
 
+def is_filler(name: str) -> bool:
+    """Whether a name, such as `images`, says nothing of its files."""
+    return re.fullmatch(f"{_FILLER}|audios?|wavs?|clips", name.casefold()) is not None
+
+
 def split_names(names: Iterable[str]) -> list[str]:
     """The names that differ only in their role, training first. `train` beside `bus` is none."""
     groups = defaultdict(list)
     for name in names:
-        if parsed := _parse(name):
+        if parsed := parse_split(name):
             groups[parsed[1]].append((parsed[0], name))
     for _, group in sorted(groups.items()):
         if len({role for role, _ in group}) > 1:
@@ -46,7 +51,7 @@ def split_names(names: Iterable[str]) -> list[str]:
 
 
 def check_class_folders(source: Path, classes: Sequence[str]) -> None:
-    """Refuse a tree of folders in which some level holds splits."""
+    """Refuse splits that lie below the classes, or beside other folders further up."""
     below: dict[Path, set[str]] = defaultdict(set)
     for name in classes:
         folder = source
@@ -66,9 +71,6 @@ def check_class_folders(source: Path, classes: Sequence[str]) -> None:
             )
         if len(splits) > len(names) / 2:
             raise _splits_error(folder, splits)
-        only = min(names)
-        if whole and len(names) == 1 and folder / only in below and _parse(only) == (_TRAINING, ()):
-            raise InputError(f"{folder} holds one split; give its folder: --train {folder / only}")
 
 
 def _splits_error(folder: Path, splits: Sequence[str]) -> InputError:

@@ -1,12 +1,13 @@
-"""What delimited files and JSON Lines have in common once they are parsed."""
+"""What tables of every format have in common once they are parsed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
 from arctune.data.options import ReadOptions
+from arctune.data.readers.archives import Entry, UnpackError
 from arctune.errors import InputError
 
 # Columns' roles and types are judged on the first rows, up to this many rows or characters.
@@ -14,12 +15,20 @@ _SAMPLE_ROWS = 1000
 _SAMPLE_CHARACTERS = 2**19
 
 # A line number, and that row's cells or what is wrong with it. A cell is a stripped string, or
-# in JSON also a list or an object.
+# in JSON also a list or an object, or in Parquet also a number or an `Embedded` file.
 Row = tuple[int, list[Any] | InputError]
 
 
 @dataclass
 class Table:
+    """A table whose first rows have been read.
+
+    Attributes:
+        label: The column that the file itself marks as its labels.
+        folders: Where the files that it names are looked for.
+        hint: Why a cell may be empty, though it does not look it.
+    """
+
     source: str
     names: Sequence[str]
     sample: Sequence[Sequence[Any]]
@@ -28,6 +37,12 @@ class Table:
     delimiter: str | None = None
     unit: str = "line"
     notes: list[str] = field(default_factory=list)
+    label: int | None = None
+    folders: Sequence[Entry] = ()
+    hint: str = ""
+
+    def place(self, number: int) -> str:
+        return f"{self.source}, {self.unit} {number}"
 
     def column(self, index: int) -> list[Any]:
         """The sampled cells of a column, without the empty ones."""
@@ -44,6 +59,23 @@ def take_sample(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
     return sample
 
 
+def take_rows(rows: Iterator[tuple[int, Any]]) -> list[tuple[int, Any]]:
+    """As `take_sample`, for rows that are already cut into cells."""
+    sample, size = [], 0
+    for number, cells in rows:
+        sample.append((number, cells))
+        size += sum(len(cell) + 1 if isinstance(cell, Sized) else 8 for cell in cells)
+        if len(sample) >= _SAMPLE_ROWS or (size > _SAMPLE_CHARACTERS and len(sample) > 30):
+            break
+    return sample
+
+
+def plain_cell(value: Any) -> Any:
+    if value is None or value != value:  # pandas writes a missing value as null or NaN
+        return ""
+    return value if isinstance(value, list | dict) else str(value).replace("\0", "").strip()
+
+
 class BadRows:
     """Stops at the first bad row, or counts them where the user asked to skip them."""
 
@@ -53,6 +85,8 @@ class BadRows:
         self._count = 0
 
     def add(self, place: str, problem: InputError) -> None:
+        if isinstance(problem, UnpackError):
+            raise problem
         if not self._skip:
             raise InputError(
                 f"{place}: {problem}. Mend it, or leave such rows out with --skip-bad-rows."

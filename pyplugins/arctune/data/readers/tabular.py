@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import os
 from array import array
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from arctune.data.column_names import column_order
 from arctune.data.dataset import Dataset, Kind, TableColumns
-from arctune.data.labels import LabelCollector, shown
+from arctune.data.labels import LabelCollector, listed, shown
 from arctune.data.limits import CHUNK_BYTES, MAX_ROWS, MAX_TEXT_CHARACTERS, check_width
+from arctune.data.members import FileRows, Member
 from arctune.data.options import ReadOptions
-from arctune.data.readers.media import MEDIA
+from arctune.data.readers.archives import Entry, as_row
+from arctune.data.readers.media import MEDIA, Embedded
 from arctune.data.readers.numbers import NumberReader
+from arctune.data.readers.one_hot import marked_class
 from arctune.data.readers.roles import ColumnRoles, find_roles, vector_items
 from arctune.data.readers.table import BadRows, Table
 from arctune.data.storage import DiskArray, DiskStrings
@@ -32,38 +39,70 @@ def checked_text(cell: Any, allow_empty: bool) -> str:
     return cell if cell.isascii() else cell.encode("utf-8", "replace").decode().replace("\xa0", " ")
 
 
+def _is_typed(cell: Any) -> bool:
+    return type(cell) in (int, float)
+
+
+def _exists(entry: Entry) -> bool:
+    """`Path.exists` raises for a name that is too long."""
+    return os.path.exists(entry) if isinstance(entry, Path) else entry.exists()  # noqa: PTH110
+
+
 def label_of(cell: Any) -> str:
     if isinstance(cell, list) and len(cell) == 1:
         cell = cell[0]
+    if isinstance(cell, InputError):
+        raise cell
     if isinstance(cell, list) and cell:
         raise InputError(f"expected one label, but {shown(cell)} is a list of several labels")
-    if isinstance(cell, list | dict) or cell is None:
+    if isinstance(cell, list | dict | Embedded) or cell is None:
         raise InputError(f"expected one label, not {shown(cell)}")
     return str(cell)
 
 
-class _Strings:
-    """Collects texts, or the paths of files."""
+class _Texts:
+    """Collects texts."""
 
-    def __init__(self, roles: ColumnRoles, folder: Path, options: ReadOptions) -> None:
-        self._roles, self._folder, self._decode = roles, folder, options.skip_bad_rows
-        self._store, self._named = DiskStrings(), DiskStrings()
+    def __init__(self, roles: ColumnRoles, labelled: bool) -> None:
+        self._column, self._labelled = roles.inputs[0], labelled
+        self._store = DiskStrings()
         self.add = self._store.append
 
-    def parse(self, cells: Sequence[Any]) -> str:
-        cell = cells[self._roles.inputs[0]]
-        if self._roles.kind == "text":
-            return checked_text(cell, allow_empty=self._roles.label is None)
+    def parse(self, cells: Sequence[Any], table: Table, number: int) -> str:
+        cell = cells[self._column]
+        return checked_text(str(cell) if _is_typed(cell) else cell, allow_empty=not self._labelled)
+
+    def finish(self) -> dict[str, Any]:
+        self._store.flush()
+        return {"_read": self._store.__getitem__}
+
+
+class _Files:
+    """Collects the files that cells name or hold."""
+
+    def __init__(self, roles: ColumnRoles, options: ReadOptions) -> None:
+        self._column, self._check = roles.inputs[0], MEDIA[roles.kind].check
+        self._decode = options.skip_bad_rows
+        self._store, self._named = FileRows(), DiskStrings()
+        self.add = self._store.append
+
+    def parse(self, cells: Sequence[Any], table: Table, number: int) -> str:
+        cell = cells[self._column]
+        if isinstance(cell, Embedded):
+            name = table.place(number) + f" ({cell.name})" * bool(cell.name)
+            self._check(row := Member.of(name, lambda: cell.content), self._decode)
+            return row
+        if cell == "":
+            raise InputError("the cell of the file is empty")
         name = checked_text(cell, allow_empty=False)
-        path = self._folder / name
-        if "\\" in name and not path.exists():
-            path = self._folder / name.replace("\\", "/")
+        paths = (folder / n for folder in table.folders for n in (name, name.replace("\\", "/")))
+        path = next(filter(_exists, paths), table.folders[0] / name)
         self._named.append(str(path))  # also where the row is then skipped
         try:
-            MEDIA[self._roles.kind].check(str(path), self._decode)
+            self._check(file := as_row(path), self._decode)
         except InputError as error:
-            raise InputError(f"{shown(name, 200)}: {error}") from None
-        return str(path)
+            raise type(error)(f"{shown(name, 200)}: {error}") from None
+        return file
 
     def finish(self) -> dict[str, Any]:
         self._store.flush()
@@ -92,7 +131,7 @@ class _Features:
         self._store = DiskArray(np.float32, (len(self._names),))
         self._pending: list[np.ndarray] = []
 
-    def parse(self, cells: Sequence[Any]) -> np.ndarray:
+    def parse(self, cells: Sequence[Any], table: Table, number: int) -> np.ndarray:
         values = [cells[i] for i in self._roles.inputs]
         if self._roles.packed:
             values = vector_items(values[0]) or []
@@ -123,36 +162,70 @@ class _Features:
         }
 
 
-def table_dataset(
-    table: Table, kind: Kind | None, labelled: bool, options: ReadOptions, features: Sequence[str]
-) -> Dataset:
-    source, unit, bad = table.source, table.unit, BadRows(options)
-    if not table.sample:
+def _with_rows(tables: Iterator[Table]) -> Table:
+    """The first table that has a usable row. A shard may well be empty."""
+    for table in tables:
+        if table.sample:
+            return table
         for number, problem in table.rows:
             if isinstance(problem, InputError):
-                raise InputError(f"{source}, {unit} {number}: {problem}")
-        raise InputError(f"{source} has a header but no rows")
-    roles = find_roles(table, kind, labelled, options, features)
-    inputs: Any = (
-        _Features(roles, table, options)
-        if roles.kind == "features"
-        else _Strings(roles, Path(source).absolute().parent, options)
-    )
+                raise InputError(f"{table.place(number)}: {problem}")
+    raise InputError(f"{table.source} has a header but no rows")
+
+
+def _order(table: Table, first: Table) -> list[int] | None:
+    """Where a later shard has the first one's columns."""
+    if sorted(table.names) != sorted(first.names):
+        raise InputError(
+            f"{table.source} has the columns {listed(table.names)}, but {first.source} has "
+            f"{listed(first.names)}; give one table, or a folder of one table's shards"
+        )
+    return column_order(list(table.names), list(first.names), table.source)
+
+
+def table_dataset(
+    tables: Iterator[Table],
+    kind: Kind | None,
+    labelled: bool,
+    options: ReadOptions,
+    features: Sequence[str],
+) -> Dataset:
+    """Read one table, or its shards in turn."""
+    first, bad = _with_rows(tables), BadRows(options)
+    source, unit = first.source, first.unit
+    roles = find_roles(first, kind, labelled, options, features)
+    inputs: Any
+    if roles.kind == "features":
+        inputs = _Features(roles, first, options)
+    else:
+        inputs = _Texts(roles, labelled) if roles.kind == "text" else _Files(roles, options)
     collector, line_numbers = LabelCollector(), array("I")
-    for number, cells in table.rows:
-        try:
-            if isinstance(cells, InputError):
-                raise cells
-            value = inputs.parse(cells)
-            if roles.label is not None:
-                collector.add(label_of(cells[roles.label]))
-        except InputError as error:
-            bad.add(f"{source}, {unit} {number}", error)
-            continue
-        inputs.add(value)
-        line_numbers.append(number)
-        if len(line_numbers) > MAX_ROWS:
-            raise InputError(f"{source} is past the limit of {MAX_ROWS:,} rows")
+    sources, starts, notes = [], [], []
+    for table in chain([first], tables):
+        order = _order(table, first)
+        sources.append(table.source)
+        starts.append(len(line_numbers))
+        notes += table.notes
+        for number, cells in table.rows:
+            try:
+                if isinstance(cells, InputError):
+                    raise cells
+                cells = cells if order is None else [cells[i] for i in order]
+                value = inputs.parse(cells, table, number)
+                if roles.class_columns:
+                    collector.add(marked_class(cells, first.names, roles.class_columns))
+                elif roles.label is not None:
+                    collector.add(label_of(cells[roles.label]))
+            except InputError as error:
+                hinted = table.hint and str(error).endswith("is empty")
+                bad.add(
+                    table.place(number), InputError(f"{error} ({table.hint})") if hinted else error
+                )
+                continue
+            inputs.add(value)
+            line_numbers.append(number)
+            if len(line_numbers) > MAX_ROWS:
+                raise InputError(f"{source} is past the limit of {MAX_ROWS:,} rows")
     if not line_numbers:
         raise InputError(" ".join([f"{source} has no usable rows.", *bad.notes()]))
     classes, labels = collector.finish()
@@ -161,8 +234,8 @@ def table_dataset(
         kind=roles.kind,
         classes=classes,
         labels=labels if labelled else None,
-        notes=(*table.notes, *bad.notes()),
+        notes=(*notes, *bad.notes()),
         _count=len(line_numbers),
-        _place=lambda row: f"{source}, {unit} {line_numbers[row]}",
+        _place=lambda row: f"{sources[bisect_right(starts, row) - 1]}, {unit} {line_numbers[row]}",
         **inputs.finish(),
     )
