@@ -159,11 +159,13 @@ def _first_table_row(rows: Sequence[list[str]], options: ReadOptions) -> int:
         roles, count = len(_roles(cells, options)), sum(map(bool, cells))
         if roles == 2 or (roles and index == 0 and count >= max(2, filled - 1)):
             return index
-    for index, cells in enumerate(rows[:_TITLE_ROWS]):
-        count = sum(map(bool, cells))
-        if any(map(is_number, cells)) or (2 * count > filled and len(cells) >= filled):
-            return index
-    return 0
+    top = rows[:_TITLE_ROWS]
+    full = [2 * sum(map(bool, cells)) > filled and len(cells) >= filled for cells in top]
+    numeric = [any(map(is_number, cells)) for cells in top]
+    first = full.index(True) if any(full) else 0
+    if numeric[first : first + 2] == [False, True] and any(full):
+        return first  # a header above numbers, though the title may hold a year
+    return next((i for i in range(len(top)) if numeric[i] or full[i]), 0)
 
 
 def _is_header(rows: Sequence[list[str]], source: str, options: ReadOptions) -> bool:

@@ -47,10 +47,10 @@ class _Workbook:
             done = subprocess.run(command, stdin=file, stdout=self.rows, stderr=subprocess.PIPE)
         said = done.stderr.decode(errors="replace").strip()
         reason = said.rpartition("\n")[2]
-        if done.returncode < 0 or re.search("MemoryError|capacity overflow", said):
+        if done.returncode < 0 or re.search("MemoryError|capacity overflow|limit exceeded", said):
             raise InputError(
-                f"{entry} is past the limit of {limits.MAX_SHEET_BYTES:,} bytes of memory for a "
-                "workbook. Delete any cells far from the table, or save it as CSV."
+                f"{entry} is past the limit of cells, or of {limits.MAX_SHEET_BYTES:,} bytes of "
+                "memory, for a workbook. Delete cells far from the table, or save it as CSV."
             )
         if reason.startswith("OSError"):
             raise SetupError(f"cannot write a temporary file in {tempfile.gettempdir()}: {reason}")
