@@ -186,7 +186,7 @@ def test_a_text_model_multiplies_in_integers_and_goes_on_learning(text_model, tm
     with pytest.raises(InputError, match="quantised already"):
         arctune.quantize(out, tmp_path / "twice.onnx", type="float16")
 
-    model = Classifier(out).enroll((["w20 w21 w22"], ["new"]), out=out)
+    model = Classifier(out).enroll((["w20 w21 w22"], ["new"]), out=tmp_path / "more.onnx")
     assert model.predict(["w20 w21 w22"])[0].label == "new"
     arctune.finetune((texts, labels), out, start_from=out, epochs=1)
     assert "MatMulInteger" in ops(out)

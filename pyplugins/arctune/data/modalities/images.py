@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
@@ -28,6 +27,7 @@ from arctune.data.preprocessor import Preprocessor
 from arctune.data.repeat_cache import RepeatCache
 from arctune.data.storage import row_indices
 from arctune.errors import InputError
+from arctune.utils.threads import usable
 
 _USUAL_SIDE = 224
 _MOST_ON_UNIT_SCALE = 4  # a mean or std above this was meant for pixels of 0 to 255
@@ -250,7 +250,7 @@ class ImagePreprocessor(Preprocessor):
     def _in_parts(self, fill: Callable[[slice], None], count: int) -> None:
         step = max(1, _PART_VALUES // math.prod(self.pixel_shape))
         parts = [slice(start, start + step) for start in range(0, count, step)]
-        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(_MAX_THREADS, usable())) as pool:
             list((pool.map if len(parts) > 1 else map)(fill, parts))
 
     def _loaded(self, path: str, mode: str) -> Any:
