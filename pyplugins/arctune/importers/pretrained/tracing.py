@@ -76,9 +76,7 @@ def _name_by_module(graph: Any) -> None:
 
 def check(network: Network, inputs: Inputs, path: Path) -> float:
     """The largest error at sizes that the trace has not seen."""
-    session = runtime.import_onnxruntime().InferenceSession(
-        path, providers=["CPUExecutionProvider"]
-    )
+    session = runtime.create_session(path, kernels=False, threads=torch.get_num_threads())
     largest = 0.0
     for batch in inputs.checked:
         expected = {name: values.numpy() for name, values in network.run(batch).items()}
