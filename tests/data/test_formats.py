@@ -29,7 +29,7 @@ PHOTOS = {f"{name}/{i}.png": png(10 * n + i) for n, name in enumerate("aéü") f
 def assert_one_model(folder, sources, **options):
     models = set()
     for source in sources:
-        out = folder / "model.onnx"
+        out = folder / "out.onnx"
         arctune.finetune(source, out, tune="head", epochs=1, progress=False, **options)
         models.add(out.read_bytes())
         assert len(models) == 1, source
@@ -72,7 +72,7 @@ def test_features_give_one_model_and_lose_their_ids(tmp_path):
     rows = [[i + 1, *row, 7.0 + i % 4] for i, row in enumerate(x.astype(float).round(5).tolist())]
     sources = table_files(tmp_path, [["sample_id", "a", "b", "c", "label"], *rows])
     assert_one_model(tmp_path, sources)
-    model = arctune.Classifier(tmp_path / "model.onnx")
+    model = arctune.Classifier(tmp_path / "out.onnx")
     assert model.classes == ["7", "8", "9", "10"]
     assert model.open(sources[0]).columns == ("a", "b", "c")
 

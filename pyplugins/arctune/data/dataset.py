@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,8 @@ class Dataset:
         source: The file or folder, for messages.
         kind: What `inputs` returns: a float32 array, strings, or files of images or sound.
             A file is a path or a `Member`; `open_file` opens either.
-        row_shape: The shape of one row of features; empty for the other kinds.
+        row_shape: The shape of one row of features; empty for the other kinds. Sequences have 0
+            for the axis in which they differ, and `inputs` returns a list of them.
         columns: The features' names, where the file gave them.
         classes: The class names; empty without labels.
         labels: Each row's index into `classes` as int64, or None. For soft labels, the most
@@ -217,7 +218,8 @@ class Dataset:
         data = self._with_columns(other.columns)
         if not other.columns and data.row_shape != other.row_shape and data._taken is not None:
             data = data._taking(range(len(data._columns_read())))
-        if (data.kind, data.row_shape) != (other.kind, other.row_shape):
+        sizes = zip_longest(data.row_shape, other.row_shape, fillvalue=-1)
+        if data.kind != other.kind or any(a != b and a * b for a, b in sizes):
             held = [
                 f"{d.kind} of shape {d.row_shape}" if d.row_shape else d.kind for d in (data, other)
             ]

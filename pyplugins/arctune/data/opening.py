@@ -20,6 +20,7 @@ from arctune.data.options import ReadOptions
 from arctune.data.paths import PathReader, Use
 from arctune.data.readers import arrays, columns
 from arctune.data.readers.media import MEDIA, kind_of_file
+from arctune.data.readers.sequences import are_sequences, sequences_dataset
 from arctune.data.readers.tabular import checked_text
 from arctune.errors import InputError
 
@@ -126,6 +127,8 @@ def _from_memory(source: Any, kind: Kind | None, labelled: bool, options: ReadOp
             _read=lambda rows: [strings[row] for row in rows.tolist()],
             _place=place,
         )
+    elif are_sequences(x):
+        data = sequences_dataset(x, "the data")
     else:
         data = arrays.features_dataset(arrays.as_array(x, "x"), "the data")
         names = tuple(getattr(x, "columns", ()))
