@@ -10,9 +10,9 @@ from arctune.data import DiskArray
 from arctune.data.storage import chunk_slices
 from arctune.report.similarity import unit_rows
 
-_USUAL_THRESHOLD = 0.6  # stands in for a model that has none
-_LEAST_FACTOR = 0.05
-_ROW_WORTH = 0.8  # a noisy centre also spreads the scores: at 1, one row's class accepts 90%
+USUAL_THRESHOLD = 0.6  # stands in for a model that has none
+LEAST_FACTOR = 0.05
+ROW_WORTH = 0.8  # a noisy centre also spreads the scores: at 1, one row's class accepts 90%
 _SAMPLE_ROWS = 512  # of a class, against which copies are found and which are left out in turn
 _COPY_DISTANCE = 0.02  # as a share of the cosine distance between two rows at the threshold
 _QUANTILE_ROWS = 20  # from which the 5% quantile is read off, and not taken from a normal curve
@@ -27,19 +27,19 @@ def enrol_classes(
     score that 95% of the other classes' rows reach, if that is known.
     """
     known = usual is not None and usual > 0
-    threshold = min(usual, 1.0) if usual and known else _USUAL_THRESHOLD
+    threshold = min(usual, 1.0) if usual and known else USUAL_THRESHOLD
     copy_cosine = 1 - max(_COPY_DISTANCE * (1 - threshold**2) * known, 1e-5)
     counts, by_class = np.bincount(labels), np.argsort(labels, kind="stable")
     starts = np.cumsum(counts) - counts
     centres = embeddings[by_class[starts]]
-    factors = np.full(len(counts), _shrinkage(_ROW_WORTH, threshold))
+    factors = np.full(len(counts), _shrinkage(ROW_WORTH, threshold))
     for number in np.flatnonzero(counts > 1):
         rows = by_class[starts[number] : starts[number] + counts[number]]
         total, count, distinct = _sum_of_distinct(embeddings, rows, copy_cosine)
         centres[number] = unit_rows(total[None])[0]
         own = _class_threshold(total, count, distinct, threshold, known)
         factors[number] = own / threshold
-    return centres, factors.clip(_LEAST_FACTOR, 1).round(4)
+    return centres, factors.clip(LEAST_FACTOR, 1).round(4)
 
 
 def _shrinkage(count: float, cosine: float) -> float:
@@ -69,7 +69,7 @@ def _class_threshold(
     total: np.ndarray, count: float, distinct: np.ndarray, threshold: float, known: bool
 ) -> float:
     """The score that about 95% of the class's new rows reach, if `threshold` is `known` to."""
-    expected = threshold * _shrinkage(_ROW_WORTH * count, threshold)
+    expected = threshold * _shrinkage(ROW_WORTH * count, threshold)
     if len(distinct) < 2 or count < 1.5:
         return expected
     # Each row against the mean of the others, which is a little noisier than the centre.
@@ -77,7 +77,7 @@ def _class_threshold(
     pairs = (total @ total - count) / (count * (count - 1))  # the mean cosine of two rows
     cosine = float(np.sqrt(np.clip(pairs, 1e-4, 1)))
     if not known:  # so the class cannot be compared with the others
-        return threshold * _shrinkage(_ROW_WORTH * count, cosine)
+        return threshold * _shrinkage(ROW_WORTH * count, cosine)
     scores = scores * _shrinkage(count, cosine) / _shrinkage(count - 1, cosine)
     if len(scores) >= _QUANTILE_ROWS:
         measured = np.quantile(scores, 0.05, method="weibull")
