@@ -23,6 +23,7 @@ from arctune.train.candidates import (
     untrained_outcomes,
 )
 from arctune.train.corpus import Corpus
+from arctune.train.plan import Trial
 from arctune.train.recipe import Recipe
 from arctune.train.selection import Outcome
 from arctune.train.split import Split
@@ -110,10 +111,11 @@ class Fitting:
             lead = selection.accuracy(own, labels, found.classes)
             lead -= selection.accuracy(own, labels, rivals[1].classes)
             shares[trial.name] = min(max(shares[chosen] + lead, 0.0), 1.0)
+            held, contested = self._holds(trial), len(self._trials) > 1
             if not (trial.asked_for or trial.weights):
-                chosen = selection.select(outcomes, split, labels)
+                chosen = selection.select(outcomes, split, labels, held)
             elif selection.holds_up(
-                found, rivals[0], rivals[1], own, labels, trial.asked_for, len(self._trials) > 1
+                found, rivals[0], rivals[1], own, labels, trial.asked_for, contested, held
             ):
                 chosen = trial.name
         run.candidates = list(shares.items())
@@ -126,7 +128,9 @@ class Fitting:
         number = last if self._trials[last].asked_for else 0
         trial, with_rows = self._trials[number], len(np.unique(self._corpus.labels))
         safe = trial.asked_for and not (job.start and with_rows < len(job.inputs.data.classes))
-        trains = bool(trial.recipe.epochs) and (safe or not job.recipe.validation)
+        trains = bool(trial.recipe.epochs) and (
+            safe or self._holds(trial) or not job.recipe.validation
+        )
         if job.recipe.validation:
             kept = f"Kept: {baseline}; --validation 0 trains regardless."
             kept = "The model is unchecked." if trains else kept
@@ -135,6 +139,12 @@ class Fitting:
             return baseline
         self._open(number).run_folds()
         return trial.name
+
+    def _holds(self, trial: Trial) -> bool:
+        """Whether the trial leaves the scores of the classes without rows as they are."""
+        job, recipe = self._job, trial.recipe
+        only_centres = recipe.tune == "head" and not trial.weights and recipe.rules > 1
+        return only_centres and job.start is not None and job.start.lacks_rows(job.inputs.data)
 
     def _outcome(self, number: int) -> Outcome | None:
         """A trial that nobody asked for may fail, and cost nothing but its time."""
