@@ -62,16 +62,27 @@ class Classifier:
         path: The model's file.
         device: "cpu", "cuda" or "cuda:N".
         progress: Show progress bars on a terminal.
+        threads: The CPU threads of one call; by default one for each core.
     """
 
-    def __init__(self, path: Location, device: str = "cpu", *, progress: bool = False) -> None:
+    def __init__(
+        self,
+        path: Location,
+        device: str = "cpu",
+        *,
+        progress: bool = False,
+        threads: int | None = None,
+    ) -> None:
+        if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
+            raise InputError(f"threads must be a whole number of at least 1, not {threads!r}.")
         self.path = Path(path).expanduser()
-        self._device, self._progress = device, progress
-        self._model = Snapshot(self.path, device)  # each call reads this once: threads may swap it
+        self._device, self._progress, self._threads = device, progress, threads and int(threads)
+        self._model = self._snapshot(self.path)  # each call reads this once: threads may swap it
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the file for itself."""
-        return partial(Classifier, progress=self._progress), (self._model.path, self._device)
+        opening = partial(Classifier, progress=self._progress, threads=self._threads)
+        return opening, (self._model.path, self._device)
 
     @property
     def classes(self) -> Sequence[str]:
@@ -225,10 +236,13 @@ class Classifier:
         """Yields the model to change. In place, that is the file as the last writer left it."""
         model = self._model
         with locked(out), diagnosing(model.path):
-            yield Snapshot(model.path, self._device) if is_in_place(out, model.path) else model
+            yield self._snapshot(model.path) if is_in_place(out, model.path) else model
+
+    def _snapshot(self, path: Path) -> Snapshot:
+        return Snapshot(path, self._device, self._threads)
 
     def _reopened(self, path: Path) -> Classifier:
-        result = Classifier(path, self._device, progress=self._progress)
+        result = Classifier(path, self._device, progress=self._progress, threads=self._threads)
         if is_in_place(path, self._model.path):
             self._model = result._model
         return result
@@ -236,7 +250,9 @@ class Classifier:
     def _embed(self, model: Snapshot, parts: Parts, data: Dataset) -> DiskArray:
         """Runs the model without its head, whose time grows with the classes."""
         embeddings = DiskArray(np.float32, parts.centres.shape[2:])
-        session = runtime.create_session(parts.embedder, self._device, kernels=False)
+        session = runtime.create_session(
+            parts.embedder, self._device, kernels=False, threads=self._threads
+        )
         for block in self._blocks(model, data, 0, session):
             embeddings.append(block.embeddings)
         return embeddings

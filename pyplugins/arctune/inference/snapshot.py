@@ -31,8 +31,8 @@ class Snapshot:
     The weights are read on first use. The files are held open, so that they outlast a replacement.
     """
 
-    def __init__(self, path: Path, device: str) -> None:
-        self.path, self._device = path.absolute(), device
+    def __init__(self, path: Path, device: str, threads: int | None = None) -> None:
+        self.path, self._device, self._threads = path.absolute(), device, threads
         self._lock, self._session = threading.Lock(), None
         self._closing = ExitStack()
         weakref.finalize(self, self._closing.close)
@@ -57,7 +57,7 @@ class Snapshot:
         return self._read(lambda path: read_parts(path, self.header))
 
     def _create_session(self, path: Path) -> Any:
-        session = runtime.create_session(path, self._device, kernels=False)
+        session = runtime.create_session(path, self._device, kernels=False, threads=self._threads)
         # A file's time is too coarse to show that it was written twice within milliseconds.
         metadata = {entry.key: entry.value for entry in self.header.signature.metadata_props}
         if session.get_modelmeta().custom_metadata_map.get("classes") != metadata["classes"]:

@@ -49,6 +49,11 @@ class Calibration:
             return self
         return replace(self, overall=float(_cosine(level)), ceiling=self.ceiling - excess)
 
+    def lowered_by(self, cosine: float) -> "Calibration":
+        level = self.overall - cosine
+        excess = float(_z(self.overall) - _z(level))
+        return replace(self, overall=level, ceiling=self.ceiling - excess)
+
 
 def class_sizes(labels: np.ndarray, split: Split) -> np.ndarray:
     return np.bincount(labels, minlength=len(split.distinct)) * split.distinct

@@ -112,8 +112,8 @@ class Fitting:
             lead -= selection.accuracy(own, labels, rivals[1].classes)
             shares[trial.name] = min(max(shares[chosen] + lead, 0.0), 1.0)
             held, contested = self._holds(trial), len(self._trials) > 1
-            if not (trial.asked_for or trial.weights):
-                chosen = selection.select(outcomes, split, labels, held)
+            if not (trial.asked_for or trial.weights or held):
+                chosen = selection.select(outcomes, split, labels)
             elif selection.holds_up(
                 found, rivals[0], rivals[1], own, labels, trial.asked_for, contested, held
             ):
@@ -145,6 +145,12 @@ class Fitting:
         job, recipe = self._job, trial.recipe
         only_centres = recipe.tune == "head" and not trial.weights and recipe.rules > 1
         return only_centres and job.start is not None and job.start.lacks_rows(job.inputs.data)
+
+    def _is_held(self, chosen: str) -> bool:
+        """The same of any candidate."""
+        if chosen == STARTING_MODEL:
+            return self._job.start is not None and self._job.start.lacks_rows(self._job.inputs.data)
+        return any(trial.name == chosen and self._holds(trial) for trial in self._trials)
 
     def _outcome(self, number: int) -> Outcome | None:
         """A trial that nobody asked for may fail, and cost nothing but its time."""
@@ -209,21 +215,21 @@ class Fitting:
     ) -> Calibration | None:
         start, labels = self._job.start, self._corpus.labels
         if start and chosen != CLASS_MEANS:
-            return start.calibration(
-                outcomes[chosen], outcomes[baseline].first(split), split, labels
-            )
+            before, held = outcomes[baseline].first(split), self._is_held(chosen)
+            return start.calibration(outcomes[chosen], before, split, labels, held)
         trained = any(trial.name == chosen for trial in self._trials)
         return calibrate(outcomes[chosen], split, labels, bool(split.refit[0]) or not trained)
 
     def _thresholds(self, chosen: str) -> Thresholds:
         job, corpus, calibration = self._job, self._corpus, self._run.calibration
+        sizes = class_sizes(corpus.labels, corpus.split)
         if job.start and chosen != CLASS_MEANS:
-            moved = chosen != STARTING_MODEL
-            return job.start.thresholds_after(calibration, job.inputs.data, corpus.untrained, moved)
+            data, moved = job.inputs.data, chosen != STARTING_MODEL
+            thresholds = job.start.calibrated(calibration, sizes, moved, self._is_held(chosen))
+            return job.start.with_few_rows(thresholds, data, corpus.untrained, moved)
         if calibration is None:
             job.notes.append("Too few rows were held out, so there is no threshold.")
             return Thresholds()
-        sizes = class_sizes(corpus.labels, corpus.split)
         return calibration.thresholds(job.inputs.data.classes, sizes)
 
 

@@ -73,7 +73,7 @@ def _gain(outcome: Outcome, rival: Outcome, split: Split, labels: np.ndarray) ->
 
 
 def _over_all_classes(gain: float, split: Split, labels: np.ndarray, spared: float = 0.0) -> float:
-    """Nothing holds a class without rows in place, so it may lose everything."""
+    """Where the embedding trains, a class without rows may lose everything."""
     unmeasured = max(0.0, 1 - split.weights.sum() - spared)
     absent = min(1 - np.count_nonzero(np.bincount(labels)) / len(split.distinct), unmeasured)
     return (1 - unmeasured) * gain - absent - (unmeasured - absent) * _UNMEASURED_LOSS
@@ -101,10 +101,16 @@ def holds_up(
     labels: np.ndarray,
     asked_for: bool,
     faces_the_best: bool,
+    held: bool = False,
 ) -> bool:
-    """Whether to take a model that is expected to be better, unless the held-out rows say no."""
+    """Whether to take a model that is expected to be better, unless the held-out rows say no.
+
+    `held` says that it keeps the classes without held-out rows in place.
+    """
     over_baseline, over_best = (_gain(outcome, rival, split, labels) for rival in (baseline, best))
     lead = _over_all_classes(over_baseline.mean, split, labels, spared=0.05)
+    if held:
+        return over_baseline.mean >= -1e-9
     if asked_for:
         return lead >= -1e-9 and (not faces_the_best or over_best.mean >= -over_best.error)
     clear = lead > over_baseline.error / 2 and over_baseline.as_rows_come >= -_NEGLIGIBLE

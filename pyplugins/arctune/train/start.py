@@ -18,6 +18,7 @@ from arctune.model.export import Thresholds, read_header, read_parts, recorded_l
 from arctune.model.learnt import Learnt, Rows
 from arctune.model.projection import Projection, last_layer
 from arctune.report.similarity import unit_rows
+from arctune.report.threshold import relative_scores
 from arctune.train.calibration import Calibration, calibrate
 from arctune.train.selection import Outcome, effective_rows
 from arctune.train.settings import Settings
@@ -26,6 +27,7 @@ from arctune.train.split import Split
 _CHECKED_ROWS = 256
 _MOST_SCORES = 2**26
 _ROWS_TO_LOWER = 50
+_ROWS_FOR_A_FACTOR = 10
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,10 @@ class Start:
     def lacks_rows(self, data: Dataset) -> bool:
         """Whether some of the model's classes have no rows in `relabelled` data."""
         assert data.labels is not None
-        count = len(self.classes)
-        return not np.bincount(data.labels, minlength=count)[:count].all()
+        return not self._has_all(data.labels)
+
+    def _has_all(self, labels: np.ndarray) -> bool:
+        return bool(np.bincount(labels, minlength=len(self.classes))[: len(self.classes)].all())
 
     def holding(self, asked: Settings, data: Dataset) -> Settings:
         """Auto trains only the head if classes lack rows, as any other layer would move them."""
@@ -163,37 +167,69 @@ class Start:
         return [note]
 
     def calibration(
-        self, chosen: Outcome, before: Outcome, split: Split, labels: np.ndarray
+        self, chosen: Outcome, before: Outcome, split: Split, labels: np.ndarray, held: bool
     ) -> Calibration | None:
-        """The model's threshold moves as the held-out scores did.
+        """The thresholds that the held-out rows ask for. `held` is as for `calibrated`.
 
-        The model may have been trained on those very rows, which then score too high. So their own
-        quantile can only lower it, as rows from a new setting do.
+        The model may have been trained on those very rows, which then score too high, by as much
+        as their quantile lay above its threshold at the start. Too few rows for a quantile move
+        the threshold as their mean moved.
         """
-        own = calibrate(chosen, split, labels, on_all_rows=False)
+        own, overall = calibrate(chosen, split, labels, on_all_rows=False), self.thresholds.overall
         known = labels[split.rows] < len(self.classes)
-        if self.thresholds.overall is None:
+        if overall is None:
             return own and Calibration(own.overall)
         if not known.any():
             return None
-        change = np.average((chosen.scores - before.scores)[known], weights=split.weights[known])
-        if len(np.unique(labels)) < len(self.classes):  # the others' scores have not risen
-            change = min(change, 0.0)
-        moved = min(self.thresholds.overall + float(change), 1.0)
         enough = effective_rows(split.weights[known], split.groups[known]) >= _ROWS_TO_LOWER
+        if own and enough and (held or self._has_all(labels)):
+            factors = np.append(self.thresholds.class_factors(self.classes), 1)
+            scores = relative_scores(
+                before.scores, factors[before.classes.clip(max=len(factors) - 1)]
+            )
+            first = calibrate(Outcome(before.classes, scores), split, labels, on_all_rows=False)
+            return own.lowered_by(max(0.0, first.overall - overall) if first else 0.0)
+        change = np.average((chosen.scores - before.scores)[known], weights=split.weights[known])
+        if not self._has_all(labels):  # the others' scores have not risen
+            change = min(change, 0.0)
+        moved = min(overall + float(change), 1.0)
         return Calibration(min(moved, own.overall) if own and enough else moved)
 
-    def thresholds_after(
-        self, calibration: Calibration | None, data: Dataset, embeddings: DiskArray, trained: bool
+    def calibrated(
+        self,
+        calibration: Calibration | None,
+        sizes: np.ndarray,
+        trained: bool,
+        held: bool,
+    ) -> Thresholds:
+        """If the classes without rows were `held` in place, so is their threshold."""
+        old = self.thresholds
+        if calibration is None or calibration.overall == old.overall:
+            return old
+        new = replace(old, overall=calibration.overall, trained=calibration.overall)
+        if held and old.overall is not None:
+            if not calibration.deviation or min(old.overall, calibration.overall) <= 0:
+                return old
+            told = np.flatnonzero(sizes[: len(self.classes)] >= _ROWS_FOR_A_FACTOR).tolist()
+            factor = round(calibration.overall / old.overall, 7)
+            return replace(old, factors={**old.factors, **{self.classes[c]: factor for c in told}})
+        if not (trained and calibration.deviation):
+            return new
+        # A class that had enough rows before has no less of a centre now.
+        count = len(self.classes)
+        found = calibration.thresholds(self.classes, sizes[:count]).class_factors(self.classes)
+        found = np.maximum(found, old.class_factors(self.classes).clip(max=1))
+        own = np.flatnonzero(found != 1).tolist()
+        return replace(new, factors={self.classes[c]: round(float(found[c]), 7) for c in own})
+
+    def with_few_rows(
+        self, thresholds: Thresholds, data: Dataset, embeddings: DiskArray, trained: bool
     ) -> Thresholds:
         """New classes get thresholds as in enrolment. A low one rises with rows `trained` on."""
         assert data.labels is not None
-        thresholds, count = self.thresholds, len(self.classes)
-        low = np.flatnonzero((thresholds.class_factors(self.classes) < 1) & trained)
-        if calibration and calibration.overall != thresholds.overall:
-            thresholds = replace(
-                thresholds, overall=calibration.overall, trained=calibration.overall
-            )
+        count, before = len(self.classes), self.thresholds.class_factors(self.classes)
+        stayed = thresholds.class_factors(self.classes) == before
+        low = np.flatnonzero((before < 1) & stayed & trained)
         rows, new = (
             np.flatnonzero((data.labels >= count) | np.isin(data.labels, low)),
             DiskArray(np.float32, embeddings.row_shape),
