@@ -21,7 +21,7 @@ _TIMED_RUNS, _TIMED_SECONDS = 25, 0.5
 
 # Past these a model is badly wrong. Each is a share of the rows, and one row is always allowed.
 _MOST_CHANGED, _MOST_LOST = 0.05, 0.01
-_MOST_DRIFT = 0.25  # of the embeddings, as a share of the classes' spacing
+_MOST_DRIFT = 0.15  # of the embeddings, as a share of the classes' spacing
 _ENOUGH_ROWS = 200  # to outweigh that
 
 

@@ -19,6 +19,7 @@ from arctune.graph.nodes import FIXED, attribute, op_of, reads, set_nodes
 from arctune.graph.weights import byte_size
 
 _FEWEST_VALUES = 1024
+_FRAGILE_SHARE = 0.08  # of the weights
 _NARROW_TYPES = (TensorProto.INT8, TensorProto.UINT8, TensorProto.FLOAT16)
 # What reads a layer's weights. Other constants, such as masks, may not bear rounding.
 _LAYERS = {
@@ -71,12 +72,14 @@ def with_narrow_weights(
     """The same arithmetic on rounded `weights`. Of a table, only the rows in use are widened."""
     readers, b = _readers(model), _continued(model, without=weights)
     tables: dict[str, list[str]] = {}
+    fragile = _fragile_filters(model, weights)
     for tensor in model.graph.initializer:
         if (name := tensor.name) not in weights:
             continue
         values = numpy_helper.to_array(tensor)
-        arrays = _factorised(values) if dtype == "int8" else [values.astype(dtype)]
-        factors = [b.initializer(b.name(f"{name}.{dtype}"), array) for array in arrays]
+        in_half = dtype == "float16" or name in fragile
+        arrays = [values.astype(np.float16)] if in_half else _factorised(values)
+        factors = [b.initializer(b.name(f"{name}.{arrays[0].dtype}"), array) for array in arrays]
         if values.ndim == 2 and all(map(_looks_up_rows, readers[name])):
             tables[name] = factors
         else:
@@ -168,7 +171,26 @@ def _factorised(weight: np.ndarray) -> list[np.ndarray]:
     first, second, largest = *factors, factors[0].max()
     # The vectors are near 1, as a norm's gains are, so that --start-from can train them.
     second = second.reshape(-1) if weight.ndim == 2 else second
-    return [np.rint(weight * 127).astype(np.int8), first / largest, second, np.array(largest / 127)]
+    return [_levels(weight * 127), first / largest, second, np.array(largest / 127)]
+
+
+def _levels(weight: np.ndarray) -> np.ndarray:
+    """Rounds so that each kernel keeps its sum, as in SQuant: neighbouring inputs are alike."""
+    levels = np.rint(weight)
+    if math.prod(weight.shape[2:]) > 1:
+        errors = (weight - levels).reshape(*weight.shape[:2], -1)
+        missing = np.rint(errors.sum(axis=2, keepdims=True))
+        ranks = np.argsort(-errors * missing, axis=2).argsort(axis=2)
+        levels += (np.sign(missing) * (ranks < np.abs(missing))).reshape(weight.shape)
+    return levels.clip(-127, 127).astype(np.int8)
+
+
+def _fragile_filters(model: onnx.ModelProto, weights: Collection[str]) -> set[str]:
+    """The smallest filters, early or depthwise. They cause most of the error, and take no room."""
+    tensors = sorted((t for t in model.graph.initializer if t.name in weights), key=byte_size)
+    filters = [tensor for tensor in tensors if len(tensor.dims) > 2]
+    fits = np.cumsum(list(map(byte_size, filters))) <= _FRAGILE_SHARE * sum(map(byte_size, tensors))
+    return {tensor.name for tensor in filters[: fits.sum()]}
 
 
 def _widen(b: Builder, factors: list[str], out: str) -> None:
