@@ -1,0 +1,1 @@
+"""Bundles: training programs for devices. docs/device.md gives their format."""

@@ -1,0 +1,232 @@
+"""Bundles, as Python drives them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import arctune
+from arctune import InputError
+from arctune.cli import main
+from arctune.device import files, names
+from arctune.device.bundling import bundle
+from arctune.device.learner import Learner
+from arctune.device.unbundling import unbundle
+from arctune.model.export import CENTRES
+from support import bundles, training
+from support.bundles import assert_same, clusters
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return bundles.vector_model(tmp_path_factory.mktemp("model") / "model.onnx")
+
+
+@pytest.fixture(scope="module")
+def folder(model):
+    bundle(model, model.parent / "bundle", room=2, examples=40)
+    return model.parent / "bundle"
+
+
+def tensors(learner):
+    return learner._state
+
+
+def labels(predictions):
+    return [prediction.label for prediction in predictions]
+
+
+@pytest.mark.parametrize("tune", ["head", "projection"])
+def test_predicts_as_the_model_and_comes_back_as_the_device(tmp_path, tune):
+    path = bundles.vector_model(tmp_path / "m.onnx", tune="projection", sub_centres=2, memory=5)
+    wrong = clusters(3, seed=5)[0], ["class 3", "class 0", "class 1"]
+    model = arctune.Classifier(path).enroll(clusters(3, [4]), out=path).learn(wrong, out=path)
+    x = np.r_[clusters(60, range(8), seed=1, noise=1)[0], wrong[0]]
+    bundle(path, tmp_path / "b", tune=tune)
+    learner = Learner(tmp_path / "b", tmp_path / "state", kernels=False)
+    expected = model.predict(x, top=9)
+    assert {prediction.accepted for prediction in expected} == {False, True}
+    assert_same(learner.predict(x, top=9), expected)
+
+    learner.add(*clusters(20, [0, 2, 5], seed=2))
+    learner.remove("class 1")
+    learner.train()
+    learner.save()
+    back = unbundle(path, tmp_path / "state", tmp_path / "back.onnx")
+    assert sorted(back.classes) == [f"class {number}" for number in (0, 2, 3, 4, 5)]
+    assert_same(learner.predict(x, top=9), back.predict(x, top=9))
+    assert labels(learner.predict(wrong[0][:2])) == wrong[1][:2]
+
+
+def test_corrections_take_effect_and_absent_classes_stay(folder):
+    learner, x = Learner(folder), clusters(2, [0], seed=3)[0]
+    before, others = tensors(learner)[CENTRES], clusters(200, seed=4)[0]
+    expected = [prediction.classes for prediction in learner.predict(others)]
+    learner.add(x, ["class 1", "class 2"])
+    assert labels(learner.predict(x)) == ["class 1", "class 2"]
+    assert learner.train()
+    assert labels(learner.predict(x)) == ["class 1", "class 2"]
+    moved = abs(tensors(learner)[CENTRES] - before).max(1)[:4] > 1e-6
+    assert moved.tolist() == [False, True, True, False]
+    after = [prediction.classes for prediction in learner.predict(others)]
+    assert np.mean([a == b for a, b in zip(after, expected, strict=True)]) > 0.97
+
+
+@pytest.mark.parametrize("tune", ["head", "projection"])
+def test_training_mends_a_poor_model(tmp_path, tune):
+    path = tmp_path / "poor.onnx"
+    arctune.finetune(clusters(4, noise=3), path, tune="head", epochs=0, validation=0)
+    bundle(path, tmp_path / "b", tune=tune, prior_rows=1)
+    learner, (x, y) = Learner(tmp_path / "b"), clusters(300, seed=9, noise=1.2)
+
+    def accuracy():
+        return np.mean(
+            [p.classes[0] == name for p, name in zip(learner.predict(x), y, strict=True)]
+        )
+
+    rows = clusters(100, seed=1, noise=1.2)
+    learner.add(*rows)
+    before = accuracy()
+    learner.train()
+    afresh = arctune.finetune(rows, tmp_path / "afresh.onnx", eval=(x, y), tune="head").accuracy
+    assert before + 0.1 < afresh < accuracy() + 0.03
+
+
+def test_a_new_class_is_recognised_and_accepted(folder):
+    learner, x = Learner(folder), clusters(100, [7], seed=2)[0]
+    learner.add(*clusters(8, [7], seed=1))
+    assert labels(learner.predict(x)).count("class 7") >= 85
+    learner.train()
+    assert labels(learner.predict(x)).count("class 7") >= 85
+    assert labels(learner.predict(clusters(100, [12])[0])).count(None) > 50
+
+
+def test_room_and_the_library_change_nothing(model, folder, tmp_path):
+    bundle(model, tmp_path / "b", room=0)
+    results = []
+    for learner in (Learner(folder), Learner(tmp_path / "b"), Learner(folder, kernels=False)):
+        learner.add(*clusters(30, seed=1, noise=2))
+        losses = []
+        learner.train(lambda done, steps, loss, losses=losses: losses.append(loss))
+        results.append((losses, tensors(learner)[CENTRES][:4]))
+    for losses, centres in results[1:]:
+        np.testing.assert_allclose(losses, results[0][0], rtol=1e-4)
+        np.testing.assert_allclose(centres, results[0][1], atol=1e-5)
+
+
+def test_examples_are_bounded_and_the_largest_class_gives_way(folder):
+    learner, (x, y) = Learner(folder), clusters(100, [0])
+    learner.add(*clusters(3, [6]))
+    learner.add(x, y)
+    state = tensors(learner)
+    assert state[names.EXAMPLES + names.LABELS].tolist() == [-1] + [4] * 3 + [0] * 37
+    newest = x[-37:] / np.linalg.norm(x[-37:], axis=1, keepdims=True)
+    np.testing.assert_allclose(state[names.EXAMPLES][4:], newest, atol=1e-6)
+
+
+def test_the_newest_label_of_a_row_holds(folder):
+    learner, x = Learner(folder), clusters(1)[0]
+    learner.add(np.r_[x, x], ["class 1", "typo"])
+    assert labels(learner.predict(x)) == ["typo"]
+    learner.add(x, ["class 2"])
+    (found,) = learner.predict(x, top=6)
+    assert (found.label, learner.examples, len(found.classes)) == ("class 2", 1, 4)
+
+
+def test_removing_a_class_leaves_nothing_of_its_rows(folder):
+    plain, learner = Learner(folder), Learner(folder)
+    learner.add(*clusters(6, [8]))
+    learner.train()
+    learner.remove("class 8")
+    plain.train()
+    for name, value in tensors(plain).items():
+        np.testing.assert_allclose(tensors(learner)[name], value, atol=1e-6, err_msg=name)
+
+
+def test_a_refused_or_cancelled_change_changes_nothing(folder):
+    learner, (x, y) = Learner(folder), clusters(40)
+    learner.add(x[:4], y[:4])
+    before, bad = tensors(learner), np.r_[x[:-1], x[-1:] * np.inf]
+    for arguments, message in [
+        ((bad, y), "not finite"),
+        ((x[:3], ["a", "b", "c"]), "no room for the class 'c'"),
+        ((x[:1], [""]), "cannot name a class"),
+        ((x, y[1:]), "one label for each row"),
+        ((x[:, 1:], y), "does not run on this data"),
+        (({"z": x}, y), "inputs are x, not z"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            learner.add(*arguments)
+    assert not learner.train(lambda done, steps, loss: done == 3)
+    assert tensors(learner) is before
+
+
+def check_backbone(model, tmp_path, rows, y, tune):
+    """Returns the names of the weights that changed."""
+    bundle(model, tmp_path / "b", tune=tune, prior_rows=0, examples=20)
+    learner, feeds = Learner(tmp_path / "b", tmp_path / "state"), bundles.feeds(model, rows)
+    assert_same(learner.predict(feeds, top=3), arctune.Classifier(model).predict(rows, top=3))
+    for part in (slice(0, 7), slice(7, None)):
+        learner.add(bundles.feeds(model, rows[part]), list(map(str, y[part])))
+    losses = []
+    learner.train(lambda done, steps, loss: losses.append(loss))
+    assert np.mean(losses[-3:]) < 0.7 * np.mean(losses[:3])
+    kept = tensors(learner)[names.EXAMPLES][1:]
+    embeddings = np.array([prediction.embedding for prediction in learner.predict(feeds)])
+    assert len(kept) == 20 and (kept @ embeddings.T).max(1).min() > 1 - 1e-6
+    learner.save()
+    back = unbundle(model, tmp_path / "state", tmp_path / "back.onnx")
+    assert_same(learner.predict(feeds, top=3), back.predict(rows, top=3), 1e-4)
+    return training.changed(model, back.path) - {CENTRES}
+
+
+@pytest.mark.parametrize(("batch", "tune"), [("n", "last"), (4, "last"), ("n", "norms")])
+def test_trains_an_image_backbone(tmp_path, batch, tune):
+    model = bundles.image_model(tmp_path, batch, "projection")
+    changed = check_backbone(model, tmp_path, *training.stripes(26, seed=1), tune)
+    assert "unit2.b.bias" in changed and "unit1.a.weight" not in changed
+
+
+@pytest.mark.parametrize("tune", ["last", "lora:2", "all"])
+def test_trains_a_text_backbone_on_texts_of_any_length(tmp_path, tune):
+    model = bundles.text_model(tmp_path)
+    changed = check_backbone(model, tmp_path, *training.sentences(26, seed=1), tune)
+    assert "layer1.up" in changed and ("layer0.up" in changed) == (tune != "last")
+    assert "tokenizer" in json.loads((tmp_path / "b" / files.METADATA).read_text())
+
+
+def test_the_graphs_are_valid_and_the_same_each_time(model, folder, tmp_path):
+    assert main(["bundle", str(model), "--out", str(tmp_path), "--room=2", "--examples=40"]) == 0
+    for file in folder.iterdir():
+        assert file.read_bytes() == (tmp_path / file.name).read_bytes()
+    for graph in files.GRAPHS:
+        onnx.checker.check_model(folder / f"{graph}.onnx", full_check=True)
+
+
+def test_keeps_other_files_and_refuses_other_states(model, folder, tmp_path, capsys):
+    bundle(model, tmp_path / "b", room=3)
+    Learner(tmp_path / "b", tmp_path / "b" / "state").save()
+    with pytest.raises(InputError, match="holds more than a bundle"):
+        bundle(model, tmp_path / "b")
+    with pytest.raises(InputError, match="belongs to another bundle"):
+        Learner(folder, tmp_path / "b" / "state")
+    other = bundles.vector_model(tmp_path / "other.onnx", epochs=1)
+    assert main(["unbundle", str(other), f"{tmp_path}/b/state", f"--out={tmp_path}/o.onnx"]) == 1
+    assert "of another model" in capsys.readouterr().err
+
+
+def test_damage_to_any_file_is_named(folder, tmp_path):
+    copy, random = shutil.copytree(folder, tmp_path / "b"), np.random.default_rng(0)
+    Learner(copy, copy / "own.state").save()
+    for file in sorted(copy.iterdir()):
+        whole = file.read_bytes()
+        for data in bundles.damaged(whole, random, 3):
+            file.write_bytes(data)
+            with pytest.raises(InputError, match=file.name):
+                Learner(copy, copy / "own.state")
+        file.write_bytes(whole)
