@@ -8,6 +8,9 @@ from arctune.utils import telemetry as _telemetry
 
 if TYPE_CHECKING:
     from arctune import tensorrt
+    from arctune.device.bundling import bundle
+    from arctune.device.learner import Learner
+    from arctune.device.unbundling import unbundle
     from arctune.fusion import optimize
     from arctune.importers.heads import import_head
     from arctune.importers.paddle import import_paddle
@@ -23,7 +26,9 @@ __all__ = [
     "ArctuneError",
     "Classifier",
     "InputError",
+    "Learner",
     "SetupError",
+    "bundle",
     "call",
     "finetune",
     "import_head",
@@ -35,6 +40,7 @@ __all__ = [
     "register",
     "sharded",
     "tensorrt",
+    "unbundle",
     "validate",
 ]
 
@@ -44,6 +50,8 @@ _PACKAGES = ("ops", "runtime", "tensorrt")
 _LAZY = {
     "Classifier": "arctune.inference",
     "call": "arctune.runtime",
+    "Learner": "arctune.device.learner",
+    "bundle": "arctune.device.bundling",
     "finetune": "arctune.train.job",
     "import_head": "arctune.importers.heads",
     "import_paddle": "arctune.importers.paddle",
@@ -53,6 +61,7 @@ _LAZY = {
     "register": "arctune.runtime",
     "quantize": "arctune.inference.quantizing",
     "sharded": "arctune.train.distributed.mpi_world",
+    "unbundle": "arctune.device.unbundling",
     "validate": "arctune.validation",
 }
 

@@ -23,6 +23,8 @@ _COMMANDS = {
     "enroll": "add or remove classes without training again",
     "threshold": "show, calibrate or set the score below which an input is unknown",
     "quantize": "write a model in int8 or float16, or one that takes raw pixels",
+    "bundle": "write a model as a training program for a device",
+    "unbundle": "make a classifier of what a device has learnt",
     "optimize": "replace softmax, losses and Adagrad in an ONNX model with arctune's ops",
     "validate": "run a model on every back end here, and compare the results",
     "import-head": "make a classifier of class centres that were trained elsewhere",
