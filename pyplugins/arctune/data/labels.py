@@ -25,6 +25,8 @@ _LIST = re.compile(r"\[(.*)\]|(?:c|set)?\((.*)\)|\{(.*)\}|frozenset\(\{(.*)\}\)"
 
 def clean_name(name: str) -> str:
     """Give one spelling to names that look the same, and to `3` and `3.0`."""
+    if name.isascii() and name.isalnum():
+        return name
     if not name.isascii():
         name = unicodedata.normalize("NFC", name.translate(_INVISIBLE))
         name = name.encode("utf-8", "replace").decode()

@@ -7,14 +7,15 @@ file that shrinks under a mapping kills the process.
 from __future__ import annotations
 
 import math
+import os
 import tempfile
 import threading
 import weakref
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
-from typing import IO, Any
+from itertools import repeat
+from typing import IO
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -25,6 +26,9 @@ from arctune.errors import InputError, SetupError
 # A spool stays in memory up to this size.
 _MEMORY_BYTES = 2**24
 _STRINGS_AT_ONCE = 256
+_CALL_BYTES = 2**12  # that are copied in the time of one system call
+_LONG_READ = 2**15  # bytes from which Python's work for each read does not show
+_BYTES_OBJECT = 64
 
 
 def row_indices(rows: ArrayLike | slice, count: int) -> np.ndarray:
@@ -60,27 +64,67 @@ def temporary_space() -> Iterator[None]:
 
 
 class _File:
-    """A file that several threads may read, closed when its owner goes."""
+    """Bytes that several threads may read: in memory while few, and then in a file."""
 
     def __init__(self, file: IO[bytes] | None = None) -> None:
-        self._file: Any = file or tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115
+        self._file, self._memory = file, bytearray()
         self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
+        if file:
+            weakref.finalize(self, file.close)
 
     def append(self, data: bytes | np.ndarray) -> None:
         with self._lock, temporary_space():
-            self._file.seek(0, 2)
-            self._file.write(data)
-            self._file.flush()
+            if not self._file and len(self._memory) + len(data) <= _MEMORY_BYTES:
+                self._memory += memoryview(data)
+                return
+            file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            if not self._file:
+                weakref.finalize(self, file.close)
+            file.writelines([self._memory, data])
+            file.flush()
+            self._file, self._memory = file, bytearray()
 
     def read_into(self, target: memoryview, offset: int) -> None:
         with self._lock:
-            self._file.seek(offset)
-            while len(target):
-                done = self._file.readinto(target)
-                if not done:
-                    raise InputError(f"{self._file.name} was cut short while it was in use")
-                target = target[done:]
+            if not self._file:
+                target[:] = memoryview(self._memory)[offset : offset + len(target)]
+                return
+        while len(target):
+            if not (done := os.preadv(self._file.fileno(), [target], offset)):
+                raise self._cut_short()
+            target, offset = target[done:], offset + done
+
+    def read_rows(self, target: np.ndarray, rows: np.ndarray, offset: int) -> None:
+        """`target` is [rows, bytes]. The file's row 0 starts at `offset`."""
+        size = target.shape[1]
+        with self._lock:
+            if not self._file:
+                np.frombuffer(self._memory, np.uint8).reshape(-1, size).take(
+                    rows, 0, target, "clip"
+                )
+                return
+        starts = np.r_[0, np.flatnonzero(np.diff(rows) != 1) + 1]
+        offsets, number = offset + rows[starts] * size, self._file.fileno()
+        if target.nbytes >= _LONG_READ * len(starts):
+            for run, first in zip(np.split(target, starts[1:]), offsets.tolist(), strict=True):
+                self.read_into(run.reshape(-1).data, first)
+            return
+        for part in chunk_slices(len(rows), size + _BYTES_OBJECT):
+            low, span = int(rows[part].min()), int(np.ptp(rows[part])) + 1
+            if span * size <= min(_CALL_BYTES * len(rows[part]), 4 * CHUNK_BYTES):
+                around = np.empty((span, size), np.uint8)
+                self.read_into(around.reshape(-1).data, offset + low * size)
+                around.take(rows[part] - low, 0, target[part], "clip")
+                continue
+            # No Python code runs between these reads.
+            places = (offset + rows[part] * size).tolist()
+            data = b"".join(map(os.pread, repeat(number), repeat(size), places))
+            if len(data) < target[part].nbytes:
+                raise self._cut_short()
+            target[part] = np.frombuffer(data, np.uint8).reshape(-1, size)
+
+    def _cut_short(self) -> InputError:
+        return InputError(f"{getattr(self._file, 'name', '')} was cut short while it was in use")
 
 
 class DiskArray:
@@ -125,12 +169,8 @@ class DiskArray:
         result = np.empty((len(indices), *self.row_shape), self.dtype)
         if result.nbytes == 0:
             return result
-        target, size = result.reshape(-1).view(np.uint8).data, self.row_bytes
-        # One read for each run of consecutive rows.
-        runs = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist(), len(indices)]
-        offsets = (self._offset + indices[runs[:-1]] * size).tolist()
-        for (start, stop), offset in zip(pairwise(runs), offsets, strict=True):
-            self._file.read_into(target[start * size : stop * size], offset)
+        target = result.reshape(len(indices), -1).view(np.uint8)
+        self._file.read_rows(target, indices, self._offset)
         return result
 
     def chunks(self) -> Iterator[tuple[int, np.ndarray]]:

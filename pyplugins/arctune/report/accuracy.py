@@ -11,7 +11,15 @@ import numpy as np
 
 from arctune.data.dataset import Dataset
 from arctune.data.labels import listed
-from arctune.report.similarity import BLOCK_ROWS, Embeddings, class_means, nearest, unit_rows
+from arctune.report.similarity import (
+    BLOCK_ROWS,
+    BLOCK_VALUES,
+    Embeddings,
+    class_means,
+    nearest,
+    unit_rows,
+)
+from arctune.utils.progress import long_phase
 
 _CONFUSIONS = 10
 _MOST_CLASSES = 10_000
@@ -167,6 +175,9 @@ def baselines(
     eval_embeddings: Embeddings,
     eval_labels: np.ndarray,
     predicted: np.ndarray | None = None,
+    *,
+    device: str = "cpu",
+    progress: bool = False,
 ) -> Baselines | None:
     """Classify by cosine alone, over the evaluation rows of classes that were trained on.
 
@@ -180,14 +191,18 @@ def baselines(
     sampled = len(rows) > affordable
     if sampled:
         rows = np.sort(np.random.default_rng(0).choice(rows, affordable, replace=False))
-    means = class_means(train_embeddings, compact, len(present))
+    count, width = train_embeddings.shape
+    parts = np.array_split(rows, math.ceil(len(rows) * width / BLOCK_VALUES))
+    work = len(parts) * (len(present) + count)
+    with long_phase("Baselines", work, "rows", progress) as bar:
 
-    def is_right(gallery: Embeddings, gallery_labels: np.ndarray) -> np.ndarray:
-        parts = (rows[start : start + BLOCK_ROWS] for start in range(0, len(rows), BLOCK_ROWS))
-        closest = np.concatenate([nearest(eval_embeddings[part], gallery)[0] for part in parts])
-        return np.asarray(gallery_labels[closest] == eval_labels[rows])
+        def is_right(gallery: Embeddings, gallery_labels: np.ndarray) -> np.ndarray:
+            found = (nearest(eval_embeddings[part], gallery, device, bar.update) for part in parts)
+            closest = np.concatenate([indices for indices, _ in found])
+            return np.asarray(gallery_labels[closest] == eval_labels[rows])
 
-    by_mean, by_neighbour = is_right(means, present), is_right(train_embeddings, train_labels)
+        by_mean = is_right(class_means(train_embeddings, compact, len(present)), present)
+        by_neighbour = is_right(train_embeddings, train_labels)
     gain = None
     if predicted is not None:
         ours, theirs = predicted[rows] == eval_labels[rows], max(by_mean, by_neighbour, key=np.sum)

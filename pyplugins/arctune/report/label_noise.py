@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from arctune.data.storage import chunk_slices
-from arctune.report.similarity import Embeddings, unit_rows
+from arctune.report.similarity import Embeddings, run_sums, unit_rows
+from arctune.utils.progress import long_phase
 
 _GALLERY_ROWS, _GALLERY_VALUES = 12_000, 2**24
 _MOST_PRODUCTS, _MOST_PAIRS = 2 * 10**11, 4 * 10**8
 _FITTED_ROWS = 1500
 _BLOCK_ROWS = 256
+_SCORED_ROWS = 64  # whose cosines to the gallery stay in the cache
 _FEWEST_OTHERS = 2  # in a row's class, for it to be judged
 _ROWS_A_CLASS = 8  # in the gallery, where the classes are too many for it
 _BANDWIDTH = 0.3  # in standard deviations of the cosines
@@ -33,7 +35,10 @@ class Doubts(NamedTuple):
 
 
 def doubt_labels(
-    embeddings: Embeddings, labels: np.ndarray, gain: np.ndarray | float = 1.0
+    embeddings: Embeddings,
+    labels: np.ndarray,
+    gain: np.ndarray | float = 1.0,
+    progress: bool = False,
 ) -> Doubts | None:
     """`gain` brings the features to one scale. Returns None where classes are too small to tell.
 
@@ -53,14 +58,18 @@ def doubt_labels(
 
     most = min(_MOST_PAIRS, _MOST_PRODUCTS // width) // len(gallery.rows)
     rows, found, checked = np.sort(random.permutation(rows)[:most]), [], 0
-    for start in range(0, len(rows), _BLOCK_ROWS):
-        block = gallery.densities(rows[start : start + _BLOCK_ROWS])
-        shares, own = block.probabilities(sharpness)
-        chance = rate / len(gallery.classes)
-        doubt = chance * (1 - own) / ((1 - rate) * own + chance)
-        wrong = (doubt > _LEAST_DOUBT) & (shares.max(1) > _LEAST_RIVAL)
-        found.append((block.rows[wrong], gallery.classes[shares.argmax(1)[wrong]], doubt[wrong]))
-        checked += len(block.rows)
+    with long_phase("Checking labels", len(rows), "rows", progress) as bar:
+        for part in np.split(rows, range(_BLOCK_ROWS, len(rows), _BLOCK_ROWS)):
+            block = gallery.densities(part)
+            shares, own = block.probabilities(sharpness)
+            chance = rate / len(gallery.classes)
+            doubt = chance * (1 - own) / ((1 - rate) * own + chance)
+            wrong = (doubt > _LEAST_DOUBT) & (shares.max(1) > _LEAST_RIVAL)
+            found.append(
+                (block.rows[wrong], gallery.classes[shares[wrong].argmax(1)], doubt[wrong])
+            )
+            checked += len(block.rows)
+            bar.update(len(part))
     rows, classes, doubt = map(np.concatenate, zip(*found, strict=True))
     order = np.argsort(-doubt, kind="stable")
     return Doubts(rows[order], classes[order], doubt[order], checked)
@@ -150,14 +159,20 @@ class _Gallery:
         """
         logs = np.empty((len(rows), len(self.classes)), np.float32)
         own, judged = np.searchsorted(self.classes, self._labels[rows]), np.empty(len(rows), bool)
-        for start in range(0, len(rows), _BLOCK_ROWS):
-            block = slice(start, start + _BLOCK_ROWS)
+        sizes = np.diff(self._starts, append=len(self.rows)).astype(np.float32)
+        columns = np.arange(len(sizes)).repeat(sizes.astype(np.int64))
+        for start in range(0, len(rows), _SCORED_ROWS):
+            block = slice(start, start + _SCORED_ROWS)
             points = self._unit(rows[block])
-            cosines = points @ self._points.T
-            others = (cosines < self._copy_cosine) & points.any(1, keepdims=True)
-            kernel = np.exp(np.maximum((cosines - 1) / self._bandwidth, -80)) * others
-            counts = np.add.reduceat(others, self._starts, axis=1, dtype=np.int32)
-            means = np.add.reduceat(kernel, self._starts, axis=1) / np.maximum(counts, 1)
-            logs[block] = np.log(np.maximum(means, np.exp(-80)))
-            judged[block] = counts[np.arange(len(counts)), own[block]] >= _FEWEST_OTHERS
+            kernel, empty = self._points @ points.T, ~points.any(1)  # [gallery, block]
+            copies = np.divmod(np.flatnonzero(kernel >= self._copy_cosine), len(points))
+            kernel -= 1
+            kernel /= self._bandwidth
+            np.exp(np.maximum(kernel, -80, out=kernel), out=kernel)
+            counts = sizes[:, None].repeat(len(points), 1)
+            np.subtract.at(counts, (columns[copies[0]], copies[1]), 1)
+            kernel[copies] = kernel[:, empty] = counts[:, empty] = 0
+            means = run_sums(kernel, self._starts) / np.maximum(counts, 1)
+            logs[block] = np.log(np.maximum(means, np.float32(np.exp(-80)))).T
+            judged[block] = counts[own[block], np.arange(len(points))] >= _FEWEST_OTHERS
         return _Densities(rows[judged], (logs - logs.max(1, keepdims=True))[judged], own[judged])

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from arctune.data.storage import DiskArray, chunk_slices
+from arctune.runtime.gallery import Gallery, inverse_norms
+from arctune.utils.progress import Progress, no_progress
 
 Embeddings = np.ndarray | DiskArray
 
-# Two blocks of this many rows give 16 MB of float32 cosines.
 BLOCK_ROWS = 2048
+BLOCK_VALUES = 2**23  # of queries, or of a gallery, in memory at once
+_MOST_WIDE_SUMS, _MOST_SUMS = 2**22, 2**28
+_SHORT_RUN = 8
 
 
 def unit_rows(rows: np.ndarray, dtype: type = np.float32) -> np.ndarray:
@@ -19,35 +25,90 @@ def unit_rows(rows: np.ndarray, dtype: type = np.float32) -> np.ndarray:
     return (wide / np.where(lengths > 0, lengths, 1)).astype(dtype, copy=False)
 
 
-def nearest(queries: Embeddings, gallery: Embeddings) -> tuple[np.ndarray, np.ndarray]:
-    """Return each query's closest gallery row, the first of any that tie, and its cosine."""
+def nearest(
+    queries: Embeddings, gallery: Embeddings, device: str = "cpu", done: Progress = no_progress
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each query's closest gallery row, the first of any that tie, and its cosine.
+
+    `done` is told of the gallery's rows as they are finished.
+    """
     indices = np.zeros(len(queries), np.int64)
     cosines = np.full(len(queries), -np.inf, np.float32)
-    for start in range(0, len(queries), BLOCK_ROWS):
-        rows = slice(start, start + BLOCK_ROWS)
-        block, best_index, best = unit_rows(queries[rows]), indices[rows], cosines[rows]
-        for first in range(0, len(gallery), BLOCK_ROWS):
-            scores = block @ unit_rows(gallery[first : first + BLOCK_ROWS]).T
-            index = scores.argmax(axis=1)
-            score = scores[np.arange(len(scores)), index]
-            better = score > best
-            best_index[better], best[better] = first + index[better], score[better]
+    step = max(1, BLOCK_VALUES // gallery.shape[1])
+    for first in range(0, len(gallery), step):
+        block = gallery[first : first + step]
+        block = block if block.dtype == np.float32 else unit_rows(block)
+        searched = Gallery(block[:, None], device)
+        for start in range(0, len(queries), step):
+            rows = slice(start, start + step)
+            index, score = (found[:, 0] for found in searched.search(unit_rows(queries[rows])))
+            better = score > cosines[rows]
+            indices[rows][better], cosines[rows][better] = first + index[better], score[better]
+        done(len(block))
     return indices, cosines
+
+
+def run_sums(rows: np.ndarray, starts: np.ndarray, order: np.ndarray | None = None) -> np.ndarray:
+    """`np.add.reduceat(rows[order], starts)`, which is slow where the runs are short."""
+    order = np.arange(len(rows)) if order is None else order
+    lengths = np.diff(starts, append=len(order))
+    sums, short = rows[order[starts]], lengths <= _SHORT_RUN
+    for place in range(1, lengths[short].max(initial=0)):
+        runs = np.flatnonzero(short & (lengths > place))
+        sums[runs if len(runs) < len(sums) else slice(None)] += rows[order[starts[runs] + place]]
+    for run in np.flatnonzero(~short).tolist():
+        sums[run] = rows[order[starts[run] : starts[run] + lengths[run]]].sum(0)
+    return sums
+
+
+def add_by_class(
+    sums: np.ndarray,
+    embeddings: Embeddings,
+    labels: np.ndarray,
+    convert: Callable[[np.ndarray], np.ndarray],
+    done: Progress = no_progress,
+) -> None:
+    """sums[label] += convert(row), reading the rows in order. Labels outside `sums` are skipped."""
+    for part in chunk_slices(len(labels), 8 * max(embeddings.shape[1], sums.shape[1])):
+        own = labels[part]
+        wanted = (own >= 0) & (own < len(sums))
+        if wanted.any():
+            rows, own = embeddings[part], own[wanted]
+            order = np.argsort(own, kind="stable")
+            starts = np.flatnonzero(np.diff(own[order], prepend=-1))
+            rows = convert(rows if wanted.all() else rows[wanted])
+            sums[own[order[starts]]] += run_sums(rows, starts, order)
+        done(part.stop - part.start)
+
+
+def mean_directions(
+    embeddings: Embeddings,
+    labels: np.ndarray,
+    shape: tuple[int, int],
+    project: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    done: Progress = no_progress,
+) -> np.ndarray:
+    """As `class_means`, in memory, of the projected rows. `shape` is the result's."""
+    # Classes that are too many for sums in float64 have few rows each.
+    many = shape[0] * shape[1] > _MOST_WIDE_SUMS
+
+    def unit(rows: np.ndarray) -> np.ndarray:
+        if many and rows.dtype == np.float32:
+            return rows * inverse_norms(rows)[:, None]
+        return unit_rows(rows, np.float64)
+
+    sums = np.zeros(shape, np.float32 if many else np.float64)
+    add_by_class(sums, embeddings, labels, lambda rows: unit(project(rows)), done)
+    for part in chunk_slices(shape[0], 8 * shape[1]):
+        sums[part] = unit(sums[part])
+    return sums.astype(np.float32, copy=False)
 
 
 def class_means(embeddings: Embeddings, labels: np.ndarray, class_count: int) -> DiskArray:
     """Return the mean direction of each class as a unit row; zeros for a class with no rows."""
-    width = embeddings.shape[1]
-    means = DiskArray(np.float32, (width,))
-    by_class = np.argsort(labels, kind="stable")
-    ordered = labels[by_class]
-    for classes in chunk_slices(class_count, 8 * width):
-        sums = np.zeros((classes.stop - classes.start, width))
-        low, high = np.searchsorted(ordered, [classes.start, classes.stop])
-        for part in chunk_slices(int(high - low), 8 * width):
-            span = slice(low + part.start, low + part.stop)
-            present, starts = np.unique(ordered[span], return_index=True)
-            rows = unit_rows(embeddings[by_class[span]], np.float64)
-            sums[present - classes.start] += np.add.reduceat(rows, starts)
-        means.append(unit_rows(sums))
+    width, labels = embeddings.shape[1], np.asarray(labels, np.int64)
+    means, step = DiskArray(np.float32, (width,)), max(1, _MOST_SUMS // width)
+    for first in range(0, class_count, step):
+        shape = (min(step, class_count - first), width)
+        means.append(mean_directions(embeddings, labels - first, shape))
     return means

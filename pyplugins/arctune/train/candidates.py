@@ -9,9 +9,11 @@ from arctune.model.projection import linear_projection
 from arctune.report.similarity import unit_rows
 from arctune.train.calibration import class_sizes
 from arctune.train.corpus import Corpus
+from arctune.train.head import starting_centres
 from arctune.train.selection import Outcome
 from arctune.train.training import first_centres
-from arctune.train.untrained import UntrainedHead, means_of, resizing, whitened_heads
+from arctune.train.untrained import UntrainedHead, resizing, whitened_heads
+from arctune.utils.progress import long_phase
 
 CLASS_MEANS, STARTING_MODEL = "class means", "starting model"
 
@@ -26,7 +28,7 @@ def untrained_heads(corpus: Corpus, fold: int) -> Iterator[tuple[str, UntrainedH
             return
 
     rows = corpus.split.training_rows(fold, len(labels))
-    centres, projection = means_of(corpus.untrained, labels, rows, own, recipe.seed), None
+    centres, projection = starting_centres(corpus.means(None, rows, own), 1, recipe.seed), None
     if width != job.width:
         everyones = job.world.gather_rows(centres) if width < job.width else centres
         matrix = job.world.on_root(lambda: resizing(everyones, width, recipe.seed), "for the head")
@@ -47,7 +49,8 @@ def untrained_heads(corpus: Corpus, fold: int) -> Iterator[tuple[str, UntrainedH
 def score_untrained(corpus: Corpus, head: UntrainedHead, rows: np.ndarray) -> Scored:
     job, embeddings = corpus.job, corpus.embed(head.projection, rows)[:]
     centres = head.centres.reshape(len(job.shard.classes), -1, head.centres.shape[1])
-    classes, scores = score_embeddings(embeddings, centres, device=job.session_device)
+    with long_phase("Scoring", len(rows), "rows", job.show_progress) as bar:
+        classes, scores = score_embeddings(embeddings, centres, 1, job.session_device, bar.update)
     best = job.world.best_classes(job.shard, classes[:, 0], scores[:, 0])
     return Scored(*best, unit_rows(embeddings))
 

@@ -48,6 +48,7 @@ class Trainer:
     state: TrainerState
     checkpointer: Checkpointer
     _best: dict[str, np.ndarray] = field(default_factory=dict)
+    _outcome: Outcome | None = None  # of a lone fold's best epoch, unless that came before a resume
 
     def run(self, show_progress: bool) -> None:
         state, batches = self.state, self._batches(self.state.fold)
@@ -79,6 +80,10 @@ class Trainer:
         classes, scores, embeddings = self.evaluation.score(self.examples, rows)
         best = self.checkpointer.world.best_classes(self.shard, classes[:, 0], scores[:, 0])
         return Scored(*best, embeddings)
+
+    def best_outcome(self) -> Outcome:
+        """Of a lone fold that has run."""
+        return self._outcome or Outcome(*self.score(self.split.rows)[:2])
 
     def first_window(self) -> dict[str, np.ndarray]:
         return next(self._batches(0).windows(0, 1, 1))
@@ -208,7 +213,7 @@ class Trainer:
         elif (
             selection.best_epoch([*(a or 0 for _, a in state.curves[0]), accuracy], split) == epoch
         ):
-            state.best_epoch = epoch
+            state.best_epoch, self._outcome = epoch, outcome
             self._best.clear()
             if epoch < self.recipe.epochs:
                 self._best.update((n, self.runner.executor.read(n)) for n in self.program.weights)

@@ -8,8 +8,7 @@ import numpy as np
 from arctune.data import DiskArray
 from arctune.data.storage import chunk_slices
 from arctune.model.projection import Projection
-from arctune.report import class_means
-from arctune.report.similarity import unit_rows
+from arctune.report.similarity import add_by_class, unit_rows
 from arctune.train.head import starting_centres
 
 # How far the covariance within classes is drawn towards the identity, beyond what its noise asks.
@@ -28,13 +27,11 @@ class UntrainedHead:
     centres: np.ndarray
 
 
-def means_of(
-    embeddings: DiskArray, labels: np.ndarray, rows: np.ndarray, classes: range, seed: int
-) -> np.ndarray:
-    """The mean direction of each of `classes`, over `rows` alone."""
+def labels_of(labels: np.ndarray, rows: np.ndarray, first_class: int = 0) -> np.ndarray:
+    """Counted from `first_class`, and negative outside `rows`."""
     own = np.full(len(labels), -1)
-    own[rows] = labels[rows] - classes.start
-    return starting_centres(class_means(embeddings, own, len(classes))[:], 1, seed)
+    own[rows] = labels[rows] - first_class
+    return own
 
 
 def resizing(centres: np.ndarray, width: int, seed: int) -> np.ndarray:
@@ -84,13 +81,8 @@ def whitened_heads(
 def _plain_means(
     embeddings: DiskArray, labels: np.ndarray, rows: np.ndarray, classes: int
 ) -> np.ndarray:
-    sums, rows = (
-        np.zeros((classes, embeddings.shape[1])),
-        rows[np.argsort(labels[rows], kind="stable")],
-    )
-    for part in chunk_slices(len(rows), 2 * embeddings.row_bytes):
-        present, starts = np.unique(labels[rows[part]], return_index=True)
-        sums[present] += np.add.reduceat(embeddings[rows[part]].astype(np.float64), starts)
+    sums = np.zeros((classes, embeddings.shape[1]))
+    add_by_class(sums, embeddings, labels_of(labels, rows), lambda x: x.astype(np.float64))
     return sums / np.maximum(np.bincount(labels[rows], minlength=classes), 1)[:, None]
 
 

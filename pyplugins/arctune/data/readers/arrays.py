@@ -26,6 +26,7 @@ Array = np.ndarray | DiskArray
 _CLASS_NAME_ARRAYS = ("classes", "classnames", "targetnames", "labelnames")
 # Soft labels that were rounded or stored in float16 sum to 1 only this closely.
 _SUM_TOLERANCE = 0.02
+_LARGEST_NUMBER = 10**18  # from which labels are ordered as text
 
 
 def index_place(source: str) -> Callable[[int], str]:
@@ -151,6 +152,11 @@ def _label_name(value: Any, names: Sequence[str] | None) -> str:
 
 
 def _with_hard_labels(data: Dataset, y: Array, names: Sequence[str] | None) -> Dataset:
+    if y.dtype.kind in "iu" and names is None:  # numbers need no cleaning, and come sorted
+        values, codes = np.unique(y[:].ravel(), return_inverse=True)
+        if max(-int(values[0]), int(values[-1])) < _LARGEST_NUMBER:
+            classes = list(map(str, values.tolist()))
+            return replace(data, classes=classes, labels=codes.astype(np.int64, copy=False))
     collector = LabelCollector()
     for start, chunk in _chunks(y):
         _check_characters(chunk, data.source)
