@@ -4,13 +4,22 @@ import numpy as np
 import pytest
 
 from arctune.inference import scorer
+from arctune.runtime import gallery
+
+
+@pytest.fixture(params=["kernel", "body"], autouse=True)
+def small_blocks(request, monkeypatch):
+    monkeypatch.setattr(gallery, "has_kernel", lambda: request.param == "kernel")
+    monkeypatch.setattr(gallery, "MOST_CLASSES", 7)
+    monkeypatch.setattr(gallery, "MOST_SCORES", 7 * 512)
+    monkeypatch.setattr(gallery, "_FEWEST_CODED_VALUES", 1)
+    monkeypatch.setattr(gallery, "_ROWS_FOR_CODES", 100)
+    monkeypatch.setattr(scorer, "BLOCK_VALUES", 96)
 
 
 @pytest.mark.parametrize("each", [1, 3])
 @pytest.mark.parametrize("top", [1, 4, 99])
-def test_blocks_of_rows_and_classes_find_what_one_product_finds(monkeypatch, device, top, each):
-    monkeypatch.setattr(scorer, "MOST_SCORES", 7 * 16 * each)
-    monkeypatch.setattr(scorer, "_BLOCK_ROWS", 16)
+def test_blocks_of_rows_and_classes_find_what_one_product_finds(device, top, each):
     random = np.random.default_rng(0)
     rows, centres = random.normal(size=(50, 6)), random.normal(size=(23, each, 6))
     unit = [x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (rows, centres)]
@@ -22,8 +31,7 @@ def test_blocks_of_rows_and_classes_find_what_one_product_finds(monkeypatch, dev
 
 
 @pytest.mark.parametrize("top", [1, 5])
-def test_the_lower_class_wins_a_tie(monkeypatch, top):
-    monkeypatch.setattr(scorer, "MOST_SCORES", 7 * 2048)
+def test_the_lower_class_wins_a_tie(top):
     centres = np.eye(2, dtype="f")[np.arange(40) % 2, None]
     classes, _ = scorer.score_embeddings(np.eye(2, dtype="f"), centres, top)
     assert classes.tolist() == [[0, 2, 4, 6, 8][:top], [1, 3, 5, 7, 9][:top]]

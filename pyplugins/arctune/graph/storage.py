@@ -1,8 +1,10 @@
 """Reading and writing models of any size."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from google.protobuf.message import DecodeError, EncodeError
@@ -10,10 +12,11 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from arctune.errors import InputError
 from arctune.graph.external_data import externalize, internalize, locate
-from arctune.graph.nodes import all_graphs
+from arctune.graph.nodes import all_graphs, keep
 from arctune.graph.weights import byte_size, is_external, is_large
 from arctune.utils.external_data import all_tensors
 from arctune.utils.files import replacing
+from arctune.utils.wire_format import Span, read_apart, write_with
 
 LARGEST_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB
 
@@ -28,7 +31,40 @@ def load(path: str | os.PathLike[str], *, weights: bool = True, limit: int = 0) 
         limit: Refuses a model of more bytes than this, before its external data is read.
     """
     path = Path(path)
-    model = _read(path, limit)
+    with _opened(path, limit) as file:
+        model = parse(file.read(), str(path))
+    return _with_data(model, path, weights, limit)
+
+
+def load_apart(path: Path, names: Container[str]) -> tuple[ModelProto, dict[str, np.ndarray]]:
+    """The model, with those initializers as inputs, and their values, which are not copied."""
+    with _opened(path) as file:
+        data, spans = read_apart(file, names)
+        model, arrays = parse(data, str(path)), {}
+        for tensor in (tensor for tensor in model.graph.initializer if tensor.name in names):
+            if is_external(tensor):
+                source, *span = locate(tensor, path)
+                with source.open("rb") as other:
+                    arrays[tensor.name] = _read_values(other, tensor, Span(*span), path)
+            elif tensor.name in spans:
+                arrays[tensor.name] = _read_values(file, tensor, spans[tensor.name], path)
+            else:
+                arrays[tensor.name] = numpy_helper.to_array(tensor)
+    keep(model.graph.initializer, lambda tensor: tensor.name not in arrays)
+    keep(model.graph.input, lambda value: value.name not in arrays)
+    for name, array in arrays.items():
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(helper.make_tensor_value_info(name, kind, array.shape))
+    return _with_data(model, path, True, 0), arrays
+
+
+def load_outline(path: Path) -> ModelProto:
+    """The model without the values of its large initializers. It cannot be run or saved."""
+    with _opened(path) as file:
+        return _with_data(parse(read_apart(file)[0], str(path)), path, False, 0)
+
+
+def _with_data(model: ModelProto, path: Path, weights: bool, limit: int) -> ModelProto:
     external = [tensor for tensor in all_tensors(model) if is_external(tensor)]
     stored = sum(locate(tensor, path).length for tensor in external)
     _check_size(path, path.stat().st_size + stored, limit)
@@ -87,7 +123,7 @@ def save(
     Args:
         source: The path that the model was read from, if weights were left in their files. They are
             copied without being loaded, or stay where they are if the model replaces its source.
-        arrays: More initializers, which are not copied in memory if they go to the data file.
+        arrays: More initializers, which are not copied in memory.
         check: Sees the written model before it replaces `path`, and may raise.
     """
     arrays = arrays or {}
@@ -99,17 +135,22 @@ def save(
     if inline > LARGEST_BYTES:
         moved += filter(_can_move, all_tensors(model))
     contents: list[tuple[TensorProto, np.ndarray | None]] = [(tensor, None) for tensor in moved]
+    streamed = []
     for name, array in arrays.items():
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
         if fits:
-            model.graph.initializer.append(numpy_helper.from_array(array, name))
+            values = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            streamed.append((TensorProto(name=name, data_type=kind, dims=array.shape), values))
         else:
-            kind = helper.np_dtype_to_tensor_dtype(array.dtype)
             contents.append((model.graph.initializer.add(name=name, data_type=kind), array))
     with replacing(path) as draft:
         if contents:
             externalize(contents, draft.with_name(f"{draft.name}.data"), source)
         try:
-            draft.write_bytes(model.SerializeToString())
+            if streamed:
+                write_with(draft, model, streamed)
+            else:
+                draft.write_bytes(model.SerializeToString())
         except (EncodeError, ValueError) as error:
             raise InputError(f"Cannot write {path}: its graph alone is over 2 GiB.") from error
         if check:
@@ -120,15 +161,25 @@ def _can_move(tensor: TensorProto) -> bool:
     return is_large(tensor) and not is_external(tensor) and tensor.data_type != TensorProto.STRING
 
 
-def _read(path: Path, limit: int = 0) -> ModelProto:
+@contextmanager
+def _opened(path: Path, limit: int = 0) -> Iterator[IO[bytes]]:
     try:
         size = path.stat().st_size
         _check_size(path, size, limit)
         if size >= 2**31:
             raise InputError(f"{path} is not an ONNX model: one file of those holds under 2 GiB.")
-        return parse(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _read_values(file: IO[bytes], tensor: TensorProto, span: Span, path: Path) -> np.ndarray:
+    file.seek(span.offset)
+    data = np.fromfile(file, np.uint8, span.length)
+    if len(data) != byte_size(tensor) or min(tensor.dims, default=0) < 0:
+        raise InputError(f"{path} is damaged: '{tensor.name}' does not fit its shape.")
+    return data.view(helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tensor.dims)
 
 
 def _check_size(path: Path, size: int, limit: int) -> None:

@@ -1,22 +1,25 @@
 """Finding each row's best classes, in bounded memory. Of classes that tie, the lower wins."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 
 from arctune import runtime
 from arctune.data import DiskArray
 from arctune.data.inputs import Inputs
 from arctune.errors import InputError
 from arctune.graph.builder import Builder
-from arctune.model.export import nearest_centres, row_norms
-from arctune.report.similarity import Embeddings, unit_rows
+from arctune.graph.storage import LARGEST_BYTES
+from arctune.model.export import nearest_centres
+from arctune.model.top_head import split_head
+from arctune.report.similarity import BLOCK_VALUES, Embeddings, unit_rows
+from arctune.runtime.gallery import MOST_SCORES, Best, Gallery
 from arctune.runtime.rows import run_rows
-from arctune.utils.progress import progress_bar
+from arctune.utils.progress import Progress, no_progress, progress_bar
 
-MOST_SCORES = 2**25  # in one forward pass
+FEWEST_SEARCHED = 4096  # centres, from which a search is faster than all the scores
 _BLOCK_ROWS = 2048
 
 
@@ -26,6 +29,43 @@ class Scored(NamedTuple):
     classes: np.ndarray
     scores: np.ndarray
     embeddings: np.ndarray
+
+
+class Searcher(NamedTuple):
+    """An exported model with a search for its head. `session` runs `SplitHead.front`."""
+
+    session: Any
+    gallery: Gallery
+
+
+def open_searcher(
+    path: Path, centres: int, device: str, threads: int | None = None
+) -> Searcher | None:
+    """None for a model that is run whole: it has few centres, or a head of another form."""
+    head = split_head(path) if centres >= FEWEST_SEARCHED else None
+    if head is None or head.front.ByteSize() > LARGEST_BYTES:
+        return None
+    options = runtime.import_onnxruntime().SessionOptions()
+    # Threads that spin after the embedder's run would take the search's cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = runtime.create_session(
+        head.front, device, kernels=False, threads=threads, options=options
+    )
+    unit = head.centres.dtype != np.int8
+    return Searcher(
+        session, Gallery(head.centres, device, unit=unit, resident=True, threads=threads)
+    )
+
+
+def _with_corrections(best: Best, corrections: Best) -> Best:
+    """A class has the highest of its scores, of which there may be several."""
+    top = best[0].shape[1]
+    classes, scores = (np.hstack(pair) for pair in zip(best, corrections, strict=True))
+    order = np.lexsort([-scores, classes])
+    classes, scores = (np.take_along_axis(each, order, 1) for each in (classes, scores))
+    scores[:, 1:][classes[:, 1:] == classes[:, :-1]] = -np.inf
+    places, scores = top_classes(scores, top)
+    return np.take_along_axis(classes, places, 1), scores
 
 
 def top_classes(scores: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
@@ -54,18 +94,20 @@ def score_inputs(
     """Runs an exported model, which has `centres` centres in all, on the rows in order.
 
     Args:
+        session: Of the whole model, or a `Searcher`.
         top: With 0, the session is an embedder: its one output is scaled to unit length.
         name: The model, in messages.
         singly: Runs one row at a time, for a model whose rows affect each other.
     """
     data = inputs.data
-    outputs = ["embedding", "scores"] if top else None
-    most_rows = 1 if singly else MOST_SCORES // centres
+    session, gallery = session if isinstance(session, Searcher) else (session, None)
+    outputs = ["embedding", "scores"] if top and not gallery else None
+    most_rows = 1 if singly else _BLOCK_ROWS if gallery else MOST_SCORES // centres
     with progress_bar(title, len(data), "rows", progress) as bar:
         for block in data.batches(max(1, min(_BLOCK_ROWS, MOST_SCORES // (8 * top or 1)))):
             size = block.stop - block.start
             classes, scores = np.empty((size, top), np.int64), np.empty((size, top), np.float32)
-            embeddings = np.empty((size, 0), np.float32)
+            embeddings, corrections = np.empty((size, 0), np.float32), []
             for rows in inputs.batches(np.arange(block.start, block.stop), most_rows):
                 places, feeds = rows - block.start, inputs.feeds(rows)
                 try:
@@ -75,12 +117,19 @@ def score_inputs(
                 if not embeddings.size:
                     embeddings = np.empty((size, results[0].shape[1]), np.float32)
                 embeddings[places] = results[0]
-                if top:
+                if gallery and results[1:]:
+                    corrections.append((places, (results[1], results[2])))
+                elif top and not gallery:
                     classes[places], scores[places] = top_classes(results[1], top)
                 bar.update(len(rows))
             if not (finite := np.isfinite(embeddings).all(axis=1)).all():
                 place = data.place(block.start + int(finite.argmin()))
                 raise InputError(f"The model's embedding of {place} is not finite.")
+            if gallery:
+                classes, scores = gallery.search(embeddings, top)
+            for places, own in corrections:
+                best = classes[places], scores[places]
+                classes[places], scores[places] = _with_corrections(best, own)
             if not np.isfinite(scores).all():
                 raise InputError(f"{name} is damaged: its scores are not finite.")
             yield Scored(classes, scores, embeddings if top else unit_rows(embeddings))
@@ -101,40 +150,20 @@ def gather(
 
 
 def score_embeddings(
-    embeddings: Embeddings, centres: np.ndarray, top: int = 1, device: str = "cpu"
-) -> tuple[np.ndarray, np.ndarray]:
+    embeddings: Embeddings,
+    centres: np.ndarray,
+    top: int = 1,
+    device: str = "cpu",
+    done: Progress = no_progress,
+) -> Best:
     """Each row's best classes, and the cosines to their nearest centres, as [rows, top].
 
     `centres` is [classes, sub-centres, width]. Neither they nor the rows need be of unit length.
     """
-    count, each, width = centres.shape
-    top = min(top, count)
-    session = runtime.create_session(_cosine_model(each, width, top == 1), device, kernels=False)
-    classes = np.zeros((len(embeddings), top), np.int64)
-    scores = np.full((len(embeddings), top), -np.inf, np.float32)
-    most_rows = max(1, min(_BLOCK_ROWS, MOST_SCORES // (8 * top)))
-    step = max(top, MOST_SCORES // (each * max(_BLOCK_ROWS, width)))
-    for first in range(0, count, step):
-        block = np.asarray(centres[first : first + step], np.float32).reshape(-1, width)
-        feeds = {"centres": block / row_norms(block)[:, None]}
-        for start in range(0, len(embeddings), most_rows):
-            rows = slice(start, start + most_rows)
-            found = session.run(None, feeds | {"rows": unit_rows(embeddings[rows])})
-            best, values = found if top == 1 else top_classes(found[0], min(top, found[0].shape[1]))
-            # The earlier blocks' classes come first, and so win a tie.
-            places, scores[rows] = top_classes(np.hstack([scores[rows], values]), top)
-            classes[rows] = np.take_along_axis(np.hstack([classes[rows], first + best]), places, 1)
-    return classes, scores
-
-
-def _cosine_model(each: int, width: int, best_only: bool) -> onnx.ModelProto:
-    """All the classes' scores, or else the best class and its score, which is less to copy."""
-    b = Builder()
-    rows = b.input("rows", np.float32, ["rows", width])
-    scores = b.op("Gemm", rows, b.input("centres", np.float32, ["centres", width]), transB=1)
-    if best_only:
-        return b.to_model(add_best_class(b, scores, each))
-    return b.to_model([nearest_centres(b, scores, each)])
+    gallery, step = Gallery(centres, device), max(1, BLOCK_VALUES // max(top, centres.shape[2]))
+    starts = range(0, len(embeddings) or 1, step)
+    found = [gallery.search(unit_rows(embeddings[s : s + step]), top, done) for s in starts]
+    return np.concatenate([best[0] for best in found]), np.concatenate([best[1] for best in found])
 
 
 def add_best_class(b: Builder, cosines: str, sub_centres: int) -> list[str]:

@@ -33,7 +33,9 @@ def check_parity(
     tolerance: float,
 ) -> float:
     """Runs the file on the CPU in stock ONNX Runtime, and returns the largest difference."""
-    session = runtime.create_session(path, kernels=False)
+    options = runtime.import_onnxruntime().SessionOptions()
+    options.add_session_config_entry("session.disable_prepacking", "1")  # a copy of the centres
+    session = runtime.create_session(path, kernels=False, options=options)
     embedding, scores = run_rows(session, feeds, ["embedding", "scores"])
     return _largest(np.c_[embedding - embeddings, scores.max(1) - best_scores], tolerance)
 

@@ -9,7 +9,7 @@ from arctune import report, runtime
 from arctune.data import DiskArray
 from arctune.data.inputs import Inputs
 from arctune.graph.storage import LARGEST_BYTES
-from arctune.inference.scorer import gather, score_inputs
+from arctune.inference.scorer import gather, open_searcher, score_inputs
 from arctune.model.export import Thresholds
 from arctune.report.examples import worst_mistakes
 from arctune.report.threshold import relative_scores
@@ -34,7 +34,7 @@ def embed_untrained(job: Job) -> DiskArray | None:
 def assess(
     job: Job, path: Path, train: DiskArray, before: DiskArray | None, thresholds: Thresholds
 ) -> dict[str, Any]:
-    """The parts of a `Report` that come from evaluation data. It runs in stock ONNX Runtime.
+    """The parts of a `Report` that come from evaluation data.
 
     `train` and `before` are the untrained backbone's embeddings of the two data sets.
     """
@@ -58,12 +58,12 @@ def _measure(
     assert labels is not None and train_labels is not None and before is not None
     # Centres that were sharded may not fit on one GPU.
     too_large = job.world.size > 1 and 4 * centres * job.width > LARGEST_BYTES
-    session = runtime.create_session(
-        path, "cpu" if too_large else job.session_device, kernels=False
-    )
+    device = "cpu" if too_large else job.session_device
+    session = open_searcher(path, centres, device)
+    session = session or runtime.create_session(path, device, kernels=False)
     unseen = labels >= len(classes)
     blocks = score_inputs(session, inputs, centres, progress=job.show_progress, title="Evaluating")
-    predicted, scores, after = gather(blocks, session.get_outputs()[0].shape[1], keep=unseen)
+    predicted, scores, after = gather(blocks, job.exported_width, keep=unseen)
     del session, blocks
 
     results: dict[str, Any] = {}
@@ -74,7 +74,15 @@ def _measure(
         )
         # The baselines know only classes with training rows. A run may have started with others.
         if np.isin(labels[~unseen], train_labels).all():
-            results["baselines"] = report.baselines(train, train_labels, before, labels, predicted)
+            results["baselines"] = report.baselines(
+                train,
+                train_labels,
+                before,
+                labels,
+                predicted,
+                device=job.session_device,
+                progress=job.show_progress,
+            )
     if unseen.any():
         results["verification"] = report.verification(after, labels[unseen])
         results["verification_before"] = report.verification(

@@ -14,6 +14,8 @@ from pathlib import Path, PurePosixPath
 import onnx
 from google.protobuf.message import DecodeError
 
+from arctune.utils.wire_format import read_apart
+
 _FIRST_BYTE = b"\x08"  # the tag of ir_version, with which a model starts
 _LARGEST_MODEL = 2**31  # protobuf's limit, in bytes
 _DIGITS = 16
@@ -50,7 +52,8 @@ def data_files(path: Path) -> list[Path]:
     if not _may_be_model(path):
         return []
     try:
-        model = onnx.load_from_string(path.read_bytes())
+        with path.open("rb") as file:
+            model = onnx.load_from_string(read_apart(file)[0])
     except (DecodeError, UnicodeDecodeError):
         return []
     locations = dict.fromkeys(entry.value for entry in _location_entries(model))
