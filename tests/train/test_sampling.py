@@ -23,7 +23,16 @@ def sampler(batch, classes, rate, device):
 
 
 @pytest.mark.parametrize(
-    ("batch", "classes", "rate"), [(1, 2, 0.01), (40, 7, 0.5), (300, 5000, 0.1), (8, 100, 0.999)]
+    ("batch", "classes", "rate"),
+    [
+        (1, 2, 0.01),
+        (40, 7, 0.5),
+        (300, 5000, 0.1),
+        (8, 100, 0.999),
+        (300, 20011, 0.37),
+        (900, 17000, 0.999),
+        (3, 10**5, 1e-6),
+    ],
 )
 def test_rows_are_distinct_and_hold_the_batchs_classes(device, batch, classes, rate):
     draw, random = sampler(batch, classes, rate, device), np.random.default_rng(0)
@@ -45,6 +54,22 @@ def test_consecutive_seeds_draw_every_other_class_equally_often(device, classes)
     scores = (np.delete(counts, labels) - steps * rate) / np.sqrt(steps * rate * (1 - rate))
     assert np.abs(scores).max() < 5
     assert scores.std() == pytest.approx(1, abs=0.35)
+
+
+def test_a_large_head_draws_evenly_without_a_tensor_of_all_classes(device):
+    classes, rate, steps = 20_011, 0.3, 400
+    draw, labels = sampler(2, classes, rate, device), np.array([7, 20_010])
+    rows = [draw(labels, 2**40 + i)[0] for i in range(steps)]
+    counts = np.bincount(np.concatenate(rows) + 1)[1:]
+    assert counts[labels].tolist() == [steps] * 2
+    scores = (np.delete(counts, labels) - steps * rate) / np.sqrt(steps * rate * (1 - rate))
+    assert np.abs(scores).max() < 5.5
+    assert scores.std() == pytest.approx(1, abs=0.1)
+    assert len(np.intersect1d(*rows[:2])) == pytest.approx(classes * rate**2, rel=0.1)
+
+    b = Builder()
+    inputs = b.input("labels", np.int64, [2]), b.input("seed", np.int64, [1])
+    assert b.to_model(sample_classes(b, *inputs, 10**7, 0.001)).ByteSize() < 10**6
 
 
 @pytest.mark.gpu
