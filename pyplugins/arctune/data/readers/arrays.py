@@ -18,12 +18,14 @@ from arctune.data.limits import MAX_LABEL_CHARACTERS, check_shape
 from arctune.data.options import ReadOptions
 from arctune.data.readers import columns
 from arctune.data.readers.npy import npz_names, open_npz_array
+from arctune.data.readers.sequences import without_padding
 from arctune.data.storage import DiskArray, chunk_slices
 from arctune.errors import InputError
 
 Array = np.ndarray | DiskArray
 
 _CLASS_NAME_ARRAYS = ("classes", "classnames", "targetnames", "labelnames")
+_LENGTH_ARRAYS = ("length", "lengths", "lens")
 # Soft labels that were rounded or stored in float16 sum to 1 only this closely.
 _SUM_TOLERANCE = 0.02
 _LARGEST_NUMBER = 10**18  # from which labels are ordered as text
@@ -204,7 +206,8 @@ def _with_soft_labels(data: Dataset, y: Array, names: Sequence[str] | None) -> D
 def read_npz(path: Path, labelled: bool, options: ReadOptions) -> Dataset:
     names, source = npz_names(path), str(path)
     class_array = next((n for n in names if column_key(n) in _CLASS_NAME_ARRAYS), None)
-    free = [i for i, name in enumerate(names) if name != class_array]
+    lengths = next((n for n in names if column_key(n) in _LENGTH_ARRAYS), None)
+    free = [i for i, name in enumerate(names) if name not in (class_array, lengths)]
 
     def choose(wanted: str | None, usual: Sequence[frozenset[str]], flag: str) -> int | None:
         if wanted is not None:
@@ -228,6 +231,8 @@ def read_npz(path: Path, labelled: bool, options: ReadOptions) -> Dataset:
             "Name other arrays with --input-column and --label-column."
         )
     data = features_dataset(open_npz_array(path, names[x], features=True), source)
+    if lengths and len(data.row_shape) == 2:
+        data = without_padding(data, open_npz_array(path, lengths)[:])
     if not labelled or y is None:
         return data
     class_names = open_npz_array(path, class_array)[:].ravel().tolist() if class_array else None
