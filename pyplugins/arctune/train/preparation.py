@@ -30,6 +30,7 @@ from arctune.train.opening import open_inputs
 from arctune.train.plan import Plan, make_plan
 from arctune.train.program import PROGRAM_VERSION
 from arctune.train.recipe import RULES, Recipe, resolve
+from arctune.train.sample_rate import USUAL_RATE, automatic_rate, sampling, sampling_note
 from arctune.train.settings import Settings
 from arctune.train.start import Start
 from arctune.train.trainer_state import RunState, TrainerState
@@ -38,6 +39,7 @@ from arctune.utils.files import check_destinations, is_in_place, remove_drafts
 Location = str | PathLike[str]
 
 _FOR_GPU = "planning for a GPU"
+_SAMPLING = "the automatic sample rate"
 _FEEDS = "the inputs' checksum"
 
 
@@ -152,6 +154,12 @@ def prepare(request: Request, world: World) -> Job:
     if resumed and rules == 1 and recipe.trains_backbone:  # its blocks may have been other ones
         weights = [t.name for t in backbone.pooled.graph.initializer if t.name in resumed.tensors]
         plan = Plan([replace(plan.trials[0], weights=weights, adaptation=Unfreeze(weights))])
+    rate = None
+    if asked.sample_rate is None:
+        usual = automatic_rate(recipe, data, width, for_gpu)
+        rate = resumed.identity.get(_SAMPLING) and USUAL_RATE if resumed else usual
+    if rate:
+        plan, notes = sampling(plan, rate), [*notes, sampling_note(rate)]
     if start and file:
         notes += start.backbone_notes()
     if recipe.trains_backbone and inputs.sees_padding and not inputs.window:
@@ -170,7 +178,7 @@ def prepare(request: Request, world: World) -> Job:
     _check_outputs(request, [data, held])
 
     identity = _identity(recipe, inputs, backbone, start)
-    identity[_FOR_GPU] = for_gpu
+    identity[_FOR_GPU], identity[_SAMPLING] = for_gpu, rate
     identity["the plan"] = [
         f"{t.name}, {t.recipe.epochs} epochs, {t.most_folds} folds" for t in plan.trials
     ]

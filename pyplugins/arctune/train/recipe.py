@@ -112,6 +112,7 @@ def resolve(
         "validation": 0.1 if rows >= _ROWS_FOR_A_TENTH[tunes] else 0.2,
         "backbone_rate": None if optimiser == "adamw" else _ADAGRAD_BACKBONE_RATE,
         "precision": "float32",
+        "sample_rate": 1.0,  # or less, if `sample_rate.py` says so
         "class_names": hard,
         "drop_suspects": hard,
     }

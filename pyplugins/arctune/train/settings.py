@@ -55,7 +55,13 @@ class Settings:
         None, float, "7 ln(classes), from 16 to 64; less for few rows", above=0
     )
     sub_centres: int = _setting(1, int, "centres per class", least=1)
-    sample_rate: float = _setting(1.0, float, "share of the classes in a step", above=0, most=1)
+    sample_rate: float | None = _setting(
+        None,
+        float,
+        "share of the classes in a step: 1, or 0.1 where that would take hours",
+        above=0,
+        most=1,
+    )
 
     epochs: int | None = _setting(None, int, "10, or more for few examples", least=0)
     batch_size: int | None = _setting(None, int, "128, or 32 when the backbone trains", least=1)
@@ -131,7 +137,7 @@ class Settings:
     def describes_a_training(self) -> bool:
         """Whether the layers, the length or the rates were chosen, and so not left to a search."""
         rates = (self.learning_rate, self.projection_rate, self.backbone_rate, self.batch_size)
-        sizes = (self.epochs, self.hidden, self.sub_centres > 1, self.sample_rate < 1)
+        sizes = (self.epochs, self.hidden, self.sub_centres > 1, (self.sample_rate or 1) < 1)
         return any(sizes) or any(rate is not None for rate in rates)
 
 
