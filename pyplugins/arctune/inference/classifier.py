@@ -18,6 +18,7 @@ from arctune.data import Dataset, DiskArray, ReadOptions
 from arctune.data.inputs import Inputs
 from arctune.data.labels import clean_name, listed
 from arctune.data.opening import open_for_features
+from arctune.data.paths import Use
 from arctune.errors import InputError
 from arctune.inference.enrolment import enrol_classes
 from arctune.inference.evaluation import evaluation_report
@@ -92,11 +93,18 @@ class Classifier:
     def threshold(self) -> float | None:
         return self._model.header.threshold
 
-    def open(self, data: Any, *, labelled: bool = True, read: ReadOptions | None = None) -> Dataset:
-        """Open data as the kind of input that this model takes."""
+    def open(
+        self,
+        data: Any,
+        *,
+        labelled: bool = True,
+        read: ReadOptions | None = None,
+        use: Use = "test",
+    ) -> Dataset:
+        """Open data as the kind of input that this model takes. `use` chooses among splits."""
         takes = self._model.preprocessor
         features = takes.column_names()
-        return open_for_features(data, takes.kind, labelled, read or ReadOptions(), features)
+        return open_for_features(data, takes.kind, labelled, read or ReadOptions(), features, use)
 
     def predict(self, data: Any, top: int = 1) -> list[Prediction]:
         """Classify each row. Labels in the data are ignored."""
@@ -138,7 +146,7 @@ class Classifier:
         removed = {clean_name(str(name)) for name in names}
         if data is None and not removed:
             raise InputError("Give examples of classes to add, or classes to remove.")
-        rows = None if data is None else self.open(data)
+        rows = None if data is None else self.open(data, use="train")
         check_destinations([out], [rows])
         with self._updating(out) as model:
             header = model.header
@@ -170,7 +178,7 @@ class Classifier:
         are the same, the latest label holds. The file keeps their embeddings, up to 4,096.
         """
         out = self._destination(out, data)
-        rows = self.open(data)
+        rows = self.open(data, use="train")
         check_destinations([out], [rows])
         with self._updating(out) as model:
             header, parts = model.header, model.parts()
@@ -204,7 +212,7 @@ class Classifier:
             raise InputError(f"The share must be above 0 and at most 1, as in 0.95, not {share}.")
         model = self._model
         classes = model.header.classes
-        rows, count = self.open(data).with_classes(classes), len(classes)
+        rows, count = self.open(data, use="validation").with_classes(classes), len(classes)
         assert rows.labels is not None
         used = rows.labels < count if reject is None else rows.labels >= count
         if not used.any():
