@@ -103,7 +103,7 @@ class Graph(Builder):
                     f.ragged and kept(f.name) == name for f in self.layout.network.features
                 )
                 shape[0] = "kept_tokens" if ragged else "examples"
-            self.input(name, value.dtype, shape)
+            self.input(name, value.dtype, ["name_bytes"] if name == names.CLASSES else shape)
         return name
 
     def give(self, name: str, value: str) -> None:

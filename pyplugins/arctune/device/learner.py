@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ class Learner:
         folder = Path(folder).expanduser()
         self._manifest = manifest = Manifest.read(folder)
         self._path = None if state is None else Path(state).expanduser()
-        self._changing, self._saving = threading.Lock(), threading.Lock()
+        self._lock, self._saving, self._busy = threading.RLock(), threading.Lock(), False
         manifest.contents(folder, files.METADATA)
         path, data = folder / files.FIRST_STATE, manifest.contents(folder, files.FIRST_STATE)
         if self._path and os.path.lexists(self._path):
@@ -118,7 +119,7 @@ class Learner:
         feeds = self._feeds(inputs)
         if isinstance(labels, str) or len(labels) != len(next(iter(feeds.values()))):
             raise InputError("Give a list with one label for each row.")
-        with self._changing:
+        with self._changing():
             state, slots = self._state, _slots(self._state)
             numbers = np.array([_slot_for(slots, str(label)) for label in labels], np.int64)
             pool = state | {names.CLASSES: files.encode_names(slots)}
@@ -129,13 +130,11 @@ class Learner:
 
     def remove(self, name: str) -> None:
         """Forget a class and its examples, and free its slot."""
-        with self._changing:
+        with self._changing():
             slots = _slots(self._state)
             if not name or name not in slots:
                 raise InputError(f"There is no class {name!r}.")
-            slot = slots.index(name)
-            slots[slot] = ""
-            given = {names.SLOTS: np.array([slot]), names.CLASSES: files.encode_names(slots)}
+            given = {names.SLOTS: np.array([slots.index(name)])}
             self._commit(self._graphs.run(self._state | given, "forget"))
 
     def train(self, progress: Callable[[int, int, float], object] | None = None) -> bool:
@@ -143,7 +142,7 @@ class Learner:
 
         `progress` hears the steps done, all the steps, and the loss. A true result cancels.
         """
-        with self._changing:
+        with self._changing():
             pool = self._graphs.run(self._state, "start")
             steps = int(pool[names.STEP_COUNT][0])
             for step in range(steps):
@@ -159,6 +158,17 @@ class Learner:
             raise InputError("This learner was opened without a file for its state.")
         with self._saving, replacing(self._path) as draft:
             draft.write_bytes(files.encode_state(self._manifest.id, self._state))
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            if self._busy:
+                raise InputError("progress may predict and save, but not change the learner.")
+            self._busy = True
+            try:
+                yield
+            finally:
+                self._busy = False
 
     def _commit(self, pool: Tensors) -> None:
         pool = self._graphs.run(pool, "settle")

@@ -51,6 +51,10 @@ def settle_graph(layout: Layout) -> onnx.ModelProto:
     inherited = b.cast(b.state(names.INHERITED), np.bool_)
     is_open = b.op("Or", inherited, b.cast(counts, np.bool_))
     b.update(SLOT_OFFSETS, b.op("Where", is_open, np.float32(0), np.float32(VACANT)))
+    ends = b.op("Equal", b.cast(b.state(names.CLASSES), np.int64), 0)
+    owners = b.op("CumSum", b.cast(ends, np.int64), np.array(0), exclusive=1)
+    staying = b.op("Or", ends, b.op("Gather", is_open, owners))
+    b.update(names.CLASSES, b.op("Compress", names.CLASSES, staying))
 
     trained = b.op("And", is_open, b.cast(b.state(names.TRAINED), np.bool_))
     b.update(names.TRAINED, b.cast(trained, np.float32))
