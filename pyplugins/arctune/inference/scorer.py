@@ -51,7 +51,7 @@ def open_searcher(
     session = runtime.create_session(
         head.front, device, kernels=False, threads=threads, options=options
     )
-    unit = head.centres.dtype != np.int8
+    unit = head.centres.dtype == np.float32
     return Searcher(
         session, Gallery(head.centres, device, unit=unit, resident=True, threads=threads)
     )

@@ -18,15 +18,11 @@ from arctune.ops.families.top_classes import MOST_CLASSES
 from arctune.runtime.gallery import inverse_norms
 
 _TOP_OUTPUTS = {"top_scores": TensorProto.FLOAT, "top_classes": TensorProto.INT64}
-_WIDENING = {  # the ops between stored centres and CENTRES
-    "float32": [],
-    "float16": ["Cast", "Identity"],
-    "int8": ["Cast", "ReduceL2", "Max", "Div"],
-}
+_WIDENING = ["Cast", "ReduceL2", "Max", "Div"]  # from narrow centres to unit ones
 
 
 class SplitHead(NamedTuple):
-    """`centres` is [classes, sub-centres, width], as stored: of unit length, unless in int8.
+    """`centres` is [classes, sub-centres, width], as stored: of unit length, if in float32.
 
     `front` gives `embedding` and, if the model has corrections, their classes and their scores.
     """
@@ -45,7 +41,7 @@ def split_head(path: Path) -> SplitHead | None:
     (centres,) = arrays.values()
     classes = outputs["scores"].type.tensor_type.shape.dim[-1].dim_value
     widening = [node.op_type for node in needed(graph.node, [CENTRES])]
-    if centres.ndim != 2 or widening != _WIDENING.get(centres.dtype.name):
+    if centres.ndim != 2 or widening != ([] if centres.dtype == np.float32 else _WIDENING):
         return None
 
     def behind(name: str, op_type: str, **wanted: object) -> NodeProto | None:
@@ -103,10 +99,8 @@ def _fused(source: Path, top: int) -> tuple[onnx.ModelProto, dict[str, np.ndarra
             f"exported, without corrections. Write {source} unfused."
         )
     centres = head.centres.reshape(-1, head.centres.shape[2])
-    if centres.dtype == np.int8:
-        given = [centres, inverse_norms(centres)]
-    else:
-        given = [centres, np.ones((), np.float32), *ops.centre_codes(centres)]
+    scale = np.ones((), np.float32) if centres.dtype == np.float32 else inverse_norms(centres)
+    given = [centres, scale, *(() if centres.dtype == np.int8 else ops.centre_codes(centres))]
     names = (f"arctune.top.{name}" for name in ("centres", "scale", "codes", "steps"))
     arrays = dict(zip(names, given, strict=False))
     head.front.graph.input.extend(
