@@ -11,11 +11,12 @@ import arctune
 from arctune import Classifier, InputError
 from arctune.cli import main
 from arctune.graph.builder import Builder
+from arctune.graph.nodes import FIXED
 from arctune.model import quantization
 from arctune.model.export import Thresholds, save_classifier
 from arctune.model.projection import linear_projection
 from arctune.runtime import create_session
-from support import training
+from support import sound, training
 
 
 def embeddings(model, rows):
@@ -83,6 +84,9 @@ def test_a_head_shrinks_and_stays_narrow_through_other_commands(
     assert out.stat().st_size < share * source.stat().st_size
     np.testing.assert_allclose(training.run_stock(out, x=x)[1][:, :-1], new, atol=error / 10)
     assert model.predict(-x[:1])[0].label == "new"
+    assert model.learn((x[:1], ["c1"]), out=out).predict(x[:1])[0].label == "c1"
+    assert model.learn((x[:1], ["c0"]), out=out).predict(x[:1])[0].label == "c0"
+    assert out.stat().st_size < share * source.stat().st_size
     with pytest.raises(InputError, match="quantised already"):
         arctune.quantize(out, tmp_path / "twice.onnx")
     arctune.finetune((x, y), tmp_path / "on.onnx", start_from=out, epochs=1)
@@ -122,6 +126,15 @@ def test_a_projection_that_whitens_is_not_rounded(tmp_path, centres):
     x = (x @ np.linalg.inv(matrix)).astype("f")
     assert Classifier(tmp_path / "q.onnx").evaluate((x, y)).accuracy == 1
     np.testing.assert_allclose(*(embeddings(tmp_path / n, x) for n in ("a.onnx", "q.onnx")), 1e-5)
+
+
+def test_training_goes_on_from_a_quantised_projection(tmp_path):
+    (x, y), source, out = training.blobs(), tmp_path / "a.onnx", tmp_path / "q.onnx"
+    arctune.finetune((x, y), source, tune="projection", epochs=2, validation=0)
+    arctune.quantize(source, out)
+    assert "arctune.projection.0.weight.int8" in training.weights(out)
+    arctune.finetune((x, y), source, start_from=out, tune="projection", epochs=2, validation=0)
+    assert np.abs(embeddings(source, x) - embeddings(out, x)).max() > 1e-3
 
 
 def test_a_badly_wrong_model_is_written_only_by_force(tmp_path, centres):
@@ -221,6 +234,39 @@ def test_convolutions_keep_float_arithmetic_and_their_last_block_trains(tmp_path
     more = tmp_path / "more.onnx"
     arctune.finetune((x, y), more, start_from=out, tune="last", epochs=1, validation=0)
     assert training.changed(out, more) - {"arctune.centres"}
+
+
+def test_filters_keep_their_response_to_an_even_input_and_the_smallest_stay_in_float16():
+    random, b = np.random.default_rng(0), Builder()
+    x = b.input("x", "f", [1, 32, 5, 5])
+    filters = {"small": (2, 32, 3, 3), "large": (64, 32, 5, 5)}
+    filters = {name: random.uniform(-1, 1, shape).astype("f") for name, shape in filters.items()}
+    outputs = [b.op("Conv", x, b.initializer(*item)) for item in filters.items()]
+    model = b.to_model([b.op("Concat", *(b.op("Flatten", y) for y in outputs), axis=1)])
+    narrow = quantization.with_narrow_weights(model, filters, "int8")
+    assert {"small.float16", "large.int8"} <= {tensor.name for tensor in narrow.graph.initializer}
+    feeds = {"x": np.ones((1, 32, 5, 5), "f")}
+    old, new = (create_session(one).run(None, feeds)[0][0, -64:] for one in (model, narrow))
+    # In levels: 0.29 for each of 32 kernels. Plain rounding has that for each of 800 values.
+    assert 0 < 127 * np.std(new - old) < 1.3 * 0.29 * np.sqrt(32)
+
+
+def test_a_sound_models_front_end_stays_exact(tmp_path):
+    pytest.importorskip("soundfile", reason="needs the audio extra")
+    data, source, out = tmp_path / "data", tmp_path / "a.onnx", tmp_path / "q.onnx"
+    sound.speakers(data, each=3)
+    sound.backbone(tmp_path / "model.onnx")
+    arctune.finetune(data, source, backbone=tmp_path / "model.onnx", tune="head", epochs=0)
+    assert 0.999 < arctune.quantize(source, out, data).cosine < 1
+    fixed = {name for name in training.weights(source) if name.startswith(FIXED)}
+    assert fixed and fixed <= training.weights(out).keys() - training.changed(source, out)
+
+
+def test_corrections_outlast_quantising(tmp_path, centres):
+    x, _ = around(centres, 0.5)
+    Classifier(head(tmp_path / "a.onnx", centres)).learn((x[:1], ["c7"]), out=tmp_path / "b.onnx")
+    arctune.quantize(tmp_path / "b.onnx", tmp_path / "q.onnx")
+    assert Classifier(tmp_path / "q.onnx").predict(x[:1])[0].label == "c7"
 
 
 def test_the_command_takes_data_with_or_without_labels(tmp_path, centres, capsys):

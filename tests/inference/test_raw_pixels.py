@@ -54,12 +54,25 @@ def test_every_command_takes_a_model_of_raw_pixels(tmp_path, batch):
 
     model = Classifier(raw).with_threshold(0.5, out=raw)
     assert model.enroll(photos(tmp_path / "new", "d", 2), out=raw).classes == list("abcd")
+    image = data / "b" / "1.png"
+    learnt = model.learn(([str(image)], ["a"]), out=tmp_path / "learnt.onnx")
+    assert learnt.predict(image)[0].label == "a"
     arctune.finetune(data, raw, start_from=raw, eval=data, tune="last", epochs=1, validation=0)
     assert record(raw)["raw_input"] == "pixels"
     assert np.abs(embeddings(raw, data) - expected).max() > 0
     arctune.finetune(data, plain, backbone=raw, tune="head", epochs=1)
     assert "raw_input" not in record(plain)
     np.testing.assert_allclose(embeddings(plain, data), embeddings(raw, data), atol=5e-3)
+
+
+def test_a_stored_model_of_raw_pixels_and_int8_centres_opens_whole(tmp_path):
+    """It is `images_v1.onnx`, with the preprocessing in its graph and its centres rounded."""
+    data, stored = photos(tmp_path / "data", count=4), Classifier(FIXTURES / "raw_pixels_v3.onnx")
+    expected = Classifier(FIXTURES / "images_v1.onnx").predict(data, 3)
+    for model in (stored, stored.with_threshold(0.1, out=tmp_path / "again.onnx")):
+        for got, wanted in zip(model.predict(data, 3), expected, strict=True):
+            np.testing.assert_allclose(got.scores, wanted.scores, atol=0.01)
+        assert training.weights(model.path)["arctune.narrow_centres"].dtype == np.int8
 
 
 def test_images_of_more_than_8_bits_are_refused(tmp_path):

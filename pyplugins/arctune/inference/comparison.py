@@ -51,7 +51,12 @@ def run_model(model: Snapshot, data: Dataset | None, progress: bool) -> Run:
             header.quantises_by_batch,
         )
         blocks = score_inputs(
-            session, inputs, count, progress=progress, title="Comparing", singly=singly
+            session,
+            inputs,
+            count + header.corrections,
+            progress=progress,
+            title="Comparing",
+            singly=singly,
         )
         classes, scores, embeddings = gather(blocks, width)
     scores = relative_scores(scores, model.factors[classes])

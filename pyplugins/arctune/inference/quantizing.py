@@ -186,7 +186,7 @@ def _open(model: Snapshot, data: Any, read: ReadOptions) -> tuple[Dataset, list[
     """With labels if it has any of the model's classes."""
     kind, columns = model.preprocessor.kind, model.preprocessor.column_names()
     try:
-        rows = open_for_features(data, kind, True, read, columns)
+        rows = open_for_features(data, kind, True, read, columns, "test")
         if (rows.with_classes(model.header.classes).labels < len(model.header.classes)).any():
             return rows, list(rows.notes)
         reason = "no label is one of the model's classes."

@@ -143,7 +143,7 @@ def last_layer(model: onnx.ModelProto) -> list[str]:
         node.op_type == "Identity" or (node.input[-1:] and node.input[-1].startswith(_PREFIX))
     ):
         names[:0] = node.input[1:]
-        if node.op_type == "MatMul":
-            return names
+        if node.op_type == "MatMul":  # a quantised matrix is computed, and cannot be replaced
+            return [] if names[0] in producers else names
         node = producers.get(node.input[0])
     return []
