@@ -1,7 +1,8 @@
 """Learning from labelled embeddings in closed form.
 
 Each row moves its class's centre as one more row of a mean would, and is kept as a correction,
-which scores 1 at the row and falls off quickly. The embedding itself never changes.
+which scores 1 at the row and falls off quickly. A model with a memory also keeps the
+rows around it right, and refits its centres if it has most of their rows. The embedding never changes.
 """
 
 from collections.abc import Sequence
@@ -21,6 +22,10 @@ ROUND_ROWS = 16_384  # compared with each other, in time that is their square
 SAME_ROW = 1 - 1e-5  # the cosine from which two rows are one
 _AFTER_EVICTION = MOST_CORRECTIONS * 3 // 4  # so that most calls need not look for rows to evict
 _GUARDS = 10  # remembered rows around each new one
+_MOST_ROWS = 0.75  # of those behind the centres, which a refit needs
+_REFIT_ROWS = 0.05  # new rows, as a share of all, that take the centres half way to a refit
+_WHITENING = 0.15  # more would lower the scores, against which the threshold was set
+_WIDEST = 2048
 _LEAD = 1e-3  # by which a row must be right to need no correction; more than any rounding
 
 
@@ -32,7 +37,10 @@ class Learner:
     ) -> None:
         self.centres, self.thresholds, self._classes = centres, thresholds, classes
         self._sizes, self._limit = learnt.class_sizes(len(classes)), learnt.memory_limit
-        self._corrections, self._memory = learnt.corrections, learnt.memory
+        self._corrections, self._memory = (
+            Rows(rows.embeddings.reshape(len(rows), centres.shape[2]), rows.labels)
+            for rows in (learnt.corrections, learnt.memory)
+        )
         self._factors = thresholds.class_factors(classes)
 
     @property
@@ -47,6 +55,7 @@ class Learner:
         self._move_centres(rows[~counted], 1)
         self._remember(rows)
         self._corrections += guards + rows
+        self._refit(np.count_nonzero(~counted))
         self._set_factors(np.unique(rows.labels), empty)
         if len(self._corrections) > MOST_CORRECTIONS:
             self._evict(len(rows))
@@ -101,6 +110,28 @@ class Learner:
         rows = rows[first_of_each(rows.labels, self._limit - held[rows.labels])]
         self._memory += Rows(rows.embeddings.astype(np.float16), rows.labels)
 
+    def _refit(self, new: int) -> None:
+        """Where the model still has most of its rows, `new` more draw it towards a fresh fit."""
+        classes, each, width = self.centres.shape
+        memory, total = self._memory, self._sizes.sum()
+        if not (new and len(memory)) or each > 1 or total > ROUND_ROWS or width > _WIDEST:
+            return
+        if len(memory) + len(self._corrections) < _MOST_ROWS * total:
+            return
+        rows = Rows(unit_rows(memory.embeddings), memory.labels)
+        others = nearest(self._corrections.embeddings, rows.embeddings)[1] < SAME_ROW
+        rows += self._corrections[others]
+        if len(rows) < _MOST_ROWS * total:
+            return
+        known = 2 * np.bincount(rows.labels, minlength=classes) > self._sizes
+        share, before = new / (new + _REFIT_ROWS * len(rows)), self.centres[:, 0]
+        drawn = unit_rows(
+            before + share * known[:, None] * (_discriminants(rows, classes) - before)
+        )
+        right = [(nearest(rows.embeddings, c)[0] == rows.labels).sum() for c in (before, drawn)]
+        if right[1] >= right[0]:
+            self.centres[:, 0] = drawn
+
     def _set_factors(self, classes: np.ndarray, empty: np.ndarray) -> None:
         """A class of few rows has a lower threshold, as in enrolment, which follows its rows."""
         factors, few = self._factors, classes[empty[classes] | (self._factors[classes] < 1)]
@@ -133,6 +164,22 @@ class Learner:
             needed = needed | added
         room = min(max(_AFTER_EVICTION, int(needed[-new:].sum())), MOST_CORRECTIONS)
         self._corrections = rows[np.flatnonzero(needed)[-room:]]
+
+
+def _discriminants(rows: Rows, classes: int) -> np.ndarray:
+    """Linear discriminant analysis: each class's mean, less the ways in which rows of one vary."""
+    width = rows.embeddings.shape[1]
+    means = np.zeros((classes, width), np.float32)
+    order = np.argsort(rows.labels, kind="stable")
+    present, starts, counts = np.unique(rows.labels[order], return_index=True, return_counts=True)
+    means[present] = np.add.reduceat(rows.embeddings[order], starts) / counts[:, None]
+    offsets = rows.embeddings - means[rows.labels]
+    scatter = offsets.T @ offsets
+    # Fewer rows than dimensions show only some of the directions, and overstate those.
+    weight = _WHITENING * min(1, (len(rows) - len(present)) / width)
+    scatter *= weight * width / max(np.trace(scatter), 1e-12)
+    scatter[np.diag_indices(width)] += 1 - weight
+    return unit_rows(np.linalg.solve(scatter, means.T).T)
 
 
 def _rival_corrections(rows: Rows, corrections: Rows) -> np.ndarray:

@@ -38,8 +38,8 @@ class Rows:
         return Rows(self.embeddings[rows], self.labels[rows])
 
     def __add__(self, later: Rows) -> Rows:
-        if not (len(self) and len(later)):
-            return self if len(self) else later
+        if not (len(self) and len(later)):  # which may not know the width
+            return later if len(later) else self
         embeddings = np.concatenate([self.embeddings, later.embeddings])
         return Rows(embeddings, np.concatenate([self.labels, later.labels]))
 

@@ -26,9 +26,9 @@ def kept_for_learning(corpus: Corpus, fitted: Fitted) -> Learnt:
     if job.recipe.memory:
         memory = _sample(corpus, fitted, trained) + memory
         memory = memory[first_of_each(memory.labels, limit)]
-    # Sizes near the usual one need no entry of their own in the file.
-    usual = max(1, int(np.median(sizes)))
-    sizes[(2 * sizes > usual) & (sizes < 2 * usual)] = usual
+    if not limit:  # then sizes near the usual one need no entry of their own in the file
+        usual = max(1, int(np.median(sizes)))
+        sizes[(2 * sizes > usual) & (sizes < 2 * usual)] = usual
     return Learnt(earlier.corrections, memory, limit, sizes)
 
 
