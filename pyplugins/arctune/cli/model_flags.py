@@ -9,6 +9,7 @@ from typing import Any
 
 from arctune.cli import data_flags
 from arctune.data import Dataset
+from arctune.data.paths import Use
 from arctune.inference import Classifier
 from arctune.report import printable
 from arctune.utils.files import check_destinations, is_in_place
@@ -34,9 +35,11 @@ def open_data(
     outputs: list[Path | None],
     labelled: bool = True,
     source: Any = None,
+    use: Use = "train",
 ) -> Dataset:
     """Open DATA, refuse outputs that are among its files, and say what was guessed or skipped."""
-    data = model.open(source or args.data, labelled=labelled, read=data_flags.read_options(args))
+    read, use = data_flags.read_options(args), use if labelled else "test"
+    data = model.open(source or args.data, labelled=labelled, read=read, use=use)
     check_destinations(outputs, [data])
     for note in data.notes:
         print(f"arctune: {printable(note)}", file=sys.stderr)

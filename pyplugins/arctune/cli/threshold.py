@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
         model = model_flags.open_model(args)
         found, threshold = None, args.set if given else model.threshold
         if args.data is not None:
-            data = model_flags.open_data(args, model, [args.out])
+            data = model_flags.open_data(args, model, [args.out], use="validation")
             found = model.calibrate(data, accept=args.accept, reject=args.reject)
             threshold = found.threshold
         if args.out:
