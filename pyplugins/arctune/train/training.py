@@ -4,7 +4,6 @@ import numpy as np
 
 from arctune.inference.scorer import Scored
 from arctune.model.projection import Projection
-from arctune.report import class_means
 from arctune.train import selection
 from arctune.train.corpus import Corpus
 from arctune.train.head import Head, starting_centres
@@ -88,7 +87,7 @@ class Training:
             self.trainer.next_fold(self._centres(state.fold + 1))
             self.trainer.run(self._corpus.job.show_progress)
         if split.fold_count < 2:
-            return Outcome(*self.score(split.rows)[:2]) if split.fold_count else None
+            return self.trainer.best_outcome() if split.fold_count else None
         state.best_epoch = selection.best_epoch([a or 0 for _, a in state.history(split)], split)
         return Outcome.joined(epochs[state.best_epoch - 1] for epochs in state.outcomes)
 
@@ -123,11 +122,10 @@ class Training:
 
 def first_centres(corpus: Corpus, projection: Projection | None, fold: int) -> np.ndarray:
     """Those of the classifier that the run starts from, then the other classes' means."""
-    job, labels, rows = corpus.job, corpus.labels, corpus.trusted_rows(fold)
+    job = corpus.job
     classes, recipe = job.shard.classes, job.recipe
     given = job.start.centres[classes.start : classes.stop] if job.start else None
     new = classes if given is None else classes[len(given) :]
-    own = rows[(labels[rows] >= new.start) & (labels[rows] < new.stop)]
-    means = class_means(corpus.embed(projection, own), labels[own] - new.start, len(new))[:]
+    means = corpus.means(projection, corpus.trusted_rows(fold), new)
     centres = starting_centres(means, recipe.sub_centres, recipe.seed + new.start)
     return centres if given is None else np.concatenate([given.reshape(-1, job.width), centres])
