@@ -95,7 +95,6 @@ BACKBONES: dict[str, tuple[str, Callable[[str], Embed]]] = {
         with_sentence_transformers,
     ),
     "distilbert/distilbert-base-uncased": ("texts", mean_token),
-    "google-t5/t5-small": ("texts", mean_token),
     "facebook/wav2vec2-base-960h": ("clips", mean_frame),
     "openai/whisper-tiny": ("clips", mean_frame),
 }

@@ -47,7 +47,8 @@ def copy_backbone(location: Location, folder: Path) -> Path:
         raise InputError(f"Cannot write {folder}: the folder {out.parent} does not exist.")
     files = ModelFiles(location)
     model = files.model()
-    wanted = {name: files.find(name) for name in (*_settings_names(files), pretrained.RECORD_FILE)}
+    names = (*_settings_names(files), "config.yaml", "model_config.yaml", pretrained.RECORD_FILE)
+    wanted = {name: files.find(name) for name in names}
     wanted["tokenizer.json"] = tokenizer_file(location, None)
     wanted |= {str(data.relative_to(model.parent)): data for data in data_files(model)}
     wanted[pretrained.MODEL_FILE] = model
