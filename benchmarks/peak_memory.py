@@ -166,7 +166,7 @@ def write_backbone(path: Path, kind: str) -> None:
 
 
 def peak_megabytes(*arguments: object) -> float:
-    command = [sys.executable, "-c", COMMAND, *map(str, arguments), "--quiet"]
+    command = [sys.executable, "-c", COMMAND, *map(str, arguments), "--quiet", "--threads", "1"]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -179,7 +179,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=50_000)
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--format", choices=FORMATS, default="npz")
-    parser.add_argument("--tune", default="projection")
+    parser.add_argument("--tune", default="head")
     args = parser.parse_args()
     kind, suffix = FORMATS[args.format]
     print(f"{'rows':>10}{'file':>10}{'finetune':>10}{'evaluate':>10}{'predict':>10}  (MB)")

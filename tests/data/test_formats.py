@@ -8,6 +8,7 @@ import lzma
 import re
 import sys
 import wave
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -184,6 +185,18 @@ def test_a_bad_cell_of_parquet_is_named_or_skipped(tmp_path, columns, message):
     assert len(open_dataset(path, options=ReadOptions(skip_bad_rows=True))) == 1
 
 
+def test_typed_columns_read_as_their_csv_does(tmp_path):
+    columns = {
+        "at": np.array([1, 10**18 + 1], "M8[ns]"),
+        "took": np.array([1, 2], "m8[ns]"),
+        "price": [Decimal("1.250"), Decimal("2")],
+        "new": [True, False],
+        "label": np.float32([0.1, 7]),
+    }
+    data = open_dataset(folder_of(tmp_path, {"t.parquet": parquet_bytes(columns)}))
+    assert rows_of(data) == [[[1.25, 1], "0.1"], [[2, 0], "7"]]
+
+
 def test_shards_name_their_rows_and_must_agree(tmp_path):
     shard = parquet_bytes({"text": ["a", "b"], "stars": [1, 0]}, NAMED)
     folder_of(tmp_path, {f"all-0000{i}-of-00003.parquet": shard for i in (0, 1)})
@@ -224,12 +237,12 @@ def test_a_damaged_file_is_named(tmp_path, name, content, message):
     ],
 )
 def test_a_row_of_0_and_1_marks_one_class(tmp_path, marks, message):
-    table = f"filename,Unlabeled,person,tag\n1.png,0,1,0\n1.png,0,0,1\n1.png,{marks}\n"
+    table = f"filename,Unlabeled,person,tag\n1.png,0,1,0\n1.png,0,0.0,1E0\n1.png,{marks}\n"
     path = folder_of(tmp_path, {"1.png": png(0), "t.csv": table.encode()}) / "t.csv"
     with pytest.raises(InputError, match=f"line 4: .*{message}"):
         open_dataset(path)
     assert open_dataset(path, options=ReadOptions(skip_bad_rows=True)).classes == ["person", "tag"]
-    assert len(open_dataset(path, labelled=False).inputs([0, 1, 2])[2]) > 0
+    assert open_dataset(path, labelled=False).inputs([2]) == [str(tmp_path / "1.png")]
 
 
 def test_other_columns_of_0_and_1_are_not_classes(tmp_path):

@@ -166,6 +166,9 @@ def tables_in(folder: Entry, labelled: bool) -> list[Entry]:
     has_media = any(kind_of_file(file.name) for file in visible_files(folder))
     if not has_media and (inner := _wrapped(listing)) is not None:
         return tables_in(inner, labelled)
+    if not has_media and listing.folders and all("=" in inner.name for inner in listing.folders):
+        key = shown(listing.folders[0].name.partition("=")[0])
+        raise InputError(f"{folder} is partitioned by {key}; save the table with that as a column")
     has_classes = not all(is_filler(inner.name) for inner in listing.folders)
     tables = _tables(listing, () if has_media else (".txt",) * (not _tables(listing)))
     if has_media and (has_classes or not labelled):

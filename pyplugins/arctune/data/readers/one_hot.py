@@ -8,13 +8,18 @@ from typing import Any
 from arctune.data.labels import listed, shown
 from arctune.errors import InputError
 
-_MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_MARKS = {0.0: False, 1.0: True}
+_WORDS = {"false": "0", "true": "1"}
 _NO_CLASS = "Unlabeled"  # Roboflow's column for the images that were not labelled
 
 
 def mark_of(cell: Any) -> bool | None:
     """None for a cell that is neither 0 nor 1."""
-    return _MARKS.get(str(cell).lower()) if isinstance(cell, str | int | float) else None
+    text = str(cell).lower().replace(",", ".") if isinstance(cell, str | int | float) else ""
+    try:
+        return _MARKS.get(float(_WORDS.get(text, text)))
+    except ValueError:
+        return None
 
 
 def marked_class(cells: Sequence[Any], names: Sequence[str], among: Sequence[int]) -> str:

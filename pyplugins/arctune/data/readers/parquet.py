@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import IO, Any
 
@@ -21,6 +23,7 @@ from arctune.data.readers.table import Row, Table, plain_cell, take_rows
 from arctune.errors import InputError
 from arctune.utils.extras import import_extra
 
+_MIDNIGHT = re.compile(r" 00:00:00(\.0+)?$")
 _MEDIA_TYPES = {"Image": "images", "Audio": "audio"}
 # A dictionary hides how large strings and bytes are, so few of them are decoded at once.
 _MOST_ROWS, _MOST_ROWS_OF_BYTES = 1024, 64
@@ -91,6 +94,18 @@ def _converter(field: Any, feature: dict[str, Any]) -> Callable[[Any], Any]:
     return convert
 
 
+def _values(column: Any, name: str, arrow: Any) -> list[Any]:
+    """Python has no nanoseconds, and would spell a float32 label of 0.1 with 17 digits."""
+    types = arrow.types
+    if types.is_float32(column.type) and columns.is_named(name, columns.LABEL_NAMES[:2]):
+        return [cell and float(cell) for cell in column.cast("string").to_pylist()]
+    if types.is_duration(column.type):
+        return [f"{count} {column.type.unit}" for count in column.cast("int64").to_pylist()]
+    if types.is_temporal(column.type):
+        return [cell and _MIDNIGHT.sub("", cell) for cell in column.cast("string").to_pylist()]
+    return column.to_pylist()
+
+
 def _batch_rows(metadata: Any, allowance: Allowance) -> int:
     groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
     size, most = 1, _MOST_ROWS
@@ -103,7 +118,8 @@ def _batch_rows(metadata: Any, allowance: Allowance) -> int:
 
 def read_parquet(file: IO[bytes], source: str, allowance: Allowance) -> Table:
     parquet = import_extra("pyarrow.parquet", "tables", "Reading Parquet")
-    damage = (import_extra("pyarrow", "tables", "Reading Parquet").ArrowException, OSError)
+    arrow = import_extra("pyarrow", "tables", "Reading Parquet")
+    damage = (arrow.ArrowException, OSError)
 
     def damaged(error: Exception) -> InputError:
         if file.seek(0) == 0 and file.read(23) == b"version https://git-lfs":
@@ -115,7 +131,8 @@ def read_parquet(file: IO[bytes], source: str, allowance: Allowance) -> Table:
         schema = reader.schema_arrow
     except (*damage, ValueError) as error:
         raise damaged(error) from None
-    check_width(len(schema) - 1, source)
+    names = schema.names
+    check_width(len(names) - 1, source)
     size, features = _batch_rows(reader.metadata, allowance), _features(schema)
     converters = [_converter(field, features.get(field.name, {})) for field in schema]
 
@@ -124,8 +141,8 @@ def read_parquet(file: IO[bytes], source: str, allowance: Allowance) -> Table:
         try:
             for batch in reader.iter_batches(size, use_threads=False):
                 allowance.spend(batch.nbytes)
-                parts = zip(converters, batch.columns, strict=True)
-                for cells in zip(*(map(f, column.to_pylist()) for f, column in parts), strict=True):
+                values = map(partial(_values, arrow=arrow), batch.columns, names)
+                for cells in zip(*map(map, converters, values), strict=True):
                     number += 1
                     if any(cell != "" for cell in cells):
                         yield number, list(cells)
@@ -136,11 +153,11 @@ def read_parquet(file: IO[bytes], source: str, allowance: Allowance) -> Table:
 
     rows = read()
     head = take_rows(rows)
-    named = [i for i, name in enumerate(schema.names) if "names" in features.get(name, ())]
+    named = [i for i, name in enumerate(names) if "names" in features.get(name, ())]
     return Table(
         source=source,
         # pandas stores its index as a column, which in its CSV files has no name.
-        names=["" if name.startswith("__index_level_") else name for name in schema.names],
+        names=["" if name.startswith("__index_level_") else name for name in names],
         sample=[[Exact(c) if type(c) in (int, float) else c for c in cells] for _, cells in head],
         rows=chain(head, rows),
         unit="row",

@@ -189,7 +189,9 @@ def find_roles(
         raise InputError(f"{table.source}: the inputs and the labels cannot be the same column")
     marks = finder.class_columns(given) if label is None and kind != "features" else []
     if marks and not known:
-        finder.free = [i for i in finder.free if i not in marks]
+        finder.free = sorted(set(finder.free).difference(marks))
+        classes = listed([names[i] for i in marks])
+        table.notes += [f"{table.source}: took the columns {classes} as the classes."] * labelled
         roles = _single_column(finder, finder.single_input(kind) if given is None else given, kind)
         return replace(roles, class_columns=marks if labelled else ())
     if label is None:
