@@ -100,6 +100,6 @@ def test_a_long_clip_gives_its_first_sound_in_bounded_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert np.array_equal(clip, wave[: 2 * RATE]) and peak < path.stat().st_size / 5
-    assert "longer than 2 s" in note and "long.wav" in note
+    assert "cut to 2 s" in note and "long.wav" in note
     soundfile.write(path, np.r_[np.zeros(5 * RATE), wave], RATE, "FLOAT")
     assert np.array_equal(loaded(path, seconds=2)[0], wave[: 2 * RATE])

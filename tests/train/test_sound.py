@@ -76,6 +76,8 @@ def test_exported_files_serve_as_backbones_and_take_very_short_clips(tmp_path, v
         assert fixed and fixed <= weights(out).keys() - changed(first, out)
     soundfile.write(short := tmp_path / "short.wav", noisy_voice(0, 0.03), RATE)
     assert np.isfinite(Classifier(out).predict(short)[0].embedding).all()
+    soundfile.write(long := tmp_path / "long.wav", np.tile(noisy_voice(0, 1), 31), RATE)
+    assert "30 s. The first is" in Classifier(out).open(long, labelled=False).notes[0]
     for file in (first, backbone(path)):
         found = inspect_backbone(file, file, None, 32, None)
         assert found["augments"] and "filter banks" in found["sound"]

@@ -151,6 +151,10 @@ class Preprocessor(ABC):
         """Say what feeding `data` loses. `lengths` is None where all rows have one length."""
         return []
 
+    def noted(self, data: Dataset) -> Dataset:
+        """Return `data` with notes on what a trained model will leave out of it."""
+        return data
+
     def feeds(self, data: Dataset, rows: Rows, length: int | None = None) -> dict[str, np.ndarray]:
         """Return each input by name.
 

@@ -63,7 +63,7 @@ class AudioPreprocessor(FrontEnd, Preprocessor):
             raise InputError(f"--audio-seconds must be from 0.1 to {_MOST_SECONDS}")
         if not all(0 < n <= _MOST_SECONDS * self.rate for n in (self.least, self.samples or 1)):
             raise InputError(f"the model must take clips of at most {_MOST_SECONDS} s")
-        self._stretches: WeakKeyDictionary[Dataset, np.ndarray] = WeakKeyDictionary()
+        self._stretches: WeakKeyDictionary[Any, np.ndarray] = WeakKeyDictionary()
         self._own_inputs: list[onnx.ValueInfoProto] = []
 
     @classmethod
@@ -165,15 +165,10 @@ class AudioPreprocessor(FrontEnd, Preprocessor):
         return _FORWARD_SAMPLES // (self.samples or length)
 
     def data_notes(self, data: Dataset, lengths: np.ndarray | None) -> list[str]:
-        cut = np.flatnonzero(self._survey(data)[:, 3])
-        if not len(cut):
-            return []
-        return [
-            f"{len(cut):,} of the {len(data):,} clips in {data.source} are longer than "
-            f"{self._most_seconds:g} s, and only that much of each is used"
-            + " (--audio-seconds)" * (self._most_seconds == self.seconds)
-            + f". The first is {data.inputs(cut[:1])[0]}."
-        ]
+        return self._cuts(data, " (--audio-seconds)" * (self._most_seconds == self.seconds))
+
+    def noted(self, data: Dataset) -> Dataset:
+        return replace(data, notes=tuple(dict.fromkeys([*data.notes, *self._cuts(data, "")])))
 
     def augmenter(self) -> AudioAugmenter:
         return AudioAugmenter(self, _TRAINING_SECONDS * self.rate)
@@ -190,16 +185,24 @@ class AudioPreprocessor(FrontEnd, Preprocessor):
     def _most_seconds(self) -> float:
         return min(self.seconds, self.samples / self.rate) if self.samples else self.seconds
 
+    def _cuts(self, data: Dataset, remedy: str) -> list[str]:
+        cut = np.flatnonzero(self._survey(data)[:, 3])
+        return [
+            f"{len(cut):,} of the {len(data):,} clips of {data.source} were cut to "
+            f"{self._most_seconds:g} s{remedy}. The first is {file}."
+            for file in data.inputs(cut[:1])
+        ]
+
     def _survey(self, data: Dataset) -> np.ndarray:
-        """A `Stretch` for each row."""
-        if data not in self._stretches:
+        """A `Stretch` for each row. A data set's copies share its reader, and so this."""
+        if data._read not in self._stretches:
             found = np.empty((len(data), len(Stretch._fields)), np.int64)
             for rows in data.batches(256):
                 for row, file in enumerate(data.inputs(rows), rows.start):
                     with _naming(file):
                         found[row] = survey(file, self._most_seconds)
-            self._stretches[data] = found
-        return self._stretches[data]
+            self._stretches[data._read] = found
+        return self._stretches[data._read]
 
     def _least_samples(self, model: onnx.ModelProto) -> int:
         """Unpadded convolutions need several frames, and a deviation over time needs two."""
