@@ -54,7 +54,7 @@ class Prediction:
 
 
 class Classifier:
-    """A model written by `finetune`, run by stock ONNX Runtime.
+    """A model written by `finetune`, run by ONNX Runtime.
 
     Its methods take data as `finetune` does: a file, a folder, or inputs and labels in memory.
     It stays the model that was opened, even if something else replaces the file.
@@ -158,14 +158,15 @@ class Classifier:
                 raise InputError("That would remove every class.")
             parts, thresholds = model.parts(), header.thresholds.without(removed)
             parts = replace(parts, learnt=parts.learnt.only(kept, len(header.classes)))
-            centres = parts.centres[kept]
+            added, labels = ([], np.empty(0)) if rows is None else _new_classes(rows, classes)
+            centres = np.empty((len(kept) + len(added), *parts.centres.shape[1:]), np.float32)
+            parts.centres.take(kept, 0, centres[: len(kept)], "clip")  # which needs no buffer
             if rows is not None:
-                added, labels = _new_classes(rows, classes)
                 embeddings = self._embed(model, parts, rows)
                 means, factors = enrol_classes(embeddings, labels, thresholds.usual)
                 learnt = parts.learnt.with_classes(len(classes), np.bincount(labels))
                 parts, classes = replace(parts, learnt=learnt), classes + added
-                centres = np.concatenate([centres, means[:, None].repeat(centres.shape[1], axis=1)])
+                centres[len(kept) :] = means[:, None]
                 new = dict(zip(added, factors.tolist(), strict=True))
                 thresholds = replace(thresholds, factors={**thresholds.factors, **new})
             parts.save(out, centres, classes, thresholds)
@@ -234,6 +235,18 @@ class Classifier:
             parts.save(out, parts.centres, header.classes, thresholds)
             return self._reopened(out)
 
+    def export_top(self, top: int = 5, *, out: Location, fused: bool = False) -> None:
+        """Write a model to deploy, which gives `top_scores` and `top_classes` for `scores`.
+
+        With `fused`, it searches with TopClasses in a runtime that has arctune's ops.
+        """
+        model, path = self._model, Path(out).expanduser()
+        count = len(model.header.classes)
+        if not isinstance(top, Integral) or top < 1:
+            raise InputError(f"top must be at least 1, and a whole number, not {top!r}.")
+        check_destinations([path], [model.path])
+        model.export_top(path, min(int(top), count), fused)
+
     def _destination(self, out: Location, data: Any = None) -> Path:
         path, own = Path(out).expanduser(), self._model.path
         check_destinations([path], [data] if is_in_place(path, own) else [data, own])
@@ -276,7 +289,7 @@ class Classifier:
     def _blocks(
         self, model: Snapshot, data: Dataset, top: int, embedder: Any = None
     ) -> Iterator[Scored]:
-        header, session = model.header, embedder or model.session
+        header, session = model.header, embedder or model.scorer
         with diagnosing(model.path):
             yield from score_inputs(
                 session,

@@ -16,9 +16,12 @@ from arctune import runtime
 from arctune.data import load_preprocessor
 from arctune.data.preprocessing import check_inputs
 from arctune.errors import InputError
+from arctune.inference.scorer import FEWEST_SEARCHED, Searcher, open_searcher
 from arctune.model.damage import diagnosing
 from arctune.model.export import Parts, read_header, read_parts
+from arctune.model.top_head import save_top_model
 from arctune.utils.external_data import data_files
+from arctune.utils.files import replacing
 
 T = TypeVar("T")
 
@@ -33,7 +36,8 @@ class Snapshot:
 
     def __init__(self, path: Path, device: str, threads: int | None = None) -> None:
         self.path, self._device, self._threads = path.absolute(), device, threads
-        self._lock, self._session = threading.Lock(), None
+        self._lock, self._session = threading.RLock(), None
+        self._scorer: Any = None
         self._closing = ExitStack()
         weakref.finalize(self, self._closing.close)
         with diagnosing(path):
@@ -53,11 +57,33 @@ class Snapshot:
                 self._session = self._read(self._create_session)
             return self._session
 
+    @property
+    def scorer(self) -> Any:
+        """For `score_inputs`: a `Searcher` if the model has many classes, else `session`."""
+        with self._lock:
+            if self._scorer is None:
+                many = self.header.centres_shape[0] >= FEWEST_SEARCHED
+                self._scorer = (many and self._read(self._open_searcher)) or self.session
+            return self._scorer
+
     def parts(self) -> Parts:
         return self._read(lambda path: read_parts(path, self.header))
 
+    def export_top(self, out: Path, top: int, fused: bool) -> None:
+        with replacing(out) as draft:
+            self._read(lambda path: save_top_model(path, draft, top, fused))
+
+    def _open_searcher(self, path: Path) -> Searcher | None:
+        searcher = open_searcher(path, self.header.centres_shape[0], self._device, self._threads)
+        if searcher:
+            self._checked(searcher.session)
+        return searcher
+
     def _create_session(self, path: Path) -> Any:
         session = runtime.create_session(path, self._device, kernels=False, threads=self._threads)
+        return self._checked(session)
+
+    def _checked(self, session: Any) -> Any:
         # A file's time is too coarse to show that it was written twice within milliseconds.
         metadata = {entry.key: entry.value for entry in self.header.signature.metadata_props}
         if session.get_modelmeta().custom_metadata_map.get("classes") != metadata["classes"]:

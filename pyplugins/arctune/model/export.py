@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from arctune.data.model_inputs import quantises_by_batch
 from arctune.errors import InputError
@@ -222,7 +222,7 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    model = storage.load(path, weights=False)
+    model = storage.load_outline(path)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     outputs = {value.name: value.type.tensor_type.shape.dim for value in model.graph.output}
     if "classes" not in metadata or not {"embedding", "scores"} <= outputs.keys():
@@ -275,28 +275,20 @@ class Parts:
 
 
 def read_parts(path: Path, header: Header) -> Parts:
-    model = storage.load(path)
-    weights = model.graph.initializer
-    names = (CENTRES, NARROW_CENTRES)
-    index = next((i for i, tensor in enumerate(weights) if tensor.name in names), None)
+    model, stored = storage.load_apart(path, (CENTRES, NARROW_CENTRES))
     if not _has_value(model.graph, _UNSCALED):
         _migrate(model.graph)
-    if index is None or not _has_value(model.graph, _UNSCALED):
+    if len(stored) != 1 or not _has_value(model.graph, _UNSCALED):
         raise InputError(
             f"{path} was changed after export, and its class centres cannot be found. "
             "Use the file that arctune wrote."
         )
-    stored = helper.make_tensor_value_info(
-        weights[index].name, weights[index].data_type, weights[index].dims
-    )
-    centres = numpy_helper.to_array(weights[index])
+    (centres,) = stored.values()
     centres_type, centres = centres.dtype.name, widened_centres(centres)
-    del weights[index]
     try:
         learnt = read_learnt(model, header.classes, centres.shape[1])
     except ValueError as error:
         raise InputError(f"What {path} has learnt cannot be read: {error}.") from error
-    model.graph.input.append(stored)
     embedder = part(model, Builder(model), [_UNSCALED])
     metadata = {e.key: e.value for e in model.metadata_props if e.key not in _HEAD_KEYS}
     centres = centres.reshape(len(header.classes), -1, centres.shape[1])
