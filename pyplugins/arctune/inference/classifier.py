@@ -22,7 +22,7 @@ from arctune.data.paths import Use
 from arctune.errors import InputError
 from arctune.inference.enrolment import enrol_classes
 from arctune.inference.evaluation import evaluation_report
-from arctune.inference.learning import ROUND_ROWS, Learner
+from arctune.inference.learning import ROUND_ROWS, Learner, without_relabelled
 from arctune.inference.scorer import Scored, gather, score_inputs
 from arctune.inference.snapshot import Snapshot
 from arctune.model.damage import diagnosing
@@ -165,6 +165,7 @@ class Classifier:
                 embeddings = self._embed(model, parts, rows)
                 means, factors = enrol_classes(embeddings, labels, thresholds.usual)
                 learnt = parts.learnt.with_classes(len(classes), np.bincount(labels))
+                learnt = without_relabelled(learnt, embeddings, len(classes) + labels)
                 parts, classes = replace(parts, learnt=learnt), classes + added
                 centres[len(kept) :] = means[:, None]
                 new = dict(zip(added, factors.tolist(), strict=True))
@@ -183,11 +184,12 @@ class Classifier:
         check_destinations([out], [rows])
         with self._updating(out) as model:
             header, parts = model.header, model.parts()
-            rows = rows._without_empty_classes().with_classes(header.classes)
-            assert rows.labels is not None
+            names, labels = _new_classes(rows, [])
+            rows = replace(rows, classes=names, labels=labels).with_classes(header.classes)
             embeddings = self._embed(model, parts, rows)
             added = len(rows.classes) - len(header.classes)
-            parts = replace(parts, centres=np.pad(parts.centres, [(0, added), (0, 0), (0, 0)]))
+            if added:
+                parts = replace(parts, centres=np.pad(parts.centres, [(0, added), (0, 0), (0, 0)]))
             learnt = parts.learnt.with_classes(len(header.classes), np.zeros(added, np.int64))
             learner = Learner(parts.centres, rows.classes, header.thresholds, learnt)
             for part in rows.batches(ROUND_ROWS):

@@ -1,8 +1,8 @@
 """Learning from labelled embeddings in closed form.
 
 Each row moves its class's centre as one more row of a mean would, and is kept as a correction,
-which scores 1 at the row and falls off quickly. A model with a memory also keeps the
-rows around it right, and refits its centres if it has most of their rows. The embedding never changes.
+which scores 1 at the row and falls off quickly. A model with a memory also keeps the rows around
+it right, and refits its centres if it has most of their rows. The embedding never changes.
 """
 
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ import numpy as np
 
 from arctune.data import DiskArray
 from arctune.data.storage import chunk_slices
-from arctune.inference.enrolment import enrol_classes
+from arctune.inference.enrolment import USUAL_THRESHOLD, enrol_classes
 from arctune.inference.scorer import score_embeddings
 from arctune.model.export import Thresholds
 from arctune.model.learnt import MOST_CORRECTIONS, PEAK, SLOPE, Learnt, Rows, first_of_each
-from arctune.report.similarity import BLOCK_ROWS, nearest, unit_rows
+from arctune.report.similarity import BLOCK_ROWS, nearest, run_sums, unit_rows
 
 ROUND_ROWS = 16_384  # compared with each other, in time that is their square
 SAME_ROW = 1 - 1e-5  # the cosine from which two rows are one
@@ -77,14 +77,14 @@ class Learner:
         """Adds rows to the nearest centres of their classes, or with the sign -1 takes them out."""
         each, width = self.centres.shape[1:]
         # The cosine of a usual row to its centre lies between the threshold and 1.
-        cosine = (1 + np.clip(self.thresholds.usual or 0.6, 0, 1)) / 2
+        cosine = (1 + np.clip(self.thresholds.usual or USUAL_THRESHOLD, 0, 1)) / 2
         rows = rows[np.argsort(rows.labels, kind="stable")]
         for part in chunk_slices(len(rows), 8 * each * width):
             x, labels = rows.embeddings[part], rows.labels[part]
             classes, starts, counts = np.unique(labels, return_index=True, return_counts=True)
             scores = np.einsum("nkd,nd->nk", self.centres[labels], x)
             takes = scores >= scores.max(1, keepdims=True) - 1e-6  # equal centres move as one
-            sums = np.add.reduceat(takes[:, :, None] * x[:, None], starts)
+            sums = run_sums(takes[:, :, None] * x[:, None], starts)
             shares = np.maximum.reduceat(takes * takes.mean(1, keepdims=True), starts)
             n = np.maximum(self._sizes[classes, None] * shares, self._sizes[classes, None] > 0)
             length = np.sqrt(n + n * (n - 1) * cosine**2)  # of the sum of n unit rows
@@ -166,13 +166,27 @@ class Learner:
         self._corrections = rows[np.flatnonzero(needed)[-room:]]
 
 
+def without_relabelled(learnt: Learnt, embeddings: DiskArray, labels: np.ndarray) -> Learnt:
+    """Without the kept rows to which later data gives another class."""
+
+    def agreeing(rows: Rows) -> Rows:
+        if not len(rows):
+            return rows
+        which, cosines = nearest(rows.embeddings, embeddings)
+        return rows[(cosines < SAME_ROW) | (labels[which] == rows.labels)]
+
+    few = len(learnt.memory) <= ROUND_ROWS  # a remembered row that is wrong guards nothing anyway
+    memory = agreeing(learnt.memory) if few else learnt.memory
+    return replace(learnt, corrections=agreeing(learnt.corrections), memory=memory)
+
+
 def _discriminants(rows: Rows, classes: int) -> np.ndarray:
     """Linear discriminant analysis: each class's mean, less the ways in which rows of one vary."""
     width = rows.embeddings.shape[1]
     means = np.zeros((classes, width), np.float32)
     order = np.argsort(rows.labels, kind="stable")
     present, starts, counts = np.unique(rows.labels[order], return_index=True, return_counts=True)
-    means[present] = np.add.reduceat(rows.embeddings[order], starts) / counts[:, None]
+    means[present] = run_sums(rows.embeddings, starts, order) / counts[:, None]
     offsets = rows.embeddings - means[rows.labels]
     scatter = offsets.T @ offsets
     # Fewer rows than dimensions show only some of the directions, and overstate those.

@@ -1,6 +1,7 @@
 """The trained backbone as a replacement for the original file."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ from arctune.data.model_inputs import token_mask
 from arctune.graph.builder import Builder
 from arctune.graph.edits import rename, unit_rows, with_weights
 from arctune.model.backbone import Backbone
+from arctune.model.learnt import without_rows
 from arctune.model.pooling import Normalize
 from arctune.model.projection import Projection
 
@@ -25,6 +27,7 @@ def drop_in_model(
     A linear projection commutes with an average, so it goes onto the output that was pooled. Where
     the embedding is not an output, or more than that follows it, an output `embedding` is added.
     """
+    backbone = replace(backbone, whole=without_rows(backbone.whole))
     in_place = _fits_its_output(backbone, projection)
     if not in_place:
         model = _with_embedding_output(backbone, projection)

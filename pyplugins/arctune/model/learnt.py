@@ -140,6 +140,18 @@ def hold_memory(graph: onnx.GraphProto) -> None:
         graph.node.append(helper.make_node("Shape", [name], [f"{name}.shape"]))
 
 
+def without_rows(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A classifier's graph without its corrections and its memory; any other model itself."""
+    if not any(tensor.name in (CORRECTIONS, MEMORY) for tensor in model.graph.initializer):
+        return model
+    b = Builder(model)
+    places = {node.output[0] for node in b.nodes if CORRECTIONS + LABELS in node.input}
+    for node in [node for node in b.nodes if places.intersection(node.input)]:
+        with b.replacing(node):
+            b.op("Identity", node.input[0], out=node.output[0])
+    return b.to_model([value.name for value in model.graph.output])
+
+
 def memory_limit(metadata: Mapping[str, str]) -> int:
     """Raises ValueError for a record that this release cannot read."""
     record = json.loads(metadata.get(LEARNT_KEY, json.dumps({"format": FORMAT, "memory": 0})))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from arctune.data.storage import chunk_slices
+from arctune.inference.learning import without_relabelled
 from arctune.model.learnt import Learnt, Rows, first_of_each
 from arctune.report.similarity import unit_rows
 from arctune.train.calibration import class_sizes
@@ -16,7 +17,8 @@ def kept_for_learning(corpus: Corpus, fitted: Fitted) -> Learnt:
     trained = any(trial.name == fitted.name and trial.weights for trial in job.plan.trials)
     earlier = Learnt()
     if job.start:
-        earlier = job.start.carried(fitted.projection, trained, job.notes)
+        earlier = without_relabelled(job.start.learnt, corpus.untrained, corpus.labels)
+        earlier = job.start.carried(earlier, fitted.projection, trained, job.notes)
         old = np.pad(job.start.sizes, (0, len(sizes) - len(job.start.sizes)))
         # Rows of every class may well be the same rows again.
         sizes = sizes + old if job.start.lacks_rows(job.inputs.data) else np.maximum(sizes, old)

@@ -74,9 +74,10 @@ class Start:
         )
         return asked if chosen or not self.lacks_rows(data) else replace(asked, tune="head")
 
-    def carried(self, projection: Projection | None, trained: bool, notes: list[str]) -> Learnt:
-        """What the model had learnt, behind a new linear projection. `trained` is the backbone."""
-        learnt = self.learnt
+    def carried(
+        self, learnt: Learnt, projection: Projection | None, trained: bool, notes: list[str]
+    ) -> Learnt:
+        """`learnt` behind a new linear projection. `trained` says that the backbone was."""
         if not (len(learnt.corrections) or len(learnt.memory)):
             return learnt
         if trained or not self.keeps_backbone:
