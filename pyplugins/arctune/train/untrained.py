@@ -64,18 +64,22 @@ def whitened_heads(
     means = _plain_means(embeddings, labels, rows, len(sizes))
     centre = means.mean(0)
     variances, axes, noise = _covariance(embeddings, labels, rows, means, sizes, gain, seed)
+    means -= centre
+    means *= gain
     for name, shrinkage in _SHRINKAGES.items():
         kept = (1 - shrinkage) * (1 - noise)
         matrix = (axes / np.sqrt(kept * variances + 1 - kept)) @ axes.T
-        centres = (means - centre) * gain @ matrix
+        centres = means @ matrix
         bias = None
         if width > size:  # as in a new projection, one more coordinate tells the distance
             bias = np.eye(1, width, size, np.float32)[0] * np.float32(2 * abs(centres).max() or 1)
         resize = resizing(centres, width, seed)
-        centres = centres @ resize + (0 if bias is None else bias)
+        centres = centres @ resize
+        centres += 0 if bias is None else bias
         layers = [((matrix @ resize).astype(np.float32), bias)]
         projection = Projection(centre.astype(np.float32), gain, layers)
-        yield name, UntrainedHead(projection, starting_centres(unit_rows(centres), 1, seed))
+        centres = unit_rows(centres)
+        yield name, UntrainedHead(projection, starting_centres(centres, 1, seed))
 
 
 def _plain_means(
