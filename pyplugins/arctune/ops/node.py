@@ -1,6 +1,6 @@
 """Nodes of the arctune domain."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -10,6 +10,7 @@ from arctune.ops.description import Op
 
 DOMAIN = "ai.arctune"
 VERSION = 1
+_CUT = 2**31
 
 
 def opset() -> onnx.OperatorSetIdProto:
@@ -31,22 +32,28 @@ def node_of(
     op.expanded(attrs).check_names(input_names, output_names)
     attributes: dict[str, Any] = op.typed(attrs)
     op.check_values(attributes)
-    attributes |= plugin_attributes(op, output_names)
+    attributes |= plugin_attributes(op, output_names, attributes)
     return onnx.helper.make_node(
         op.name, input_names, output_names, name, domain=DOMAIN, **attributes
     )
 
 
-def plugin_attributes(op: Op, outputs: Sequence[str]) -> dict[str, Any]:
-    """The attributes that only TensorRT reads.
+def plugin_attributes(op: Op, outputs: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """What TensorRT needs on a node, beside the `given` attributes.
 
     Without `plugin_namespace` it takes our Softmax for its own. It does not tell a plugin which
     outputs its node has, so `plugin_outputs` gives their bit mask when an optional one is named.
+    Its parser cuts integers to 32 bits, so `plugin_integers` repeats the larger ones as text.
     """
     named = {formal for formal, actual in zip(op.outputs, outputs, strict=False) if actual}
     attributes: dict[str, Any] = {"plugin_namespace": DOMAIN}
     if named & op.optional:
         attributes["plugin_outputs"] = sum((f in named) << bit for bit, f in enumerate(op.outputs))
+    wide = [f"{k}={v}" for k, v in given.items() if isinstance(v, int) and not -_CUT <= v < _CUT]
+    if wide:
+        attributes["plugin_integers"] = ",".join(wide)
+    if op.name == "Softmax":  # TensorRT's own has another default before opset 13.
+        attributes["axis"] = given.get("axis", op.defaults["axis"])
     return attributes
 
 

@@ -144,7 +144,8 @@ def _function(op: Op, version: int) -> onnx.FunctionProto:
     results = op.by_group(partial(op.body, body), [Value(body, name) for name in op.inputs])
     for result, name in zip(results, op.outputs, strict=True):
         body.nodes.append(helper.make_node("Identity", [result.name], [name]))
-    attributes = [*op.attributes, *plugin_attributes(op, list(op.outputs)), *_presence(op, [])]
+    own = op.defaults | plugin_attributes(op, list(op.outputs), {})
+    attributes = [*own, "plugin_integers", *_presence(op, [])]
     referred = {each.ref_attr_name for node in all_nodes(body.nodes) for each in node.attribute}
     attributes += [name for name in _usual_types(op) if name in referred]
     imports = [helper.make_opsetid("", version)]
@@ -163,7 +164,7 @@ def _complete(node: onnx.NodeProto, function: onnx.FunctionProto) -> None:
         if values.get(name) != op.defaults.get(name):
             expected = f"expected {op.defaults[name]}, got {values[name]}"
             raise op.error(name, f"{expected}: a sharded node has no portable body")
-    values |= plugin_attributes(op, node.output) | _presence(op, node.input)
+    values |= plugin_attributes(op, node.output, values) | _presence(op, node.input)
     values |= {k: kind for k, kind in _usual_types(op).items() if k in function.attribute}
     keep(node.attribute, lambda attribute: attribute.name not in values)
     node.attribute.extend(helper.make_attribute(*item) for item in values.items())

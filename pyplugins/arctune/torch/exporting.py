@@ -58,4 +58,4 @@ def _node(call: Call) -> tuple[list, dict[str, Any]]:
     while inputs[-1] is None:
         inputs.pop()
     outputs = list(call.op.outputs)[: call.outputs]
-    return inputs, call.attributes | plugin_attributes(call.op, outputs)
+    return inputs, call.attributes | plugin_attributes(call.op, outputs, call.attributes)
