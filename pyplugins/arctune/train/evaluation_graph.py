@@ -7,8 +7,8 @@ import onnx
 
 from arctune.graph.builder import Builder
 from arctune.graph.edits import unit_rows
-from arctune.inference.scorer import add_best_class
 from arctune.model.export import CENTRES
+from arctune.ops import DOMAIN
 
 NORMS = "arctune.norms"
 
@@ -25,6 +25,8 @@ def build_evaluation(
     for name in weights:
         b.promote(name)
     embedding = unit_rows(b, network.graph.output[0].name)
-    products = b.op("Gemm", embedding, b.input(CENTRES, np.float32, centres_shape), transB=1)
-    cosines = b.op("Div", products, b.input(NORMS, np.float32, centres_shape[:1]))
-    return b.to_model([*add_best_class(b, cosines, centres_shape[0] // classes), embedding])
+    centres = b.input(CENTRES, np.float32, centres_shape)
+    scale = b.op("Reciprocal", b.input(NORMS, np.float32, centres_shape[:1]))
+    inputs, each = [embedding, centres, scale], centres_shape[0] // classes
+    scores, best = b.multi("TopClasses", inputs, 2, DOMAIN, sub_centres=each)
+    return b.to_model([best, scores, embedding])
