@@ -38,9 +38,13 @@ endif()
 target_compile_options(arctune_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
 
 file(GLOB sources CONFIGURE_DEPENDS
-     plugins/core/*.cc plugins/cpu/*.cc plugins/onnxruntime/*.cc plugins/ops/*/*.cc)
+     plugins/core/*.cc plugins/cpu/*.cc plugins/learner/*.cc plugins/onnxruntime/*.cc
+     plugins/ops/*/*.cc)
 list(REMOVE_ITEM sources ${PROJECT_SOURCE_DIR}/plugins/cpu/kernels.cc)
 add_library(arctune SHARED ${sources})
+# The learner's header includes arctune.h as it does once installed.
+set_property(SOURCE plugins/learner/c_interface.cc plugins/learner/driver.cc
+             PROPERTY INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/plugins/core)
 
 find_package(Threads REQUIRED)
 target_link_libraries(arctune PRIVATE arctune_options Threads::Threads)

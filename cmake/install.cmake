@@ -1,13 +1,15 @@
-# The library, its header and the CMake package. A wheel holds the same tree in its package folder.
+# The library, its headers and the CMake package. A wheel holds the same tree in its package folder.
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 target_include_directories(arctune INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/plugins/core>
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/plugins/learner>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 install(TARGETS arctune EXPORT arctune LIBRARY)
-install(FILES plugins/core/arctune.h TYPE INCLUDE)
+install(FILES plugins/core/arctune.h plugins/learner/arctune_learner.h
+              plugins/learner/arctune_learner.hpp TYPE INCLUDE)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/arctune)
 install(EXPORT arctune NAMESPACE arctune:: FILE arctuneConfig.cmake DESTINATION ${package_folder})

@@ -55,6 +55,13 @@ SPELL(OrtShapeInferContext, InferContext)
 SPELL(OrtStatus, Status)
 SPELL(OrtTensorTypeAndShapeInfo, TypeAndShape)
 SPELL(OrtValue, Value)
+SPELL(OrtAllocator, Allocator)
+SPELL(OrtCUDAProviderOptionsV2, CudaOptions)
+SPELL(OrtEnv, Env)
+SPELL(OrtIoBinding, IoBinding)
+SPELL(OrtMemoryInfo, MemoryInfo)
+SPELL(OrtRunOptions, RunOptions)
+SPELL(OrtSession, Session)
 
 // const does not change how a pointer is passed.
 template <class T>
@@ -123,6 +130,9 @@ static_assert(kOptionalTensor == INPUT_OUTPUT_OPTIONAL);
 static_assert(kVariadicTensor == INPUT_OUTPUT_VARIADIC);
 static_assert(kIntegerAttribute == ORT_OP_ATTR_INT);
 static_assert(kDeviceMemory == OrtMemTypeDefault);
+static_assert(kDeviceAllocator == OrtDeviceAllocator);
+static_assert(kLogWarnings == ORT_LOGGING_LEVEL_WARNING);
+static_assert(kLogFatal == ORT_LOGGING_LEVEL_FATAL);
 
 // The comparison can fail.
 static_assert(!kMatches<decltype(OrtApi::GetDimensions), decltype(Api::GetDimensionsCount)>);

@@ -9,7 +9,8 @@ import pytest
 
 import arctune
 
-HEADER = Path(__file__).parents[2] / "plugins/core/arctune.h"
+HEADERS = Path(__file__).parents[2].glob("plugins/*/arctune*.h")
+DECLARATIONS = "".join(header.read_text() for header in HEADERS)
 
 pytestmark = pytest.mark.skipif(not shutil.which("readelf"), reason="needs readelf, of binutils")
 
@@ -21,7 +22,7 @@ def readelf(option):
 
 def test_exports_are_the_c_interface_and_the_entry_point():
     exported = re.findall(r"(?:GLOBAL|WEAK|UNIQUE) +\w+ +\d+ (\w+)", readelf("--dyn-syms"))
-    declared = re.findall(r"ARCTUNE_EXPORT .*\b(arctune_\w+)\(", HEADER.read_text())
+    declared = re.findall(r"ARCTUNE_EXPORT .*\b(arctune_\w+)\(", DECLARATIONS)
     assert sorted(exported) == sorted([*declared, "RegisterCustomOps"])
 
 

@@ -52,7 +52,7 @@ def test_a_wheel_passes_auditwheel_and_serves_every_python(wheel, unpacked):
 
 
 def test_the_libraries_export_their_entry_points_and_need_only_the_system(unpacked):
-    header = (unpacked / "arctune/include/arctune.h").read_text()
+    header = "".join(file.read_text() for file in unpacked.glob("arctune/include/*.h"))
     entry_points = {
         "libarctune.so": {"RegisterCustomOps", *re.findall(r"EXPORT .*\b(arctune_\w+)\(", header)},
         "libarctune_tensorrt.so": {"getCreators", "setLoggerFinder"},

@@ -2,15 +2,17 @@
 
 import os
 import re
+import subprocess
 import sys
 
 import pytest
 
 import arctune
 from packages.tools import Environment, run
-from support import REPOSITORY
+from support import REPOSITORY, bundles
 
 EXAMPLE = REPOSITORY / "examples/cpp"
+LEARNER = REPOSITORY / "examples/learner"
 
 
 def test_the_wheel_runs_the_demo_with_no_cuda_package(wheel_user):
@@ -50,6 +52,29 @@ def check_example(prefix, folder):
     run(sys.executable, EXAMPLE / "make_model.py", folder / "model.onnx")
     losses = re.findall(r"loss ([\d.]+),", run(folder / "margin_loss", folder / "model.onnx"))
     assert [float(loss) for loss in losses] == pytest.approx([2.37537, 4.89731], rel=1e-4)
+    check_learner_example(f"{prefix};{onnxruntime}", folder / "learner")
+
+
+def check_learner_example(prefixes, folder):
+    run("cmake", "-S", LEARNER, "-B", folder, f"-DCMAKE_PREFIX_PATH={prefixes}")
+    run("cmake", "--build", folder)
+    arctune.bundle(bundles.vector_model(folder / "model.onnx"), folder / "bundle")
+
+    def answers(*lines):
+        command = [folder / "corrections", folder / "bundle", folder / "learnt.state"]
+        typed = "\n".join(lines)
+        done = subprocess.run(command, input=typed, capture_output=True, text=True, check=True)
+        return done.stdout.splitlines(), done.stderr
+
+    rows = bundles.clusters(4, [0, 1, 9, 9], seed=3, noise=0.2)[0]
+    first, second, plum, other_plum = (" ".join(map(str, row)) for row in rows)
+    lines = first, "is class 2", plum, "is ripe plum\r", "1 2 x", "is pear", "1 2"
+    found, errors = answers(*lines)
+    assert found == ["class 0", "unknown"]
+    assert re.search("Not a vector.*Give a vector first.*invalid dimensions", errors, re.DOTALL)
+    lines = first, second, other_plum, "forget ripe plum"
+    assert answers(*lines) == (["class 2", "class 1", "ripe plum"], "")
+    assert answers(plum) == (["unknown"], "")
 
 
 def test_the_cpp_example_runs_on_an_install_that_has_moved(tmp_path):

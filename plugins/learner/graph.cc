@@ -1,0 +1,132 @@
+#include "learner/graph.h"
+
+#include "core/arctune.h"
+
+extern "C" arctune::ort::Status* RegisterCustomOps(arctune::ort::SessionOptions*,
+                                                   const arctune::ort::ApiBase*);
+
+namespace arctune::learner {
+namespace {
+
+constexpr std::string_view kNext = ".next";
+
+bool is_next(std::string_view name) {
+  return name.size() > kNext.size() && name.substr(name.size() - kNext.size()) == kNext;
+}
+
+void add_cuda(const Runtime& runtime, ort::SessionOptions* options, int gpu) try {
+  const ort::Api& api = runtime.api;
+  const auto cuda = runtime.make(api.ReleaseCUDAProviderOptions, api.CreateCUDAProviderOptions);
+  const std::string number = text(gpu);
+  const char *key = "device_id", *value = number.c_str();
+  runtime.check(api.UpdateCUDAProviderOptions(cuda.get(), &key, &value, 1));
+  runtime.check(api.SessionOptionsAppendExecutionProvider_CUDA_V2(options, cuda.get()));
+} catch (const std::runtime_error& error) {
+  fail("Cannot use the device cuda:", gpu, ": ", error.what());
+}
+
+template <class Count, class Name>
+std::vector<std::string> names_of(const Runtime& runtime, ort::Session* session, Count get_count,
+                                  Name get_name) {
+  size_t count = 0;
+  runtime.check(get_count(session, &count));
+  std::vector<std::string> names(count);
+  for (size_t i = 0; i < count; ++i) {
+    char* name = nullptr;
+    runtime.check(get_name(session, i, runtime.allocator, &name));
+    names[i] = name;
+    runtime.check(runtime.api.AllocatorFree(runtime.allocator, name));
+  }
+  return names;
+}
+
+Owned<ort::MemoryInfo> memory_of(const Runtime& runtime, int cuda) {
+  const ort::Api& api = runtime.api;
+  return runtime.make(api.ReleaseMemoryInfo, api.CreateMemoryInfo, cuda < 0 ? "Cpu" : "Cuda",
+                      ort::kDeviceAllocator, std::max(cuda, 0), ort::kDeviceMemory);
+}
+
+}  // namespace
+
+Graph::Graph(const Runtime& runtime, std::string path, std::string_view model, Placement placement)
+    : runtime_(runtime), path_(std::move(path)), cuda_(placement.cuda), session_(nullptr, nullptr) {
+  const ort::Api& api = runtime.api;
+  const auto options = runtime.make(api.ReleaseSessionOptions, api.CreateSessionOptions);
+  check(api.SetIntraOpNumThreads(options.get(), placement.threads));
+  check(api.SetSessionLogSeverityLevel(options.get(), ort::kLogFatal));  // errors are returned
+  // Graphs take turns, so none may keep the cores busy, or keep memory, once it has run.
+  check(api.AddSessionConfigEntry(options.get(), "session.force_spinning_stop", "1"));
+  check(api.DisableCpuMemArena(options.get()));
+  if (cuda_ >= 0) add_cuda(runtime, options.get(), cuda_);
+  if (placement.kernels) check(RegisterCustomOps(options.get(), runtime.base));
+
+  ort::Session* session = nullptr;
+  check(api.CreateSessionFromArray(runtime.env.get(), model.data(), model.size(), options.get(),
+                                   &session));
+  session_ = {session, api.ReleaseSession};
+  inputs_ = names_of(runtime, session, api.SessionGetInputCount, api.SessionGetInputName);
+  outputs_ = names_of(runtime, session, api.SessionGetOutputCount, api.SessionGetOutputName);
+}
+
+void Graph::run(Pool& pool) const {
+  std::vector<const char*> input_names, output_names;
+  std::vector<const ort::Value*> inputs;
+  for (const std::string& name : inputs_) {
+    input_names.push_back(name.c_str());
+    inputs.push_back(find(pool, name).get());
+  }
+  for (const std::string& name : outputs_) output_names.push_back(name.c_str());
+  std::vector<ort::Value*> outputs(outputs_.size());
+  check(runtime_.api.Run(session_.get(), nullptr, input_names.data(), inputs.data(), inputs.size(),
+                         output_names.data(), outputs.size(), outputs.data()));
+  store(outputs.data(), pool);
+}
+
+void Graph::check(ort::Status* status) const try {
+  runtime_.check(status);
+} catch (const std::runtime_error& error) {
+  fail(path_, ": ", error.what());
+}
+
+void Graph::store(ort::Value** values, Pool& pool) const {
+  for (const std::string& name : outputs_) {
+    Value value(*values++, runtime_.api.ReleaseValue);
+    pool[name.substr(0, name.size() - is_next(name) * kNext.size())] = std::move(value);
+  }
+}
+
+Loop::Loop(const Graph& graph)
+    : graph_(graph),
+      host_(memory_of(graph.runtime_, -1)),
+      device_(memory_of(graph.runtime_, graph.cuda_)),
+      binding_(graph.runtime_.make(graph.runtime_.api.ReleaseIoBinding,
+                                   graph.runtime_.api.CreateIoBinding, graph.session_.get())) {}
+
+void Loop::run(Pool& pool, bool last) {
+  const Runtime& runtime = graph_.runtime_;
+  const ort::Api& api = runtime.api;
+  // Binding an input copies it to the device that reads it, unless it is there.
+  for (const std::string& name : graph_.inputs_) {
+    const Value& value = find(pool, name);
+    if (value != bound_[name])
+      graph_.check(api.BindInput(binding_.get(), name.c_str(), value.get()));
+    bound_[name] = value;
+  }
+  // Binding an output again makes the runtime allocate it anew, apart from the input that it was.
+  for (const std::string& name : graph_.outputs_) {
+    const auto& memory = is_next(name) && !last ? device_ : host_;
+    graph_.check(api.BindOutputToDevice(binding_.get(), name.c_str(), memory.get()));
+  }
+  graph_.check(api.SynchronizeBoundInputs(binding_.get()));
+  graph_.check(api.RunWithBinding(graph_.session_.get(), nullptr, binding_.get()));
+  graph_.check(api.SynchronizeBoundOutputs(binding_.get()));
+
+  ort::Value** values = nullptr;  // in the order of their first binding
+  size_t count = 0;
+  graph_.check(api.GetBoundOutputValues(binding_.get(), runtime.allocator, &values, &count));
+  graph_.store(values, pool);
+  graph_.check(api.AllocatorFree(runtime.allocator, values));
+  if (const char* fault = graph_.cuda_ < 0 ? nullptr : arctune_take_fault()) fail(fault);
+}
+
+}  // namespace arctune::learner
