@@ -25,6 +25,7 @@ _COMMANDS = {
     "quantize": "write a model in int8 or float16, or one that takes raw pixels",
     "bundle": "write a model as a training program for a device",
     "unbundle": "make a classifier of what a device has learnt",
+    "export-top": "write a model that gives its best classes in place of all scores",
     "optimize": "replace softmax, losses and Adagrad in an ONNX model with arctune's ops",
     "validate": "run a model on every back end here, and compare the results",
     "import-head": "make a classifier of class centres that were trained elsewhere",
