@@ -240,10 +240,10 @@ def test_updates_in_place_all_take_effect():
 def test_the_command(capsys):
     x, y = draw([0, 25], 2, 2)
     np.savez("rows.npz", x=x, y=y)
-    assert main("learn plain.onnx rows.npz --out plain.onnx --json".split()) == 0
+    assert main(["learn", "plain.onnx", "rows.npz", "--out", "plain.onnx", "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == {"rows": 4, "classes": 21, "added": 1}
     assert labels_of(Classifier("plain.onnx"), x) == list(y)
-    assert main("learn plain.onnx rows.npz --out rows.npz".split()) == 1
+    assert main(["learn", "plain.onnx", "rows.npz", "--out", "rows.npz"]) == 1
 
 
 @pytest.mark.parametrize("row", [np.zeros(WIDTH), np.full(WIDTH, np.nan), np.ones(3)])

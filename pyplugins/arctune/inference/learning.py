@@ -35,7 +35,8 @@ class Learner:
     def __init__(
         self, centres: np.ndarray, classes: Sequence[str], thresholds: Thresholds, learnt: Learnt
     ) -> None:
-        self.centres, self.thresholds, self._classes = centres, thresholds, classes
+        self.centres = np.require(centres, np.float32, "W")
+        self.thresholds, self._classes = thresholds, classes
         self._sizes, self._limit = learnt.class_sizes(len(classes)), learnt.memory_limit
         self._corrections, self._memory = (
             Rows(rows.embeddings.reshape(len(rows), centres.shape[2]), rows.labels)
