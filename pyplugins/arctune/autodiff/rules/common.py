@@ -111,6 +111,9 @@ def per_channel(b: Builder, vector: str, rank: int) -> str:
 
 def scatter_add(b: Builder, call: Call, shape: Shape, indices: str, values: str, axis: int) -> str:
     """Adds values into zeros. ScatterElements, unlike ScatterND, keeps its order on the CPU."""
+    if call.node.op_type in ("Slice", "TopK") and call.device != "cuda":
+        # No index repeats, and TensorRT needs a plugin only for a scatter that adds.
+        return b.op("ScatterElements", zeros(b, shape, b.dtype(values)), indices, values, axis=axis)
     terms = values if call.device == "cuda" else widened(b, values)
     start = zeros(b, shape, b.dtype(terms))
     total = b.op("ScatterElements", start, indices, terms, axis=axis, reduction="add")

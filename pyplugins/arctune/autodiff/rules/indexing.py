@@ -30,7 +30,9 @@ def by_position(b: Builder, call: Call) -> list[str]:
     """For any op that copies elements: runs it on their positions, and adds dy up there."""
     shape = b.shape(call.x)
     total = (size_product(shape),)
-    positions = b.reshape(_count_to(b, b.sizes(total), np.float64), shape)
+    # The CUDA provider's Pad takes no integers, and TensorRT has no float64.
+    dtype = np.float64 if call.device == "cuda" else np.int64
+    positions = b.reshape(_count_to(b, b.sizes(total), dtype), shape)
     rest = [None if call.node.op_type == "Pad" and i == 2 else x for i, x in enumerate(call.inputs)]
     sources = b.op(call.node.op_type, positions, *rest[1:], **attributes(call.node))
     flat = (b.reshape(b.cast(sources, np.int64), [-1]), b.reshape(call.dy, [-1]))
@@ -75,12 +77,16 @@ def gather(b: Builder, call: Call) -> list[str]:
     if index is not None and index.size == 1:
         block = b.reshape(call.dy, [*shape[:axis], 1, *shape[axis + 1 :]])
         return [_placed(b, block, shape, {axis: index.item()})]
+    return [_ungathered(b, call, call.dy, indices, shape, axis)]
+
+
+def _ungathered(b: Builder, call: Call, dy: str, indices: str, shape: Shape, axis: int) -> str:
     outer, inner = size_product(shape[:axis]), size_product(shape[axis + 1 :])
     count = size_product(b.shape(indices))
-    values = b.reshape(call.dy, [outer, count, inner])
+    values = b.reshape(dy, [outer, count, inner])
     places = expanded(b, b.reshape(indices, [1, count, 1]), (outer, count, inner))
     total = scatter_add(b, call, (outer, shape[axis], inner), places, values, axis=1)
-    return [b.reshape(total, shape)]
+    return b.reshape(total, shape)
 
 
 @register_rule("GatherElements", inputs=[0])
@@ -117,9 +123,21 @@ def scatter_nd(b: Builder, call: Call) -> list[str | None]:
 
 @register_rule("Pad", inputs=[0])
 def pad(b: Builder, call: Call) -> list[str]:
-    if call.attr("mode", "constant") != "constant":
+    mode, pads = call.attr("mode", "constant"), b.value(call.inputs[1])
+    if mode == "constant":
+        return [b.op("Pad", call.dy, b.op("Mul", call.inputs[1], -1), None, call.input(3))]
+    shape, gradient = b.shape(call.x), call.dy
+    axes = b.value(call.inputs[3]) if call.input(3) else np.arange(len(shape))
+    if pads is None or axes is None or call.device == "cuda":
         return by_position(b, call)
-    return [b.op("Pad", call.dy, b.op("Mul", call.inputs[1], -1), None, call.input(3))]
+    # On each axis this is a Gather, whose gradient TensorRT can take as a small product.
+    for axis, ends in zip((axes % len(shape)).tolist(), pads.reshape(2, -1).T, strict=True):
+        if ends.any():
+            sources = b.op("Pad", _count_to(b, b.sizes([shape[axis]]), np.int64), ends, mode=mode)
+            sizes = b.shape(gradient)
+            before = (*sizes[:axis], shape[axis], *sizes[axis + 1 :])
+            gradient = _ungathered(b, call, gradient, sources, before, axis)
+    return [gradient]
 
 
 @register_rule("Resize", inputs=[0])
