@@ -1,8 +1,10 @@
 #include "tensorrt/fields.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cstring>
 #include <numeric>
+#include <sstream>
 
 #include "tensorrt/error.h"
 
@@ -24,6 +26,9 @@ constexpr OwnField kOwnFields[] = {{"plugin_format", &Settings::format, false},
                                    {"plugin_in_place", &Settings::in_place, true},
                                    {"plugin_workspace", &Settings::workspace, false}};
 
+// "name=value,...", for the integers that the ONNX parser cuts to 32 bits.
+constexpr char kIntegers[] = "plugin_integers";
+
 [[noreturn]] void reject(const ArctuneOpInfo& op, const std::string& name,
                          const std::string& problem) {
   throw std::runtime_error(std::string(op.name) + ": " + name + ": " + problem);
@@ -37,7 +42,6 @@ T load(const PluginField& field) {
   return value;
 }
 
-// The ONNX parser cuts integers to 32 bits, so larger ones come as decimal text.
 int64_t read_integer(const ArctuneOpInfo& op, const PluginField& field) {
   if (field.data && field.length == 1) {
     if (field.type == PluginFieldType::kINT32) return load<int32_t>(field);
@@ -84,6 +88,28 @@ void read_field(const PluginField& field, Settings& settings) {
   reject(op, name, "unknown field; upgrade arctune or rebuild the engine");
 }
 
+void widen(const PluginField& field, Settings& settings) {
+  const ArctuneOpInfo& op = *settings.info;
+  if (field.type != PluginFieldType::kCHAR) reject(op, kIntegers, "expected text");
+  if (!field.data || field.length <= 0) return;
+  const char* text = static_cast<const char*>(field.data);
+  std::istringstream entries(std::string(text, strnlen(text, field.length)));
+  for (std::string entry; std::getline(entries, entry, ',');) {
+    const std::string name = entry.substr(0, entry.find('='));
+    const std::string number = entry.substr(std::min(name.size() + 1, entry.size()));
+    const std::vector<ArctuneAttribute> cut = settings.attributes;
+    read_field(
+        {name.c_str(), number.data(), PluginFieldType::kCHAR, static_cast<int32_t>(number.size())},
+        settings);
+    for (int i = 0; i < op.attribute_count; ++i) {
+      if (name != op.attributes[i].name) continue;
+      if (static_cast<uint32_t>(settings.attributes[i].integer ^ cut[i].integer)) {
+        reject(op, name, std::string("differs from its value in ") + kIntegers);
+      }
+    }
+  }
+}
+
 template <class Info>
 int64_t required_mask(const Info* tensors, int count) {
   int64_t mask = 0;
@@ -115,12 +141,21 @@ PluginFieldType type_of(const ArctuneAttributeInfo& attribute, PluginFieldType r
 
 }  // namespace
 
-Settings::Settings(int32_t op, const nvinfer1::PluginFieldCollection* fields)
-    : op(op), info(arctune_op_info(op)) {
+Settings::Settings(const char* name, int32_t op, const nvinfer1::PluginFieldCollection* fields)
+    : name(name), op(op), info(arctune_op_info(op)) {
   for (int i = 0; i < info->attribute_count; ++i) {
     attributes.push_back(info->attributes[i].default_value);
   }
-  for (int i = 0; fields && i < fields->nbFields; ++i) read_field(fields->fields[i], *this);
+  const PluginField* integers = nullptr;
+  for (int i = 0; fields && i < fields->nbFields; ++i) {
+    const PluginField& field = fields->fields[i];
+    if (field.name && std::strcmp(field.name, kIntegers) == 0) {
+      integers = &field;
+    } else {
+      read_field(field, *this);
+    }
+  }
+  if (integers) widen(*integers, *this);
   check(arctune_op_info_for(op, attributes.data(), &info));
 
   if (info->group_attribute >= 0) {  // It skips no tensor, and may have more than a mask has bits.
@@ -145,6 +180,7 @@ std::vector<PluginField> Settings::node_fields(int32_t op) {
     const ArctuneAttributeInfo& attribute = info.attributes[i];
     fields.emplace_back(attribute.name, nullptr, type_of(attribute, PluginFieldType::kFLOAT32), 1);
   }
+  fields.emplace_back(kIntegers, nullptr, PluginFieldType::kCHAR, 1);
   return fields;
 }
 

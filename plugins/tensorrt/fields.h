@@ -16,7 +16,7 @@ inline constexpr int64_t kFormat = 1;
 
 struct Settings {
   // The defaults, overridden by `fields`. Throws if a field or an attribute is not valid.
-  Settings(int32_t op, const nvinfer1::PluginFieldCollection* fields);
+  Settings(const char* name, int32_t op, const nvinfer1::PluginFieldCollection* fields);
 
   // The fields that a node may set. They hold no data.
   static std::vector<nvinfer1::PluginField> node_fields(int32_t op);
@@ -28,6 +28,7 @@ struct Settings {
   std::vector<int> input_slots(int count) const;
   std::vector<int> output_slots() const;
 
+  const char* name;  // the plugin's, which is the op's or its alias
   int32_t op;
   const ArctuneOpInfo* info;  // for these attributes
   int64_t format = kFormat;

@@ -1,6 +1,7 @@
 // The creators, and the two ways in which they reach TensorRT's registry.
 #include <deque>
 #include <mutex>
+#include <string_view>
 
 #include "tensorrt/error.h"
 #include "tensorrt/plugin.h"
@@ -10,24 +11,26 @@ namespace {
 
 class Creator final : public nvinfer1::IPluginCreatorV3One {
  public:
-  explicit Creator(int32_t op)
-      : op_(op),
+  Creator(const char* name, int32_t op)
+      : name_(name),
+        op_(op),
         fields_(Settings::node_fields(op)),
         collection_{static_cast<int32_t>(fields_.size()), fields_.data()} {}
 
   nvinfer1::IPluginV3* createPlugin(const char*, const nvinfer1::PluginFieldCollection* fields,
                                     nvinfer1::TensorRTPhase) noexcept override {
     Plugin* plugin = nullptr;
-    guarded([&] { plugin = new Plugin(Settings(op_, fields)); });
+    guarded([&] { plugin = new Plugin(Settings(name_, op_, fields)); });
     return plugin;
   }
 
   const nvinfer1::PluginFieldCollection* getFieldNames() noexcept override { return &collection_; }
-  const char* getPluginName() const noexcept override { return arctune_op_info(op_)->name; }
+  const char* getPluginName() const noexcept override { return name_; }
   const char* getPluginVersion() const noexcept override { return kVersion; }
   const char* getPluginNamespace() const noexcept override { return kNamespace; }
 
  private:
+  const char* name_;
   int32_t op_;
   std::vector<nvinfer1::PluginField> fields_;
   nvinfer1::PluginFieldCollection collection_;
@@ -62,7 +65,12 @@ class Library {
  private:
   Library() {
     for (int32_t op = 0; op < arctune_op_count(); ++op) {
-      interfaces_.push_back(&creators_.emplace_back(op));
+      const char* name = arctune_op_info(op)->name;
+      interfaces_.push_back(&creators_.emplace_back(name, op));
+      // Before 10.15, the parser takes a node that is named like a standard op for that op.
+      if (std::string_view(name) == "Softmax") {
+        interfaces_.push_back(&creators_.emplace_back("ArctuneSoftmax", op));
+      }
     }
   }
 

@@ -182,7 +182,7 @@ int32_t Plugin::onShapeChange(const Desc* inputs, int32_t input_count, const Des
     check(arctune_cuda_workspace_size(call.get(), &needed));
     const int64_t reserved = *workspace_;
     if (reserved >= 0 && needed > static_cast<size_t>(reserved)) {
-      throw std::runtime_error(std::string(getPluginName()) + ": the engine reserves " +
+      throw std::runtime_error(std::string(settings_.info->name) + ": the engine reserves " +
                                std::to_string(reserved) + " bytes of workspace and needs " +
                                std::to_string(needed) +
                                "; rebuild it with the arctune that runs it");

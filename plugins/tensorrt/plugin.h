@@ -23,7 +23,7 @@ class Plugin final : public nvinfer1::IPluginV3,
       nvinfer1::PluginCapabilityType type) noexcept override;
   IPluginV3* clone() noexcept override;
 
-  const char* getPluginName() const noexcept override { return settings_.info->name; }
+  const char* getPluginName() const noexcept override { return settings_.name; }
   const char* getPluginVersion() const noexcept override { return kVersion; }
   const char* getPluginNamespace() const noexcept override { return kNamespace; }
 

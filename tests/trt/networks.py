@@ -2,18 +2,20 @@
 
 from arctune import tensorrt
 from arctune.ops import DOMAIN
+from arctune.tensorrt.build import parse
+from arctune.tensorrt.fields import PLUGINS
 from arctune.tensorrt.module import import_tensorrt
 
 
 def plugins_of(network):
-    """The name of each of our plugins in a network."""
+    """The op of each of our plugins in a network."""
     trt, names = import_tensorrt(), []
     for layer in map(network.get_layer, range(network.num_layers)):
         if layer.type == trt.LayerType.PLUGIN_V3:
             layer.__class__ = trt.IPluginV3Layer
             core = layer.plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
             assert core.plugin_namespace == DOMAIN
-            names.append(core.plugin_name)
+            names.append(PLUGINS[core.plugin_name].name)
     return names
 
 
@@ -29,6 +31,16 @@ def build(model, shapes=None, **options):
     # The layers outlived the optimiser, since the engine holds their fields.
     assert engine.count(b"plugin_format") >= len(seen[0])
     return engine, *seen
+
+
+def build_unprepared(model):
+    """What trtexec and ONNX Runtime's provider do. Returns the engine and its plugins."""
+    tensorrt.register()
+    builder, network, _parser = parse(model)
+    plugins = plugins_of(network)
+    return bytes(
+        builder.build_serialized_network(network, builder.create_builder_config())
+    ), plugins
 
 
 def layouts(case):

@@ -63,7 +63,7 @@ def node_fields(case, in_place=False):
         if attribute.type == attribute.FLOAT:
             fields[attribute.name] = np.array([attribute.f], np.float32)
         elif attribute.type == attribute.INT:
-            fields[attribute.name] = np.array([attribute.i], np.int32)
+            fields[attribute.name] = np.array([attribute.i]).astype(np.int32)
         elif attribute.name != "plugin_namespace":
             fields[attribute.name] = np.frombuffer(attribute.s + b"\0", np.int8)
     return fields

@@ -1,5 +1,7 @@
 """Engines built by a real TensorRT. TensorRT-RTX does that without a GPU."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -8,12 +10,13 @@ import arctune
 from arctune import InputError, tensorrt
 from arctune.model.export import save_classifier
 from arctune.ops import DOMAIN
+from arctune.ops.table import OPS
 from arctune.tensorrt.executor import build_step_engine
-from arctune.tensorrt.module import logger
+from arctune.tensorrt.fields import ALIASES
 from arctune.train.head import Head
 from support.backends import Case, parse_model
 from train.test_step import ARCFACE, CLASSES, make_step
-from trt.networks import build, layouts, plugins_of
+from trt.networks import build, build_unprepared, layouts
 from trt.nodes import MAKERS, make_case, profile_of, types_of
 
 pytestmark = pytest.mark.usefixtures("builder")
@@ -41,15 +44,9 @@ def test_other_ranks_and_empty_batches_build(adapter, kind, shape):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in MAKERS if not kind.endswith("_gap")])
-def test_the_parser_takes_nodes_as_they_are_made(adapter, trt, kind):
-    """What trtexec and ONNX Runtime's provider do: no `prepare_model`."""
+def test_the_parser_takes_nodes_as_they_are_made(adapter, kind):
     case = make_case(kind, (5, 33))
-    builder = trt.Builder(logger())
-    network = builder.create_network(tensorrt.build._strongly_typed(trt))
-    parser = trt.OnnxParser(network, logger())
-    assert parser.parse(case.model(static=True).SerializeToString())
-    assert plugins_of(network) == [case.op]
-    assert builder.build_serialized_network(network, builder.create_builder_config())
+    assert build_unprepared(case.model(static=True))[1] == [case.op]
 
 
 @pytest.mark.parametrize(
@@ -60,9 +57,34 @@ def test_updates_build_in_place(adapter, kind):
     assert build(case.model(static=True), in_place=True)[1] == [case.op]
 
 
-def test_a_64_bit_attribute_reaches_the_engine(adapter):
-    case = make_case("shuffle_seedless", (5, 3))
-    assert np.int64(case.attrs["startup_seed"]).tobytes() in build(case.model(static=True))[0]
+@pytest.mark.parametrize("seed", [2**31, -(2**40) - 5, 2**63 - 1])
+def test_a_64_bit_attribute_reaches_the_engine(adapter, seed):
+    made = Case("ShuffleBatch", [np.zeros((5, 3), "f")], {"startup_seed": seed}).model(static=True)
+    stored = parse_model(f"""g (float[5, 3] x) => (float[5, 3] y) {{
+        y, order, next = ai.arctune.ShuffleBatch<startup_seed = {seed}>(x)}}""")
+    stored_value = re.compile(rb"(?s)startup_seed.{0,40}" + re.escape(np.int64(seed).tobytes()))
+    for model in (
+        made,
+        arctune.make_portable(made),
+        tensorrt.prepare_model(stored, for_provider=True),
+    ):
+        assert stored_value.search(build_unprepared(model)[0])
+    assert stored_value.search(build(stored)[0])
+    assert not stored_value.search(build_unprepared(stored)[0])
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+def test_no_parser_can_take_our_softmax_for_its_own(adapter, opset):
+    """Before 10.15 it looks a node up by its name alone, among the standard ops first."""
+    model = parse_model(
+        "g (float[2,3,4] x) => (float[2,3,4] y) {y = ai.arctune.Softmax<axis=1>(x)}"
+    )
+    model.opset_import[0].version = opset
+    prepared = tensorrt.prepare_model(model)
+    assert not onnx.defs.has(prepared.graph.node[0].op_type)
+    assert tensorrt.prepare_model(prepared) == prepared
+    assert build_unprepared(prepared)[1] == ["Softmax"]
+    assert {name for name in OPS if onnx.defs.has(name)} == set(ALIASES)
 
 
 def test_an_int64_output_feeds_an_int64_add(adapter):

@@ -66,7 +66,7 @@ def test_the_registry_creates_every_plugin(installation, how, request):
     names, environment = installation
     done = python(SCRIPT.format(load=LOADS[how], **names), library, **environment)
     assert done.returncode == 0, done.stderr
-    assert sorted(done.stdout.split()) == sorted(OPS)
+    assert sorted(done.stdout.split()) == sorted([*OPS, "ArctuneSoftmax"])
 
 
 def test_an_error_in_the_library_is_logged(installation, plugin_library):
@@ -110,5 +110,5 @@ sys.modules.update(dict.fromkeys(["tensorrt", "tensorrt_rtx", "tensorrt_lean", "
 import arctune.tensorrt
 arctune.tensorrt.register()
 """
-    message = "SetupError: TensorRT is not installed. Run `pip install tensorrt`"
+    message = 'SetupError: TensorRT is not installed. Run `pip install "tensorrt>=10.3,<11"`'
     assert message in python(code, ARCTUNE_TENSORRT="").stderr

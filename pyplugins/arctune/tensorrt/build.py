@@ -1,17 +1,21 @@
 """Building an engine from an ONNX model."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
 from google.protobuf.message import EncodeError
 
 from arctune.errors import ArctuneError, InputError, SetupError
+from arctune.graph.nodes import described
 from arctune.graph.shape_inference import sizes_of
 from arctune.runtime.devices import count_gpus
+from arctune.tensorrt.fields import plugin_op
+from arctune.tensorrt.lowering import reduces
 from arctune.tensorrt.model import Model, arctune_nodes, prepare_model
 from arctune.tensorrt.module import (
+    INSTALL,
     collected_errors,
     explanation,
     import_tensorrt,
@@ -20,7 +24,7 @@ from arctune.tensorrt.module import (
     release,
 )
 from arctune.tensorrt.profiles import Dims, Shapes, resolve_profile
-from arctune.tensorrt.registry import register
+from arctune.tensorrt.registry import register, register_standard_plugins
 
 
 def build_engine(
@@ -47,21 +51,11 @@ def build_engine(
 
     trt = import_tensorrt()
     check_can_build(trt)
-    trt_logger = logger()
+    if in_place:
+        check_in_place(trt)
+    path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    builder, network, _parser = parse(prepared, path)
     with collected_errors() as errors:
-        builder = trt.Builder(trt_logger)
-        if arctune_nodes(prepared):
-            register()
-        network = builder.create_network(_strongly_typed(trt))
-        parser = trt.OnnxParser(network, trt_logger)  # It owns the weights until the build ends.
-        # Given the model's path, the parser finds the weights in external files.
-        path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
-        if not parser.parse(_serialised(prepared), path):
-            causes = [error for error in errors if _is_ours(error, prepared)]
-            causes += [str(parser.get_error(i)) for i in range(parser.num_errors)]
-            raise InputError(f"{release(trt)} cannot parse the model:{explanation(causes)}")
-        _refuse_shape_inputs(network)
-
         config = builder.create_builder_config()
         for bounds in filter(None, profiles):
             profile = builder.create_optimization_profile()
@@ -80,12 +74,58 @@ def build_engine(
     return bytes(engine)
 
 
+def parse(prepared: onnx.ModelProto, path: str | None = None) -> tuple[Any, Any, Any]:
+    """A builder, the model's network, and the parser, which owns the weights until a build ends.
+
+    Given the model's path, the parser finds the weights in external files.
+    """
+    trt = import_tensorrt()
+    with collected_errors() as errors:
+        builder = trt.Builder(logger())
+        register_standard_plugins()
+        if arctune_nodes(prepared):
+            register()
+        network = builder.create_network(_strongly_typed(trt))
+        parser = trt.OnnxParser(network, logger())
+        if not parser.parse(_serialised(prepared), path):
+            causes = [error for error in errors if _is_ours(error, prepared)]
+            causes += _refusals(map(parser.get_error, range(parser.num_errors)), prepared.graph)
+            raise InputError(f"{release(trt)} cannot parse the model:{explanation(causes)}")
+    _refuse_shape_inputs(network)
+    return builder, network, parser
+
+
+def _refusals(errors: Iterable[Any], graph: onnx.GraphProto) -> Iterator[str]:
+    for error in errors:
+        if error.func() == "importScatterElements" and (found := [*filter(reduces, graph.node)]):
+            yield f"{described(found[0])} reduces, which only the full TensorRT can at this size"
+        elif 0 <= error.node() < len(graph.node):
+            yield f"{described(graph.node[error.node()])}: {error.desc()}"
+        else:
+            yield str(error)
+
+
+def check_in_place(trt: Any) -> None:
+    """Only from 10.15 does an engine say which outputs must be bound to an input's memory."""
+    if not hasattr(trt.ICudaEngine, "get_aliased_input_tensor"):
+        raise SetupError(
+            f"An engine that updates in place needs TensorRT 10.15 or later, and {release(trt)} is "
+            'installed. Build it without, or run `pip install "tensorrt>=10.15,<11"`.'
+        )
+
+
 def check_can_build(trt: Any) -> None:
     if not hasattr(trt, "Builder"):
-        raise SetupError(f"{release(trt)} only runs engines. Run `pip install tensorrt`.")
+        raise SetupError(f"{release(trt)} only runs engines. Run {INSTALL}.")
     count, reason = count_gpus()
     if count == 0 and not is_rtx(trt):
         raise SetupError(f"{release(trt)} builds on the GPU that will run the engine: {reason}.")
+
+
+def without_tf32(_network: Any, config: Any) -> None:
+    """For `configure`."""
+    if (flag := getattr(import_tensorrt().BuilderFlag, "TF32", None)) is not None:
+        config.clear_flag(flag)
 
 
 def _strongly_typed(trt: Any) -> int:
@@ -104,7 +144,7 @@ def _serialised(model: onnx.ModelProto) -> bytes:
 
 def _is_ours(message: str, model: onnx.ModelProto) -> bool:
     """Whether one of our plugins wrote the message."""
-    return message.partition(": ")[0] in {node.op_type for node in arctune_nodes(model)}
+    return message.partition(": ")[0] in {plugin_op(node).name for node in arctune_nodes(model)}
 
 
 def input_dims(graph: onnx.GraphProto) -> dict[str, Dims]:

@@ -11,7 +11,7 @@ from arctune.errors import InputError, SetupError
 from arctune.ops import DOMAIN
 from arctune.runtime.devices import count_gpus
 from arctune.tensorrt.module import collected_errors, explanation, import_tensorrt, logger, release
-from arctune.tensorrt.registry import register
+from arctune.tensorrt.registry import register, register_standard_plugins
 
 EngineSource = bytes | bytearray | memoryview | str | os.PathLike[str]
 
@@ -44,6 +44,7 @@ def load_engine(engine: EngineSource) -> Any:
     if count == 0:  # Some releases crash when their runtime finds no driver.
         raise SetupError(f"Loading an engine needs a GPU: {reason}.")
     trt_runtime = _runtime()
+    register_standard_plugins()
     try:
         register()
     except SetupError:

@@ -8,10 +8,14 @@ import onnx
 
 from arctune.errors import InputError
 from arctune.runtime.devices import cuda_obstacle
-from arctune.tensorrt.build import build_engine, check_can_build, input_dims
+from arctune.tensorrt.build import build_engine, check_can_build, input_dims, parse
 from arctune.tensorrt.gpu import Gpu
+from arctune.tensorrt.model import prepare_model
 from arctune.tensorrt.module import import_tensorrt
+from arctune.tensorrt.profiles import Shapes
 from arctune.tensorrt.runner import Runner
+
+_ADVICE = "Train fewer of the backbone's blocks, or use --device cuda."
 
 
 def session_device(device: str) -> str:
@@ -22,14 +26,20 @@ def session_device(device: str) -> str:
     return "cpu" if cuda_obstacle(index) else f"cuda:{index}"
 
 
-def build_step_engine(model: onnx.ModelProto) -> bytes:
+def check_step(model: onnx.ModelProto) -> None:
+    """Names the nodes that the parser refuses. This takes none of a build's time."""
+    try:
+        parse(prepare_model(model))
+    except InputError as error:
+        raise InputError(f"{error}\n{_ADVICE}") from error
+
+
+def build_step_engine(model: onnx.ModelProto, shapes: Shapes | None = None) -> bytes:
+    """`shapes` bounds the inputs whose shapes vary from batch to batch."""
     for name, dims in input_dims(model.graph).items():
-        if not all(isinstance(dim, int) for dim in dims):
-            raise InputError(
-                f"TensorRT trains only on batches of one shape, and that of {name!r} varies. "
-                "Train only the head, or use --device cuda."
-            )
-    return build_engine(model)
+        if name not in (shapes or {}) and not all(isinstance(dim, int) for dim in dims):
+            raise InputError(f"TensorRT needs the range of the shapes of {name!r}. {_ADVICE}")
+    return build_engine(model, shapes)
 
 
 class TensorRtExecutor:
@@ -46,10 +56,11 @@ class TensorRtExecutor:
         device: str,
         capture: bool,
         suffix: str,
+        shapes: Shapes | None = None,
     ) -> None:
         index = _gpu_index(device)
         with Gpu(index).current():
-            engine = build_step_engine(model)
+            engine = build_step_engine(model, shapes)
         self._inputs, self._suffix = set(input_dims(model.graph)), suffix
         outputs = {value.name for value in model.graph.output}
         feedback = {name + suffix: name for name in self._inputs if name + suffix in outputs}

@@ -12,12 +12,17 @@ import onnx
 from onnx import helper
 
 from arctune.errors import InputError
-from arctune.ops import DOMAIN
+from arctune.graph.nodes import attributes, keep
 from arctune.ops.description import Op
-from arctune.ops.table import OPS, op_of
+from arctune.ops.node import plugin_attributes
+from arctune.ops.table import OPS
 from arctune.runtime import native
 
 FORMAT = 1
+# Before 10.15, the parser takes a node that is named like a standard op for that op.
+ALIASES = {"Softmax": "ArctuneSoftmax"}
+PLUGINS = OPS | {alias: OPS[name] for name, alias in ALIASES.items()}
+INTEGERS = "plugin_integers"  # "name=value,...", for those that the parser cuts to 32 bits
 NODE_FIELDS = ("plugin_inputs", "plugin_outputs", "plugin_in_place")
 _OWN_DEFAULTS = {"plugin_format": FORMAT, **dict.fromkeys(NODE_FIELDS, 0), "plugin_workspace": -1}
 
@@ -26,31 +31,47 @@ def _mask_of(flags: Iterable[object]) -> int:
     return sum(bool(flag) << bit for bit, flag in enumerate(flags))
 
 
-def prepare_node(node: onnx.NodeProto, in_place: bool) -> None:
-    """Says in attributes which tensors the node has, closes its gaps, and spells out the rest."""
-    if node.op_type not in OPS:
+def plugin_op(node: onnx.NodeProto) -> Op:
+    if node.op_type not in PLUGINS:
         raise InputError(
             f"This arctune has no op {node.op_type!r}; its ops are {', '.join(OPS)}. "
             "Upgrade arctune."
         )
-    op, _ = op_of(node)
-    given = {attribute.name: attribute for attribute in node.attribute}
-    # The parser warns about every attribute that is left out, so the defaults are written too.
-    values: dict[str, Any] = {k: v for k, v in op.defaults.items() if k not in given}
-    if "plugin_inputs" not in given:  # else it was prepared before, and its gaps are closed
+    return PLUGINS[node.op_type]
+
+
+def complete_node(node: onnx.NodeProto) -> None:
+    """Gives a node of any origin what `arctune.ops` writes for TensorRT. It stays a valid one."""
+    op, given = plugin_op(node), attributes(node)
+    values = op.defaults | {name: given[name] for name in op.attributes if name in given}
+    # The parser warns about every field that is left out, so the defaults are written too.
+    own = {INTEGERS: ""} | plugin_attributes(op.expanded(values), node.output, values)
+    if "plugin_inputs" in given:  # It was prepared before, and its gaps are closed.
+        own.pop("plugin_outputs", None)
+    _set(node, {name: value for name, value in values.items() if name not in given} | own)
+
+
+def prepare_node(node: onnx.NodeProto, in_place: bool) -> None:
+    """Also says in attributes which tensors the node has, and closes its gaps."""
+    complete_node(node)
+    given = attributes(node)
+    op = plugin_op(node).expanded(given)
+    if not op.cuda_kernel:
+        raise InputError(f"{op.name} has no CUDA kernel, so TensorRT cannot run it as a plugin.")
+    values = {"plugin_in_place": int(in_place and op.updates_state)}
+    if "plugin_inputs" not in given:
         op.check_names(_trimmed(node.input), _trimmed(node.output))
         for side, names in (("inputs", node.input), ("outputs", node.output)):
             values[f"plugin_{side}"] = 0 if op.variadic else _mask_of(names)
             names[:] = [name for name in names if name]
-    values["plugin_in_place"] = int(in_place and op.updates_state)
+    _set(node, values)
+    node.op_type = ALIASES.get(op.name, op.name)
 
-    for name, value in {**values, "plugin_namespace": DOMAIN}.items():
-        given[name] = helper.make_attribute(name, value)
-    for name, attribute in given.items():
-        if attribute.type == attribute.INT and not -(2**31) <= attribute.i < 2**31:
-            given[name] = helper.make_attribute(name, str(attribute.i))
-    del node.attribute[:]
-    node.attribute.extend(given.values())
+
+def _set(node: onnx.NodeProto, values: Mapping[str, Any]) -> None:
+    keep(node.attribute, lambda attribute: attribute.name not in values)
+    node.attribute.extend(helper.make_attribute(*item) for item in values.items())
+    node.attribute.sort(key=lambda attribute: attribute.name)
 
 
 def _trimmed(names: Iterable[str]) -> list[str]:
@@ -73,7 +94,9 @@ class Settings:
                 float(np.float32(default)) if isinstance(default, float) else default
             )
         for name, data in fields.items():
-            self._read(name, data)
+            if name != INTEGERS:
+                self._read(name, data)
+        self._widen(fields.get(INTEGERS, b""))
         self.attributes = native.attributes_of(op, self.values)
         native.run("check_attributes", native.op_number(op.name), self.attributes, error=InputError)
         self.op = op.expanded(self.values)
@@ -109,12 +132,22 @@ class Settings:
         given = self.input_names(len(self._input_slots))
         return given.index(shared) if shared in given else -1
 
+    def _widen(self, text: np.ndarray | bytes) -> None:
+        if not isinstance(text, bytes):
+            raise self.op.error(INTEGERS, "expected text")
+        for entry in filter(None, text.partition(b"\0")[0].split(b",")):
+            key, _, number = entry.partition(b"=")
+            name = key.decode(errors="replace")
+            cut = self.values.get(name, 0)
+            self._read(name, number)
+            if (self.values[name] - int(cut)) % 2**32:
+                raise self.op.error(name, f"differs from its value in {INTEGERS}")
+
     def _read(self, name: str, data: np.ndarray | bytes) -> None:
         if name not in self.values:
             raise self.op.error(name, "unknown field; upgrade arctune or rebuild the engine")
         is_real = isinstance(self.values[name], float)
         if isinstance(data, bytes):
-            # The ONNX parser cuts integers to 32 bits, so larger ones come as decimal text.
             text = data.partition(b"\0")[0]
             number = int(text) if re.fullmatch(rb"-?[0-9]{1,19}", text) else None
             value = None if number is None or ctypes.c_int64(number).value != number else number

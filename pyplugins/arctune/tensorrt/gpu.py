@@ -25,7 +25,8 @@ def _pycuda() -> Any:
         from pycuda import driver
     except ImportError as error:
         raise SetupError(
-            f"Running an engine needs pycuda ({error}). Run `pip install pycuda`."
+            f"Running an engine needs pycuda ({error}). Run `pip install pycuda`, which compiles "
+            "it with the CUDA toolkit and a C++ compiler."
         ) from error
     driver.init()
     return driver

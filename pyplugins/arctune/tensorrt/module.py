@@ -14,6 +14,8 @@ from arctune.errors import SetupError
 from arctune.runtime import library_path
 
 _MODULES = ("tensorrt", "tensorrt_rtx", "tensorrt_lean")
+REQUIREMENT = "tensorrt>=10.3,<11"  # ONNX Runtime's provider cannot use 11
+INSTALL = f'`pip install "{REQUIREMENT}"`'
 _log = logging.getLogger("arctune.tensorrt")
 _listeners: list[list[str]] = []
 
@@ -36,14 +38,13 @@ def import_tensorrt() -> Any:
         if not hasattr(trt, "IPluginV3OneBuildV2"):
             raise SetupError(
                 f"arctune needs TensorRT 10.3 or later, and {release(trt)} is installed. "
-                "Run `pip install --upgrade tensorrt`."
+                f"Run {INSTALL}."
             )
         return trt
     if chosen:
         raise SetupError(f"ARCTUNE_TENSORRT names {chosen}. Run `pip install {chosen}`.")
     raise SetupError(
-        "TensorRT is not installed. Run `pip install tensorrt`, or for an RTX GPU "
-        "`pip install tensorrt-rtx`."
+        f"TensorRT is not installed. Run {INSTALL}, or for an RTX GPU `pip install tensorrt-rtx`."
     )
 
 

@@ -13,7 +13,7 @@ from arctune.ops import DOMAIN
 from arctune.ops.description import Op, resolved
 from arctune.runtime import native
 from arctune.runtime.native import View
-from arctune.tensorrt.fields import NODE_FIELDS, Settings
+from arctune.tensorrt.fields import INTEGERS, NODE_FIELDS, Settings
 from arctune.tensorrt.layer import Layer
 from arctune.tensorrt.module import import_tensorrt, report_error
 
@@ -48,13 +48,13 @@ def _reported(method: Callable) -> Callable:
 
 
 class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IPluginV3OneRuntime):
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, name: str, layer: Layer) -> None:
         for base in Plugin.__bases__:
             base.__init__(self)  # type: ignore[misc]
         # The binding frees a plugin twice if TensorRT's reference to it is the last one.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        self._layer, self._settings = layer, layer.settings
-        self.plugin_name = layer.settings.op.name
+        self._name, self._layer, self._settings = name, layer, layer.settings
+        self.plugin_name = name
         self.plugin_version = VERSION
         self.plugin_namespace = DOMAIN
         self.num_outputs = len(layer.settings.output_slots)
@@ -63,7 +63,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         return self
 
     def clone(self) -> "Plugin":
-        return Plugin(self._layer)
+        return Plugin(self._name, self._layer)
 
     @_reported
     def get_output_data_types(self, input_types: Sequence) -> list:
@@ -155,10 +155,10 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
 
 
 class Creator(trt.IPluginCreatorV3One):
-    def __init__(self, op: Op) -> None:
+    def __init__(self, name: str, op: Op) -> None:
         trt.IPluginCreatorV3One.__init__(self)
-        self._op = op
-        self.name = op.name
+        self._name, self._op = name, op
+        self.name = name
         self.plugin_version = VERSION
         self.plugin_namespace = DOMAIN
         declared = dict.fromkeys(NODE_FIELDS, False)
@@ -169,13 +169,14 @@ class Creator(trt.IPluginCreatorV3One):
             else trt.PluginField(name, np.zeros(1, np.int64), _FIELDS.INT64)
             for name, is_real in declared.items()
         ]
+        self._fields.append(trt.PluginField(INTEGERS, np.zeros(1, np.int8), _FIELDS.CHAR))
         self._collection = trt.PluginFieldCollection(self._fields)
         self.field_names = self._collection
 
     @_reported
     def create_plugin(self, name: str, fields: Any, phase: Any) -> Plugin:
         given = {field.name: _field_data(field) for field in fields or ()}
-        return Plugin(Layer(Settings(self._op, given)))
+        return Plugin(self._name, Layer(Settings(self._op, given)))
 
 
 def _field_data(field: Any) -> np.ndarray | bytes:

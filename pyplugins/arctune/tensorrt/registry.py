@@ -7,14 +7,17 @@ from typing import Any
 
 from arctune.errors import InputError, SetupError
 from arctune.ops import DOMAIN
-from arctune.ops.table import OPS
 from arctune.runtime import library_path
+from arctune.runtime.cuda_libraries import load_cublas
+from arctune.runtime.devices import count_gpus
+from arctune.tensorrt.fields import PLUGINS
 from arctune.tensorrt.module import (
     collected_errors,
     explanation,
     import_tensorrt,
     is_rtx,
     link_rtx_parser,
+    logger,
     release,
 )
 
@@ -35,6 +38,8 @@ def register(adapter: str | None = None) -> str:
     trt = import_tensorrt()
     if is_rtx(trt):
         link_rtx_parser()
+    if count_gpus()[0]:
+        load_cublas()
     with _lock:
         current = _registered_adapter(trt)
         if current and adapter not in (None, current):
@@ -43,9 +48,17 @@ def register(adapter: str | None = None) -> str:
             )
         if current:
             return current
-        adapter = adapter or ("cpp" if _has_library() else "python")
+        adapter = adapter or ("cpp" if has_library() else "python")
         (_load_library if adapter == "cpp" else _add_python_creators)(trt)
         return adapter
+
+
+@functools.cache
+def register_standard_plugins() -> None:
+    """NVIDIA's own, to which the parser gives RoiAlign, DeformConv and scatters that reduce."""
+    trt = import_tensorrt()
+    if hasattr(trt, "init_libnvinfer_plugins"):  # The lean runtime has none.
+        trt.init_libnvinfer_plugins(logger(), "")
 
 
 def unregister() -> None:
@@ -69,7 +82,7 @@ def _registered_adapter(trt: Any) -> str | None:
     return "python" if creator.api_language == trt.APILanguage.PYTHON else "cpp"
 
 
-def _has_library() -> bool:
+def has_library() -> bool:
     try:
         library_path("tensorrt")
     except SetupError:
@@ -93,8 +106,8 @@ def _add_python_creators(trt: Any) -> None:
     from arctune.tensorrt.plugin import Creator
 
     registry = trt.get_plugin_registry()
-    for op in OPS.values():
-        creator = Creator(op)
+    for name, op in PLUGINS.items():
+        creator = Creator(name, op)
         if not registry.register_creator(creator, DOMAIN):
-            raise SetupError(f"{release(trt)} refused the plugin {DOMAIN}::{op.name}.")
+            raise SetupError(f"{release(trt)} refused the plugin {DOMAIN}::{name}.")
         _undo.append(functools.partial(registry.deregister_creator, creator))

@@ -8,6 +8,7 @@ from arctune.inference.scorer import MOST_SCORES, Scored
 from arctune.model.backbone import fixed_batch
 from arctune.model.export import CENTRES, row_norms
 from arctune.runtime.executor import Executor, OrtExecutor
+from arctune.tensorrt.profiles import Shapes
 from arctune.train.devices import open_executor, session_device
 from arctune.train.evaluation_graph import NORMS
 from arctune.train.examples import Examples
@@ -18,8 +19,15 @@ from arctune.train.step import CURSOR, LOSSES, WINDOW, Step
 class StepRunner:
     """Feeds windows of batches to a step graph."""
 
-    def __init__(self, step: Step, centres: np.ndarray, device: str, capture: bool = True) -> None:
-        """Takes over `centres`."""
+    def __init__(
+        self,
+        step: Step,
+        centres: np.ndarray,
+        device: str,
+        capture: bool = True,
+        shapes: Shapes | None = None,
+    ) -> None:
+        """Takes over `centres`. `shapes` is for `open_executor`."""
         self.slots = step.slots
         self._persistent = {name: b for name, b in step.buffers.items() if b.persistent}
         self._windows = {
@@ -29,7 +37,9 @@ class StepRunner:
         }
         values = {name: buffer.fresh() for name, buffer in step.buffers.items()}
         capture = capture and step.is_static and device != "cpu"
-        self.executor = open_executor(step.model, values | {CENTRES: centres}, device, capture)
+        self.executor = open_executor(
+            step.model, values | {CENTRES: centres}, device, capture, shapes
+        )
         if capture:  # which executes the graph more than once
             self.executor.run()
             self.restart(centres)

@@ -6,6 +6,7 @@ from arctune.inference.scorer import Scored
 from arctune.model.projection import Projection
 from arctune.train import selection
 from arctune.train.corpus import Corpus
+from arctune.train.for_tensorrt import batch_shapes
 from arctune.train.head import Head, starting_centres
 from arctune.train.holding import hold_centres
 from arctune.train.network import build_network
@@ -55,8 +56,10 @@ class Training:
         # A backbone may hold any op, and not all of ONNX Runtime's kernels survive a replay.
         capture = job.shard.ranks == 1 and not (network.backbone_weights or augmenter)
         probes = BACKBONE_RATE in program.step.buffers
+        on_tensorrt = job.device.startswith("tensorrt")
+        shapes = batch_shapes(program.step, network.examples) if on_tensorrt else None
         runner = StepRunner(
-            program.step, centres.copy() if probes else centres, job.device, capture
+            program.step, centres.copy() if probes else centres, job.device, capture, shapes
         )
         evaluation = EvaluationRunner(program, runner.executor, job.device)
         self.trainer = Trainer(
