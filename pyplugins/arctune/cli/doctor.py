@@ -18,10 +18,17 @@ _SUMMARIES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--tensorrt",
+        action="store_true",
+        help="run every plugin, a training step and a prediction as engines, beside ONNX Runtime",
+    )
     parser.epilog = "Exit status: 0 all works, 3 nothing runs, 4 it runs but has a problem."
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.tensorrt:
+        return _try_engines(args.json)
     findings = examine()
     problems = [each for each in findings if each.status == "problem"]
     fixes = list(dict.fromkeys(each.fix for each in problems if each.fix))
@@ -35,6 +42,17 @@ def run(args: argparse.Namespace) -> int:
         lines += ["", _SUMMARIES[status], *(f"  {fix}" for fix in fixes)]
         print("\n".join(map(printable, lines)))
     return status
+
+
+def _try_engines(as_json: bool) -> int:
+    from arctune.doctor import engines
+
+    report = engines.try_engines()
+    if as_json:
+        print(json.dumps({"ok": report.ok, **asdict(report)}))
+    else:
+        print("\n".join(map(printable, report.lines())))
+    return _WORKS if report.ok else _BROKEN if report.stopped else _PARTLY
 
 
 def _lines(finding: Finding) -> list[str]:

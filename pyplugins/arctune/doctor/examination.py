@@ -1,6 +1,5 @@
 """All checks, in the order in which their problems should be mended."""
 
-import os
 import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from arctune.doctor import commands, core, extras, gpus
 from arctune.doctor.findings import Facts, Finding, installed_version
 from arctune.doctor.isolation import probe
+from arctune.tensorrt.provider import PROVIDER
+from arctune.utils.threads import usable
 
 
 def examine() -> list[Finding]:
-    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(4, usable())) as pool:
         driver, runtime, library = pool.map(probe, ("driver", "onnxruntime", "library"))
         has_library = "error" not in library
         optional = [pool.submit(extras.check_extra, e, has_library, probe) for e in extras.EXTRAS]
@@ -28,6 +29,8 @@ def examine() -> list[Finding]:
             findings += gpus.check_gpu(index, driver, runtime, library, list(packages), probe)
         is_ready = any(each.name == "cuda" and each.status == "ok" for each in findings)
         findings += [extras.check_tensorrt(bool(gpus.usable(driver)), is_ready, probe)]
+        if PROVIDER in runtime.get("providers", ()):
+            findings += [extras.check_provider(probe)]
         return findings + [each.result() for each in optional]
 
 

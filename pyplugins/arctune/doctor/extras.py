@@ -7,10 +7,12 @@ from pathlib import Path
 
 from arctune.doctor import commands
 from arctune.doctor.findings import Facts, Finding, installed_version, release_of
+from arctune.tensorrt.module import REQUIREMENT
 from arctune.utils import extras
 
 EXTRAS = {name: extra for name, extra in extras.EXTRAS.items() if name != "demo"}
-TENSORRT = {"pycuda": "pycuda>=2025.1", "tensorrt": "tensorrt>=10.3"}
+TENSORRT = {"tensorrt": REQUIREMENT}
+_PYCUDA = "pycuda>=2025.1"
 _PADDLE = ("paddlepaddle", "paddle2onnx", "setuptools", "packaging")
 
 
@@ -64,11 +66,29 @@ def check_tensorrt(has_gpu: bool, is_ready: bool, probe: Callable[..., Facts]) -
             name, "untested", f"{facts['release']} {can}; running one needs a working GPU"
         )
     if facts.get("builds") and not _is_there("pycuda"):
-        detail = f"{facts['release']} builds engines; running one needs pycuda"
-        return Finding(name, "absent", detail, commands.pip("install", TENSORRT["pycuda"]))
+        detail = f"{facts['release']} builds engines; running one needs pycuda and a CUDA toolkit"
+        return Finding(name, "absent", detail, commands.pip("install", _PYCUDA))
     if modules == ["tensorrt_lean"]:
         return Finding(name, "untested", f"{facts['release']} loads, and builds no engine", install)
     return Finding(name, "problem", error, commands.pip("install", "--upgrade", *TENSORRT.values()))
+
+
+def check_provider(probe: Callable[..., Facts]) -> Finding:
+    """ONNX Runtime's TensorRT provider, which takes one major release of TensorRT only."""
+    name, facts = "ort-tensorrt", probe("tensorrt_provider")
+    error = facts.get("error", "").partition(". Run ")[0]
+    if "requirement" not in facts:
+        return Finding(name, "untested", error or "the provider's library was not found")
+    fix = commands.replace(facts["installed"], facts["requirement"])
+    if error and facts["installed"]:
+        return Finding(name, "problem", error, fix)
+    if error:
+        return Finding(name, "absent", "for ONNX Runtime's TensorRT provider", fix)
+    detail = f"ONNX Runtime's provider finds TensorRT {facts['version']}"
+    if not facts["has_plugins"]:
+        fix = commands.reinstall(from_source=True, TENSORRT_ROOT="PATH/TO/TensorRT")
+        return Finding(name, "absent", f"{detail}; arctune's ops need the plugin library", fix)
+    return Finding(name, "ok", detail)
 
 
 def check_paddle(probe: Callable[..., Facts]) -> Finding:

@@ -136,6 +136,18 @@ def tensorrt(facts: Facts) -> None:
     _check_ours(lambda feeds: [runner.run(feeds)[name] for name in ("loss", "p")])
 
 
+def tensorrt_provider(facts: Facts) -> None:
+    from arctune.tensorrt import provider, registry
+
+    if provider.provider_libraries():
+        facts["requirement"] = provider.provider_requirement()
+        facts["installed"], facts["has_plugins"] = (
+            provider.installed_packages(),
+            registry.has_library(),
+        )
+        facts["version"] = ".".join(map(str, provider.load_for_provider() or ()))
+
+
 def extra(_: Facts, name: str, *modules: str) -> None:
     loaded = [importlib.import_module(module) for module in modules]
     if name == "text" and not hasattr(sys.modules["tokenizers"].Tokenizer, "encode"):

@@ -14,6 +14,7 @@ from arctune.errors import ArctuneError, InputError, SetupError
 from arctune.ops import DOMAIN, make_portable
 from arctune.ops.table import OPS
 from arctune.runtime import devices, native
+from arctune.tensorrt.build import without_tf32
 from arctune.tensorrt.module import import_tensorrt, release
 from arctune.tensorrt.runner import UnsupportedTensorError
 from arctune.validation.operators import graph_of
@@ -134,12 +135,15 @@ def _portable(subject: Subject, version: str) -> Backend:
     return Backend(subject, _in_runtime("cpu", False), f"stock {version}, {account}", kernels=False)
 
 
+def try_own_layers(device: str) -> None:
+    """An engine with no plugin tells an install that cannot work from a model that cannot."""
+    text = '<ir_version: 8, opset_import: ["": 18]> g (float[2] x) => (float[2] y) {y = Neg(x)}'
+    engine = tensorrt.build_engine(onnx.parser.parse_model(text), {}, configure=without_tf32)
+    tensorrt.Runner(engine, device).run({"x": np.ones(2, np.float32)})
+
+
 def _tensorrt(subject: Subject, device: str) -> Backend:
     trt = import_tensorrt()
-
-    def without_tf32(_network: Any, config: Any) -> None:
-        if hasattr(trt.BuilderFlag, "TF32"):
-            config.clear_flag(trt.BuilderFlag.TF32)
 
     def build(model: Any, feeds: Values) -> bytes:
         shapes = {name: np.shape(x) for name, x in feeds.items() if np.ndim(x)}
@@ -160,11 +164,8 @@ def _tensorrt(subject: Subject, device: str) -> Backend:
         except ArctuneError as error:
             raise NotRun("failed", reason_of(error)) from error
 
-    # An engine of TensorRT's own layers tells an install that cannot work from a model that cannot.
-    text = '<ir_version: 8, opset_import: ["": 18]> g (float[2] x) => (float[2] y) {y = Neg(x)}'
     try:
-        trial = {"x": np.ones(2, np.float32)}
-        tensorrt.Runner(build(onnx.parser.parse_model(text), trial), device).run(trial)
+        try_own_layers(device)
         if subject.arctune_nodes:
             native.run("check_cuda", devices.cuda_index(device))
     except ArctuneError as error:
