@@ -1,7 +1,8 @@
 #!/bin/bash
 # usage: .ci/tensorrt.sh [headers]
 # Installs what tests/trt needs on a machine with no GPU: TensorRT-RTX, which builds engines; the
-# lean runtimes of TensorRT 11 and 10, for their registries; and headers, in $TENSORRT_ROOT.
+# lean runtimes of TensorRT 11 and 10, for their registries; onnxruntime-gpu, for its TensorRT
+# provider's library; and headers, in $TENSORRT_ROOT.
 set -euo pipefail
 root=${TENSORRT_ROOT:?name a folder for the headers}
 
@@ -10,6 +11,8 @@ if [ "${1:-}" != headers ]; then
   if command -v uv > /dev/null; then install=(uv pip install --quiet --python "$(command -v python)"); fi
   "${install[@]}" tensorrt-rtx==1.7.1.116 tensorrt-lean==11.4.0.106
   [ -d "$root/python10" ] || "${install[@]}" --target "$root/python10" tensorrt-lean==10.16.1.11
+  [ -d "$root/onnxruntime-gpu" ] ||
+    "${install[@]}" --no-deps --target "$root/onnxruntime-gpu" onnxruntime-gpu==1.32.0
 fi
 
 # No NVIDIA wheel has the headers. This third-party wheel holds the Apache-2.0 ones of 10.14; it is

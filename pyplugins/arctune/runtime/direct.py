@@ -13,6 +13,7 @@ from arctune.ops.description import FLOATS, Op, resolved
 from arctune.ops.table import op_named
 from arctune.runtime import native
 from arctune.runtime.buffers import LEGACY_STREAM, Buffer, buffer_of, is_array
+from arctune.runtime.cuda_libraries import load_cublas
 from arctune.runtime.device_array import DeviceArray
 from arctune.utils import threads as thread_limits
 
@@ -59,6 +60,8 @@ def call(
 
     if binder.on_gpu:
         native.run("check_cuda", binder.gpu or 0)
+        if "products" in op.attributes:
+            load_cublas()
         native.run("run_cuda", request, binder.gpu or 0, binder.join_streams(), error=InputError)
     elif stream is not None:
         raise InputError(f"{op_type}: stream: expected none for arrays on the CPU, got {stream}")

@@ -21,6 +21,7 @@ from arctune.train.distributed.world import SINGLE_PROCESS, World
 from arctune.train.examples import embed_rows
 from arctune.train.exporting import export
 from arctune.train.fitting import Fitted, Fitting
+from arctune.train.for_tensorrt import check_backbone
 from arctune.train.preparation import Job, Location, Request, prepare
 from arctune.train.settings import Settings
 from arctune.train.training import Training
@@ -99,6 +100,8 @@ def run(request: Request, world: World) -> Report:
         job = prepare(request, world)
         stack.enter_context(diagnosing(*job.models))
         stack.enter_context(explaining_exhaustion())
+        if job.device.startswith("tensorrt"):
+            check_backbone(job)
 
         if job.show_progress and job.plan.seconds:
             print(job.plan.announcement, file=sys.stderr)
