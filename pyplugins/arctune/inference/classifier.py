@@ -104,7 +104,9 @@ class Classifier:
         """Open data as the kind of input that this model takes. `use` chooses among splits."""
         takes = self._model.preprocessor
         features = takes.column_names()
-        return open_for_features(data, takes.kind, labelled, read or ReadOptions(), features, use)
+        return takes.noted(
+            open_for_features(data, takes.kind, labelled, read or ReadOptions(), features, use)
+        )
 
     def predict(self, data: Any, top: int = 1) -> list[Prediction]:
         """Classify each row. Labels in the data are ignored."""
