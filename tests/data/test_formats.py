@@ -13,11 +13,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 import arctune
 from arctune.data import ReadOptions, decoding, open_dataset
 from arctune.data.checksums import data_checksum
-from arctune.data.members import file_bytes
+from arctune.data.members import file_bytes, open_file
 from arctune.data.overlap import overlap_notes
 from arctune.errors import InputError, SetupError
 from support import training
@@ -107,6 +108,7 @@ def photo_sources(folder):
         "My pets/.DS_Store",
         "My pets/a/Thumbs.db",
         "README.txt",
+        "credits.json",
     ]
     wrapped = {f"My pets/{n}".replace("é", "e\u0301"): c for n, c in reversed(PHOTOS.items())}
     return [
@@ -123,6 +125,21 @@ def photo_sources(folder):
 def test_images_give_one_model(tmp_path):
     backbone = training.saved(training.cnn(), tmp_path / "cnn.onnx")
     assert_one_model(tmp_path, photo_sources(tmp_path), backbone=backbone)
+
+
+def test_a_report_shows_members_and_a_run_resumes_only_on_the_same_ones(tmp_path):
+    source, out = zip_of(tmp_path / "t.zip", PHOTOS), tmp_path / "out.onnx"
+    backbone = training.saved(training.cnn(), tmp_path / "cnn.onnx")
+    options = {"tune": "head", "epochs": 1, "progress": False, "checkpoint": tmp_path / "kept"}
+    wrong = zip_of(
+        tmp_path / "wrong.zip", {"a/1.png": PHOTOS["é/0.png"], "ü/1.png": PHOTOS["é/0.png"]}
+    )
+    report = arctune.finetune(source, out, backbone=backbone, eval=wrong, **options)
+    assert "data:image/jpeg" in report.to_html()
+    assert any("2 of the 2 evaluation rows also occur" in note for note in report.notes)
+    zip_of(source, PHOTOS | {"a/3.png": png(99)})
+    with pytest.raises(InputError, match="checksum"):
+        arctune.finetune(source, out, backbone=backbone, resume=True, **options)
 
 
 def test_members_are_named_checksummed_and_found_in_other_data(tmp_path):
@@ -157,6 +174,10 @@ def test_sound_is_read_from_every_place(tmp_path):
         data = open_dataset(tmp_path / source)
         assert (data.kind, data.classes) == ("audio", labels)
         assert list(map(file_bytes, data.inputs([0, 1]))) == list(clips.values())
+    samples = {"audio": [{"array": [0.5, -0.25] * 2000, "sampling_rate": 8000}], "label": ["no"]}
+    data = open_dataset(folder_of(tmp_path / "e", {"t.parquet": parquet_bytes(samples)}))
+    values, rate = soundfile.read(open_file(data.inputs([0])[0]))
+    assert (values.tolist(), rate) == ([0.5, -0.25] * 2000, 8000)
     for source in (tmp_path / "d/no/1.wav", [tmp_path / "d/no/1.wav"]):
         assert open_dataset(source, labelled=False).kind == "audio"
 

@@ -76,6 +76,12 @@ def test_tables_name_the_files_in_their_folders_and_arrays_find_their_labels(tmp
     assert (len(data), len(data._held_out())) == (3, 2)
 
 
+def test_a_damaged_test_split_matters_only_if_it_is_evaluated(tmp_path):
+    data = open_dataset(folder_of(tmp_path, {"train.csv": b"text,label\nhi,a\n", "test.csv": b""}))
+    with pytest.raises(InputError, match=r"test\.csv is empty"):
+        data._held_out()
+
+
 def test_an_unclear_split_is_asked_for(tmp_path):
     table = b"text,label\nhi,a\n"
     folder_of(tmp_path, dict.fromkeys(("train1.csv", "train2.csv", "test.csv"), table))

@@ -87,14 +87,18 @@ def open_for_features(
 
 def _read_path(path: Path, reader: PathReader, use: Use) -> Dataset:
     try:
-        data, held = reader.read(path, use)
+        data, has_others = reader.read(path, use)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from error
-    if held is not None:
-        options = replace(reader.options, split=held, labels_file=None)
-        data = replace(
-            data, _open_held_out=lambda like: open_dataset(path, options=options, like=like)
-        )
+
+    def open_held_out(like: Dataset) -> Dataset | None:
+        if (name := reader.held_out(path)) is None:
+            return None
+        options = replace(reader.options, split=name, labels_file=None)
+        return open_dataset(path, options=options, like=like)
+
+    if has_others and use == "train":
+        data = replace(data, _open_held_out=open_held_out)
     return replace(data, notes=(*data.notes, *_label_notes(data)))
 
 

@@ -64,35 +64,33 @@ class PathReader:
     options: ReadOptions
     features: Sequence[str]
 
-    def read(self, path: Path, use: Use) -> tuple[Dataset, str | None]:
-        """The data; and if it is for training, the name of the split to evaluate on, if any."""
+    def read(self, path: Path, use: Use) -> tuple[Dataset, bool]:
+        """The data, and whether it is one of several splits."""
         notes: list[str] = []
         whole, splits = self._opened(path, notes)
-        held = None
         if splits:
             split = self._choose(splits, path, use)
             data = self._read(split.parts, notes, is_split=True)
             data = replace(data, _files=(*data._files, _FilesOf(self._on_disk(splits))))
-            group = layout.main_group(splits) or splits
-            if len(splits) > 1 or self.options.split is None:
-                names = listed([each.name for each in splits])
-                told = use == "train" and any(s.role == VALIDATION for s in group if s is not split)
-                notes.append(
-                    f"{path}: of the splits {names}, read {shown(split.name)} (see --split)."
-                    + _VALIDATION_NOTE * told
-                )
-            if use == "train" and self.labelled:
-                others = [each for each in group if each is not split]
-                found = self._fitting(others, _ROLES["test"], split)
-                # A role's name leaves it to the evaluation to refuse a choice that is not clear.
-                roles = {TEST: "test", VALIDATION: "validation"}
-                if found:
-                    held = found[0].name if len(found) == 1 else roles[found[0].role]
+            others = [each for each in layout.main_group(splits) if each is not split]
+            told = use == "train" and any(each.role == VALIDATION for each in others)
+            notes.append(
+                f"{path}: of the splits {listed([each.name for each in splits])}, read "
+                f"{shown(split.name)} (see --split).{_VALIDATION_NOTE * told}"
+            )
         elif self.options.split is not None:
             raise InputError(f"--split: {path} holds no splits")
         else:
             data = self._read([whole], notes)
-        return replace(data, notes=(*notes, *data.notes))._reading(path), held
+        return replace(data, notes=(*notes, *data.notes))._reading(path), len(splits) > 1
+
+    def held_out(self, path: Path) -> str | None:
+        """The name of the split that a model trained on `path` is evaluated on, if any."""
+        splits = self._opened(path, [])[1]
+        trained = self._choose(splits, path, "train")
+        others = [each for each in layout.main_group(splits) if each is not trained]
+        found = self._fitting(others, _ROLES["test"], trained)
+        return layout.only_split(found, path).name if found else None
 
     def _opened(self, path: Path, notes: list[str]) -> tuple[Part, list[Split]]:
         if not path.is_dir() and path.exists() and not path.is_file():
@@ -179,7 +177,9 @@ class PathReader:
         is_zip = isinstance(part, Zipped) and not part.at
         if is_zip or is_split:
             part = layout.without_wrappers(part, any_name=is_zip)
-        return layout.tables_in(part, self.labelled) or [part]
+        if tables := layout.tables_in(part, self.labelled):
+            return tables
+        return [layout.without_wrappers(part, is_zip, past_tables=True) if is_zip else part]
 
     def _read(self, parts: Sequence[Part], notes: list[str], is_split: bool = False) -> Dataset:
         given, parts = parts[0], self._resolved(parts, notes, is_split)

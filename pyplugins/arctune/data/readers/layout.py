@@ -49,20 +49,20 @@ def _has_media(listing: Listing) -> bool:
     return any(kind_of_file(file.name) for file in listing.files)
 
 
-def _wrapped(listing: Listing) -> Entry | None:
+def _wrapped(listing: Listing, past_tables: bool = False) -> Entry | None:
     """The one folder that holds everything but such files as a README."""
-    if len(listing.folders) == 1 and not (_has_media(listing) or _tables(listing)):
-        return listing.folders[0]
+    if len(listing.folders) == 1 and not _has_media(listing):
+        return listing.folders[0] if past_tables or not _tables(listing) else None
     return None
 
 
-def without_wrappers(folder: Entry, any_name: bool) -> Entry:
+def without_wrappers(folder: Entry, any_name: bool, past_tables: bool = False) -> Entry:
     """Step into folders that only wrap the data, as in `seg_train/seg_train/cat`.
 
     Unless `any_name`, only names such as `train` and `images` count. The last is a class.
     """
     for _ in range(_DEEPEST):
-        inner = _wrapped(children(folder))
+        inner = _wrapped(children(folder), past_tables)
         if inner is None or not (any_name or is_filler(inner.name) or parse_split(inner.name)):
             break
         if not ((below := children(inner)).folders or _tables(below)):
@@ -169,7 +169,7 @@ def tables_in(folder: Entry, labelled: bool) -> list[Entry]:
     if not has_media and listing.folders and all("=" in inner.name for inner in listing.folders):
         key = shown(listing.folders[0].name.partition("=")[0])
         raise InputError(f"{folder} is partitioned by {key}; save the table with that as a column")
-    has_classes = not all(is_filler(inner.name) for inner in listing.folders)
+    has_classes = not all(is_filler(f.name) or parse_split(f.name) for f in listing.folders)
     tables = _tables(listing, () if has_media else (".txt",) * (not _tables(listing)))
     if has_media and (has_classes or not labelled):
         return []
