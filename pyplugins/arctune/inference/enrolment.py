@@ -33,58 +33,78 @@ def enrol_classes(
     starts = np.cumsum(counts) - counts
     centres = embeddings[by_class[starts]]
     factors = np.full(len(counts), _shrinkage(ROW_WORTH, threshold))
-    for number in np.flatnonzero(counts > 1):
-        rows = by_class[starts[number] : starts[number] + counts[number]]
-        total, count, distinct = _sum_of_distinct(embeddings, rows, copy_cosine)
-        centres[number] = unit_rows(total[None])[0]
-        own = _class_threshold(total, count, distinct, threshold, known)
-        factors[number] = own / threshold
+    for size in np.unique(counts[counts > 1]).tolist():  # classes of one size are done together
+        alike, sampled = np.flatnonzero(counts == size), min(size, _SAMPLE_ROWS)
+        for part in chunk_slices(len(alike), size * (2 * embeddings.row_bytes + 4 * sampled)):
+            numbers = alike[part]
+            rows = by_class[starts[numbers, None] + np.arange(size)]
+            total, count, sample, distinct = _sums_of_distinct(embeddings, rows, copy_cosine)
+            centres[numbers] = unit_rows(total)
+            own = _class_thresholds(total, count, sample, distinct, threshold, known)
+            factors[numbers] = own / threshold
     return centres, factors.clip(LEAST_FACTOR, 1).round(4)
 
 
-def _shrinkage(count: float, cosine: float) -> float:
+def _shrinkage(count: np.ndarray | float, cosine: np.ndarray | float) -> np.ndarray:
     """What scores shrink by against the mean of `count` rows, each at `cosine` to the true one."""
-    return float(np.sqrt(count * cosine**2 / (1 + (count - 1) * cosine**2)))
+    return np.sqrt(count * cosine**2 / (1 + (count - 1) * cosine**2))
 
 
-def _sum_of_distinct(
+def _sums_of_distinct(
     embeddings: DiskArray, rows: np.ndarray, copy_cosine: float
-) -> tuple[np.ndarray, float, np.ndarray]:
-    """The rows' sum and number, where a row's copies share one vote, and some distinct rows."""
-    chosen = np.random.default_rng(0).permutation(len(rows))[:_SAMPLE_ROWS]
-    sample = embeddings[rows[np.sort(chosen)]]
-    total, count = np.zeros(sample.shape[1]), 0.0
-    for part in chunk_slices(len(rows), embeddings.row_bytes + 4 * len(sample)):
-        chunk = embeddings[rows[part]]
-        found = (chunk @ sample.T >= copy_cosine).sum(axis=1)
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """For `rows` [classes, size]: each class's sum and number, where a row's copies share one vote.
+
+    Also a sample of each class's embeddings, and which of those repeat no earlier one.
+    """
+    classes, size = rows.shape
+
+    def read(places: np.ndarray | slice) -> np.ndarray:
+        return embeddings[rows[:, places].ravel()].reshape(classes, -1, *embeddings.row_shape)
+
+    chosen = np.sort(np.random.default_rng(0).permutation(size)[:_SAMPLE_ROWS])
+    sample = read(chosen)
+    columns = sample.swapaxes(1, 2)
+    total, count = np.zeros((classes, sample.shape[2])), np.zeros(classes)
+    for part in chunk_slices(size, embeddings.row_bytes + 4 * len(chosen)):
+        chunk = sample[:, part] if len(chosen) == size else read(part)
+        found = (chunk @ columns >= copy_cosine).sum(axis=2)
         found -= np.isin(np.arange(part.start, part.stop), chosen)  # a row is no copy of itself
-        votes = 1 / (1 + found.clip(0) * len(rows) / len(sample))
-        total += votes @ chunk
-        count += votes.sum()
-    repeats = np.tril(sample @ sample.T >= copy_cosine, -1).any(axis=1)
-    return total, count, sample[~repeats]
+        votes = 1 / (1 + found.clip(0) * size / len(chosen))
+        total += np.einsum("cr,crw->cw", votes, chunk)
+        count += votes.sum(axis=1)
+    return total, count, sample, ~np.tril(sample @ columns >= copy_cosine, -1).any(axis=2)
 
 
-def _class_threshold(
-    total: np.ndarray, count: float, distinct: np.ndarray, threshold: float, known: bool
-) -> float:
-    """The score that about 95% of the class's new rows reach, if `threshold` is `known` to."""
-    expected = threshold * _shrinkage(ROW_WORTH * count, threshold)
-    if len(distinct) < 2 or count < 1.5:
-        return expected
+def _class_thresholds(
+    total: np.ndarray,
+    count: np.ndarray,
+    sample: np.ndarray,
+    distinct: np.ndarray,
+    threshold: float,
+    known: bool,
+) -> np.ndarray:
+    """The score that about 95% of each class's new rows reach, if `threshold` is `known` to."""
+    result = threshold * _shrinkage(ROW_WORTH * count, threshold)
+    several = (distinct.sum(axis=1) >= 2) & (count >= 1.5)
+    total, count, sample, distinct = (x[several] for x in (total, count, sample, distinct))
+    pairs = (np.square(total).sum(axis=1) - count) / (count * (count - 1))  # two rows' mean cosine
+    cosine = np.sqrt(pairs.clip(1e-4, 1))
+    if not known:  # so a class cannot be compared with the others
+        result[several] = threshold * _shrinkage(ROW_WORTH * count, cosine)
+        return result
     # Each row against the mean of the others, which is a little noisier than the centre.
-    scores = np.einsum("ij,ij->i", distinct, unit_rows(total - distinct))
-    pairs = (total @ total - count) / (count * (count - 1))  # the mean cosine of two rows
-    cosine = float(np.sqrt(np.clip(pairs, 1e-4, 1)))
-    if not known:  # so the class cannot be compared with the others
-        return threshold * _shrinkage(ROW_WORTH * count, cosine)
-    scores = scores * _shrinkage(count, cosine) / _shrinkage(count - 1, cosine)
-    if len(scores) >= _QUANTILE_ROWS:
-        measured = np.quantile(scores, 0.05, method="weibull")
-    else:
-        # Noise that is even over all directions gives the least spread.
-        spread = max(scores.std(ddof=1), (1 - scores.mean() ** 2) / np.sqrt(len(total)))
-        measured = scores.mean() - 1.645 * spread * np.sqrt(1 + 1 / len(scores))
+    width, rows, expected = total.shape[1], distinct.sum(axis=1), result[several]
+    others = unit_rows((total[:, None] - sample).reshape(-1, width)).reshape(sample.shape)
+    lift = _shrinkage(count, cosine) / _shrinkage(count - 1, cosine)
+    scores = np.einsum("crw,crw->cr", sample, others) * lift[:, None]
+    mean = scores.mean(axis=1, where=distinct)
+    # Noise that is even over all directions gives the least spread.
+    spread = np.maximum(scores.std(axis=1, ddof=1, where=distinct), (1 - mean**2) / np.sqrt(width))
+    measured = mean - 1.645 * spread * np.sqrt(1 + 1 / rows)
+    for number in np.flatnonzero(rows >= _QUANTILE_ROWS).tolist():
+        measured[number] = np.quantile(scores[number, distinct[number]], 0.05, method="weibull")
     # A few rows that lie far apart show a loose class. A few close ones may be of one occasion.
-    trust = len(scores) / (len(scores) + _QUANTILE_ROWS)
-    return float(min(measured, expected + trust * (measured - expected)))
+    trust = rows / (rows + _QUANTILE_ROWS)
+    result[several] = np.minimum(measured, expected + trust * (measured - expected))
+    return result
