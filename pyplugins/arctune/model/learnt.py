@@ -18,7 +18,7 @@ LABELS = ".labels"  # after either name: the rows' class numbers
 LEARNT_KEY, SIZES_KEY = "learnt", "class_rows"
 
 # A correction scores PEAK - SLOPE * (1 - cosine): its own row always wins, and is accepted.
-SLOPE = 2.0  # two rows of a class lie twice as far apart as a row and its centre
+SLOPE = 2.5  # less takes more rows from other classes; more helps fewer of its own
 PEAK = 1 + 5e-6  # beats a centre that is this very row
 MOST_CORRECTIONS = 4096
 UNKNOWN_SIZE = 100  # the rows behind a centre, where a file does not say
