@@ -136,6 +136,7 @@ def test_the_newest_label_of_a_row_holds(folder):
     learner.add(x, ["class 2"])
     (found,) = learner.predict(x, top=6)
     assert (found.label, learner.examples, len(found.classes)) == ("class 2", 1, 4)
+    assert "typo" not in learner.classes
 
 
 def test_removing_a_class_leaves_nothing_of_its_rows(folder):
@@ -162,6 +163,8 @@ def test_a_refused_or_cancelled_change_changes_nothing(folder):
     ]:
         with pytest.raises(InputError, match=message):
             learner.add(*arguments)
+    with pytest.raises(InputError, match="not change the learner"):
+        learner.train(lambda *_: learner.remove("class 0"))
     assert not learner.train(lambda done, steps, loss: done == 3)
     assert tensors(learner) is before
 
@@ -230,3 +233,15 @@ def test_damage_to_any_file_is_named(folder, tmp_path):
             with pytest.raises(InputError, match=file.name):
                 Learner(copy, copy / "own.state")
         file.write_bytes(whole)
+
+
+def test_a_stored_bundle_and_state_of_format_1_still_work(tmp_path):
+    """The state holds one row of `x` as "plum", and has been trained."""
+    x, state = clusters(4, [0, 1, 2, 9], noise=0.1)[0], FIXTURES / "learnt_v1.state"
+    learner = Learner(FIXTURES / "bundle_v1", state)
+    assert labels(learner.predict(x)) == ["class 0", "class 1", "class 2", "plum"]
+    back = unbundle(FIXTURES / "model_v1.onnx", state, tmp_path / "back.onnx")
+    assert_same(back.predict(x, top=5), learner.predict(x, top=5))
+    learner.add(x[:1], ["pear"])
+    learner.train()
+    assert labels(learner.predict(x))[::3] == ["pear", "plum"]

@@ -32,6 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    bundle(**vars(args))
+    bundle(**{name: value for name, value in vars(args).items() if name != "threads"})
     size = sum(file.stat().st_size for file in args.out.expanduser().iterdir())
     print(f"{printable(args.out)} holds {size / 1e6:,.1f} MB, with room for {args.room:,} classes.")
