@@ -149,7 +149,7 @@ def choose_front_end(
     if guessed:
         notes.append(
             f"Assumed {known['convention']} features from the names of the backbone's input and "
-            f"output: {front.summary()}. If it differs, give --audio-features."
+            "output; if it differs, give --audio-features."
         )
     if "rate" not in known:
         notes.append(f"Assumed that the backbone takes {front.rate:,} Hz; see --audio-rate.")
