@@ -14,7 +14,7 @@ def data_checksum(data: Dataset) -> int:
     """The CRC-32 of the inputs and soft labels."""
     crc = 0
     if data.kind == "features" and all(data.row_shape):  # the same bytes, in fewer calls
-        for rows in chunk_slices(len(data), 4 * math.prod(data.row_shape)):
+        for rows in chunk_slices(len(data), 4 * math.prod(data.row_shape), "Checksum"):
             crc = zlib.crc32(np.ascontiguousarray(data.inputs(rows)).data, crc)
     else:
         for content in MODALITIES[data.kind].contents(data):

@@ -35,7 +35,8 @@ def _sketches(data: Dataset) -> np.ndarray:
     width = math.prod(data.row_shape)
     columns = np.unique(np.linspace(0, width - 1, _SKETCH_FEATURES).astype(np.int64))
     factors = np.random.default_rng(0).integers(2**64, size=len(columns), dtype=np.uint64)
-    chunks = (data.inputs(rows).reshape(-1, width) for rows in chunk_slices(len(data), 4 * width))
+    parts = chunk_slices(len(data), 4 * width, "Finding repeats")
+    chunks = (data.inputs(rows).reshape(-1, width) for rows in parts)
     return np.concatenate([chunk.view(np.uint32)[:, columns] @ factors for chunk in chunks])
 
 

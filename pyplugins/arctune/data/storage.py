@@ -22,6 +22,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from arctune.data.limits import CHUNK_BYTES
 from arctune.errors import InputError, SetupError
+from arctune.utils.progress import tracked
 
 # A spool stays in memory up to this size.
 _MEMORY_BYTES = 2**24
@@ -45,10 +46,11 @@ def row_indices(rows: ArrayLike | slice, count: int) -> np.ndarray:
     return indices.astype(np.int64, copy=False)
 
 
-def chunk_slices(count: int, row_bytes: int) -> Iterator[slice]:
-    """Cut `count` rows into slices of a few megabytes."""
+def chunk_slices(count: int, row_bytes: int, title: str = "") -> Iterator[slice]:
+    """Cut `count` rows into slices of a few megabytes. With a `title`, they are a long phase."""
     step = max(1, CHUNK_BYTES // max(1, row_bytes))
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+    parts = (slice(start, min(start + step, count)) for start in range(0, count, step))
+    return tracked(parts, title, count) if title else parts
 
 
 @contextmanager
@@ -173,9 +175,9 @@ class DiskArray:
         self._file.read_rows(target, indices, self._offset)
         return result
 
-    def chunks(self) -> Iterator[tuple[int, np.ndarray]]:
+    def chunks(self, title: str = "") -> Iterator[tuple[int, np.ndarray]]:
         """Yield every row in order, as (index of the first row, a few megabytes of rows)."""
-        for rows in chunk_slices(self._count, self.row_bytes):
+        for rows in chunk_slices(self._count, self.row_bytes, title):
             yield rows.start, self[rows]
 
 

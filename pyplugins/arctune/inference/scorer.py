@@ -10,9 +10,7 @@ from arctune import runtime
 from arctune.data import DiskArray
 from arctune.data.inputs import Inputs
 from arctune.errors import InputError
-from arctune.graph.builder import Builder
 from arctune.graph.storage import LARGEST_BYTES
-from arctune.model.export import nearest_centres
 from arctune.model.top_head import split_head
 from arctune.report.similarity import BLOCK_VALUES, Embeddings, unit_rows
 from arctune.runtime.gallery import MOST_SCORES, Best, Gallery
@@ -164,9 +162,3 @@ def score_embeddings(
     starts = range(0, len(embeddings) or 1, step)
     found = [gallery.search(unit_rows(embeddings[s : s + step]), top, done) for s in starts]
     return np.concatenate([best[0] for best in found]), np.concatenate([best[1] for best in found])
-
-
-def add_best_class(b: Builder, cosines: str, sub_centres: int) -> list[str]:
-    """Each row's best class and its score, as [rows, 1], from the cosines to all centres."""
-    scores = nearest_centres(b, cosines, sub_centres)
-    return [b.op("ArgMax", scores, axis=1), b.op("ReduceMax", scores, [1])]

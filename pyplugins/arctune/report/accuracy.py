@@ -177,7 +177,6 @@ def baselines(
     predicted: np.ndarray | None = None,
     *,
     device: str = "cpu",
-    progress: bool = False,
 ) -> Baselines | None:
     """Classify by cosine alone, over the evaluation rows of classes that were trained on.
 
@@ -194,7 +193,7 @@ def baselines(
     count, width = train_embeddings.shape
     parts = np.array_split(rows, math.ceil(len(rows) * width / BLOCK_VALUES))
     work = len(parts) * (len(present) + count)
-    with long_phase("Baselines", work, "rows", progress) as bar:
+    with long_phase("Baselines", work, "rows") as bar:
 
         def is_right(gallery: Embeddings, gallery_labels: np.ndarray) -> np.ndarray:
             found = (nearest(eval_embeddings[part], gallery, device, bar.update) for part in parts)

@@ -35,10 +35,7 @@ class Doubts(NamedTuple):
 
 
 def doubt_labels(
-    embeddings: Embeddings,
-    labels: np.ndarray,
-    gain: np.ndarray | float = 1.0,
-    progress: bool = False,
+    embeddings: Embeddings, labels: np.ndarray, gain: np.ndarray | float = 1.0
 ) -> Doubts | None:
     """`gain` brings the features to one scale. Returns None where classes are too small to tell.
 
@@ -58,7 +55,7 @@ def doubt_labels(
 
     most = min(_MOST_PAIRS, _MOST_PRODUCTS // width) // len(gallery.rows)
     rows, found, checked = np.sort(random.permutation(rows)[:most]), [], 0
-    with long_phase("Checking labels", len(rows), "rows", progress) as bar:
+    with long_phase("Checking labels", len(rows), "rows") as bar:
         for part in np.split(rows, range(_BLOCK_ROWS, len(rows), _BLOCK_ROWS)):
             block = gallery.densities(part)
             shares, own = block.probabilities(sharpness)

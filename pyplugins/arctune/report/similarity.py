@@ -66,10 +66,11 @@ def add_by_class(
     embeddings: Embeddings,
     labels: np.ndarray,
     convert: Callable[[np.ndarray], np.ndarray],
-    done: Progress = no_progress,
 ) -> None:
     """sums[label] += convert(row), reading the rows in order. Labels outside `sums` are skipped."""
-    for part in chunk_slices(len(labels), 8 * max(embeddings.shape[1], sums.shape[1])):
+    for part in chunk_slices(
+        len(labels), 8 * max(embeddings.shape[1], sums.shape[1]), "Class means"
+    ):
         own = labels[part]
         wanted = (own >= 0) & (own < len(sums))
         if wanted.any():
@@ -78,7 +79,6 @@ def add_by_class(
             starts = np.flatnonzero(np.diff(own[order], prepend=-1))
             rows = convert(rows if wanted.all() else rows[wanted])
             sums[own[order[starts]]] += run_sums(rows, starts, order)
-        done(part.stop - part.start)
 
 
 def mean_directions(
@@ -86,7 +86,6 @@ def mean_directions(
     labels: np.ndarray,
     shape: tuple[int, int],
     project: Callable[[np.ndarray], np.ndarray] = np.asarray,
-    done: Progress = no_progress,
 ) -> np.ndarray:
     """As `class_means`, in memory, of the projected rows. `shape` is the result's."""
     # Classes that are too many for sums in float64 have few rows each.
@@ -98,7 +97,7 @@ def mean_directions(
         return unit_rows(rows, np.float64)
 
     sums = np.zeros(shape, np.float32 if many else np.float64)
-    add_by_class(sums, embeddings, labels, lambda rows: unit(project(rows)), done)
+    add_by_class(sums, embeddings, labels, lambda rows: unit(project(rows)))
     for part in chunk_slices(shape[0], 8 * shape[1]):
         sums[part] = unit(sums[part])
     return sums.astype(np.float32, copy=False)

@@ -81,7 +81,6 @@ def _measure(
                 labels,
                 predicted,
                 device=job.session_device,
-                progress=job.show_progress,
             )
     if unseen.any():
         results["verification"] = report.verification(after, labels[unseen])

@@ -49,7 +49,7 @@ def untrained_heads(corpus: Corpus, fold: int) -> Iterator[tuple[str, UntrainedH
 def score_untrained(corpus: Corpus, head: UntrainedHead, rows: np.ndarray) -> Scored:
     job, embeddings = corpus.job, corpus.embed(head.projection, rows)[:]
     centres = head.centres.reshape(len(job.shard.classes), -1, head.centres.shape[1])
-    with long_phase("Scoring", len(rows), "rows", job.show_progress) as bar:
+    with long_phase("Scoring", len(rows), "rows") as bar:
         classes, scores = score_embeddings(embeddings, centres, 1, job.session_device, bar.update)
     best = job.world.best_classes(job.shard, classes[:, 0], scores[:, 0])
     return Scored(*best, unit_rows(embeddings))

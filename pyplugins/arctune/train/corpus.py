@@ -14,7 +14,6 @@ from arctune.train.class_names import with_class_names
 from arctune.train.preparation import Job
 from arctune.train.split import Split, make_split
 from arctune.train.untrained import labels_of
-from arctune.utils.progress import long_phase
 
 SPLIT = "split/"
 _NOISY_SHARE = 0.02  # of the rows, from which suspects are wrong labels rather than hard rows
@@ -54,8 +53,7 @@ class Corpus:
         shape = (len(classes), projection.width if projection else self.untrained.row_shape[0])
         project = projection.function() if projection else np.asarray
         own = labels_of(self.labels, rows, classes.start)
-        with long_phase("Class means", len(own), "rows", self.job.show_progress) as bar:
-            return mean_directions(self.untrained, own, shape, project, bar.update)
+        return mean_directions(self.untrained, own, shape, project)
 
     def trusted_rows(self, fold: int) -> np.ndarray:
         rows = self.split.training_rows(fold, len(self.labels))
@@ -71,9 +69,7 @@ def make_corpus(job: Job, untrained: DiskArray) -> Corpus:
     mean, gain = on_root(lambda: standardisation(untrained, weights), "for the projection")
     doubts = None
     if not own.has_soft_labels:
-        doubts = on_root(
-            lambda: doubt_labels(untrained, given, gain, job.show_progress), "for the labels' check"
-        )
+        doubts = on_root(lambda: doubt_labels(untrained, given, gain), "for the labels' check")
 
     job, embeddings = with_class_names(job, untrained)
     labels = job.inputs.data.labels

@@ -62,7 +62,7 @@ def as_array(values: Any, what: str) -> np.ndarray:
 
 def _chunks(array: Array) -> Iterator[tuple[int, np.ndarray]]:
     row_bytes = max(array.dtype.itemsize, 8) * math.prod(array.shape[1:])
-    return ((rows.start, array[rows]) for rows in chunk_slices(len(array), row_bytes))
+    return ((rows.start, array[rows]) for rows in chunk_slices(len(array), row_bytes, "Checking"))
 
 
 def features_dataset(x: Array, source: str) -> Dataset:

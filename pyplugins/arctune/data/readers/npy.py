@@ -17,6 +17,7 @@ from numpy.lib import format as npy_format
 from arctune.data.limits import CHUNK_BYTES, check_shape
 from arctune.data.storage import DiskArray, chunk_slices, temporary_space
 from arctune.errors import InputError
+from arctune.utils.progress import long_phase
 
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
 
@@ -65,11 +66,13 @@ def open_npz_array(path: Path, name: str, features: bool = False) -> DiskArray:
                 file = path.open("rb", buffering=0) if stored else _temporary_file()
                 try:
                     # Reading to the end checks the CRC.
-                    while block := member.read(CHUNK_BYTES):
-                        if not stored:
-                            with temporary_space():
-                                file.write(block)
-                                file.flush()
+                    with long_phase("Reading", entry.file_size >> 20, "MiB") as bar:
+                        while block := member.read(CHUNK_BYTES):
+                            if not stored:
+                                with temporary_space():
+                                    file.write(block)
+                                    file.flush()
+                            bar.update(len(block) >> 20)
                 except BaseException:
                     file.close()
                     raise
