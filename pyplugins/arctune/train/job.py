@@ -27,6 +27,7 @@ from arctune.train.settings import Settings
 from arctune.train.training import Training
 from arctune.utils.files import replacing
 from arctune.utils.locks import locked
+from arctune.utils.progress import showing_phases
 from arctune.utils.threads import limited
 
 
@@ -97,6 +98,7 @@ def run(request: Request, world: World) -> Report:
     with ExitStack() as stack:
         if request.in_place and world.rank == 0:
             stack.enter_context(locked(request.out))
+        stack.enter_context(showing_phases(request.progress and world.rank == 0))
         job = prepare(request, world)
         stack.enter_context(diagnosing(*job.models))
         stack.enter_context(explaining_exhaustion())
