@@ -126,7 +126,7 @@ def standardisation(rows: DiskArray, weights: np.ndarray) -> tuple[np.ndarray, n
     """
     origin, shares = rows[:1][0].astype(np.float64), weights / weights.sum()
     mean, squares = np.zeros_like(origin), np.zeros_like(origin)
-    for start, chunk in rows.chunks():
+    for start, chunk in rows.chunks("Scaling"):
         offsets, own = chunk - origin, shares[start : start + len(chunk)]
         mean += np.einsum("i,ij->j", own, offsets)
         squares += np.einsum("i,ij,ij->j", own, offsets, offsets)
