@@ -9,6 +9,7 @@ from arctune.device import names
 from arctune.device.bundling import bundle
 from arctune.device.learner import Learner
 from arctune.model.top_head import save_top_model
+from arctune.ops import DOMAIN
 from arctune.tensorrt.build import input_dims
 from support import bundles, training
 from trt.networks import build
@@ -28,10 +29,12 @@ def models(tmp_path_factory):
 def test_a_bundle_s_step_builds(models, tmp_path, kind, tune):
     bundle(models[kind], tmp_path / "b", tune=tune, backbone_rate=None if tune == "head" else 1e-3)
     path = tmp_path / "b" / "step.onnx"
-    dims = input_dims(onnx.load(path).graph).values()
+    graph = onnx.load(path).graph
+    dims = input_dims(graph).values()
     shapes = {dim: (1, 64, 4096) for each in dims for dim in each if isinstance(dim, str)}
-    plugins = set(build(path, shapes)[1])
-    assert plugins == {"MarginCrossEntropyGrad", "Adagrad", *["AdamW"] * (tune != "head")}
+    ours = sorted(node.op_type for node in graph.node if node.domain == DOMAIN)
+    assert ("AdamW" in ours) == (tune != "head")
+    assert sorted(build(path, shapes)[1]) == ours
 
 
 def test_padding_a_bundle_s_texts_further_changes_no_step(models, tmp_path):

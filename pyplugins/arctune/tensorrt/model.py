@@ -12,7 +12,7 @@ from arctune.tensorrt.lowering import lower
 
 Model = storage.Model | bytes
 PADDED_LENGTH = "arctune.padded_length"
-"""An int64 [1] to which a step pads its rows. Metadata of this name gives a length that suits all."""
+"""An int64 [1] to which a step pads its rows. Metadata of this name gives its most."""
 
 
 def prepare_model(
