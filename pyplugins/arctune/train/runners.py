@@ -14,6 +14,9 @@ from arctune.train.evaluation_graph import NORMS
 from arctune.train.examples import Examples
 from arctune.train.program import Program
 from arctune.train.step import CURSOR, LOSSES, WINDOW, Step
+from arctune.utils.progress import long_phase
+
+_KERNEL_ROWS = 256  # for which TopClasses reads the centres once
 
 
 class StepRunner:
@@ -82,7 +85,8 @@ class EvaluationRunner:
         self._weights, self._source = program.weights, source
         self._fixed = fixed_batch(program.evaluation)
         centres = program.step.buffers[CENTRES].shape[0]
-        self._most_rows = self._fixed or max(1, MOST_SCORES // centres)
+        fewest = _KERNEL_ROWS if device == "cpu" else 1  # a GPU holds all their scores
+        self._most_rows = self._fixed or max(fewest, MOST_SCORES // centres)
         self._executor = OrtExecutor(program.evaluation, {}, session_device(device))
 
     def score(self, examples: Examples, rows: np.ndarray) -> Scored:
@@ -90,10 +94,13 @@ class EvaluationRunner:
         self._executor.borrow(self._source, self._weights)
         self._executor.write(NORMS, row_norms(self._source.read(CENTRES)))
         seen, pieces = [], []
-        for batch in examples.inputs.batches(rows, self._most_rows):
-            for name, value in examples.feeds(np.resize(batch, self._fixed or len(batch))).items():
-                self._executor.write(name, value)
-            pieces.append([result[: len(batch)] for result in self._executor.run()])
-            seen.append(batch)
+        with long_phase("Validating", len(rows), "rows") as bar:
+            for batch in examples.inputs.batches(rows, self._most_rows):
+                feeds = examples.feeds(np.resize(batch, self._fixed or len(batch)))
+                for name, value in feeds.items():
+                    self._executor.write(name, value)
+                pieces.append([result[: len(batch)] for result in self._executor.run()])
+                seen.append(batch)
+                bar.update(len(batch))
         places = np.argsort(np.concatenate(seen))[np.argsort(np.argsort(rows))]
         return Scored(*(np.concatenate(x)[places] for x in zip(*pieces, strict=True)))
