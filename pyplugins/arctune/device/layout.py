@@ -11,7 +11,7 @@ from arctune.device.names import EXAMPLES, LABELS, LENGTHS, MEMORY, PROJECTED
 from arctune.device.network import Network
 from arctune.graph.builder import Builder
 from arctune.graph.edits import unit_rows
-from arctune.model.export import CENTRES, Thresholds
+from arctune.model.export import CENTRES, Thresholds, row_norms
 from arctune.model.learnt import Learnt, Rows
 from arctune.runtime.executor import NEXT
 from arctune.train.head import SLOT_OFFSETS, VACANT
@@ -51,7 +51,10 @@ class Layout:
     def first_state(self) -> Tensors:
         """The examples start with one row that is not in use, so that no tensor is ever empty."""
         known, memory = np.ones(len(self.classes)), self.learnt.memory
-        if not len(memory):
+        if len(memory):  # float16 has spoilt their length, by which copies are found
+            rows = memory.embeddings.astype(np.float32)
+            memory = Rows(rows / row_norms(rows)[:, None], memory.labels)
+        else:
             count, each, width = self.centres.shape
             memory = Rows(self.centres.reshape(-1, width), np.arange(count).repeat(each))
         memory = self.learnt.corrections + memory
