@@ -27,6 +27,7 @@ from arctune.model.backbone import Feeds
 from arctune.model.damage import diagnosing
 from arctune.model.export import Header, Parts, read_header, read_parts, recorded_loss
 from arctune.ops import make_portable
+from arctune.tensorrt.model import PADDED_LENGTH
 from arctune.train.head import Head
 from arctune.train.rate_probe import BACKBONE_RATE, search_rate
 from arctune.train.settings import MARGINS, Settings
@@ -80,7 +81,8 @@ def bundle(
         _check_classes(path, header, room)
         parts = read_parts(path, header)
         embedder = normalize(parts.embedder)
-        sample = load_preprocessor(header.signature).sample_feeds(embedder)
+        preprocessor = load_preprocessor(header.signature)
+        sample = preprocessor.sample_feeds(embedder)
         chosen, transform = adaptation(embedder, asked.tune, asked.tune_weights, seed)
         if chosen and asked.tune == "projection":
             raise InputError("A bundle trains a projection or the backbone's weights, not both.")
@@ -96,6 +98,8 @@ def bundle(
             projects=asked.tune == "projection",
         )
         graphs = _graphs(layout, _plan(layout, parts, asked, prior_rows))
+    if network.mask and (longest := getattr(preprocessor, "max_length", None)):
+        graphs["step"].metadata_props.add(key=PADDED_LENGTH, value=str(longest))
     origin = {"model": fingerprint(path), "tune": asked.tune, "tune_weights": asked.tune_weights}
     origin |= {"seed": seed, "corrections": len(parts.learnt.corrections)}
     state = layout.first_state | {names.ORIGIN: np.frombuffer(json.dumps(origin).encode(), "B")}

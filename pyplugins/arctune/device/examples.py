@@ -15,6 +15,7 @@ from arctune.device.names import (
     SLOTS,
     TRAINED,
 )
+from arctune.tensorrt.model import PADDED_LENGTH
 from arctune.train.frozen import BATCH
 
 _SAME = 1 - 1e-5  # the cosine from which two rows are one
@@ -115,7 +116,7 @@ def _starts(b: Graph) -> str:
 def _tokens(b: Graph, starts: str, lengths: str, rows: str) -> tuple[str, str]:
     """Where the tokens of `rows` lie, as [rows, longest], and which of those exist."""
     lengths = b.op("Gather", lengths, rows)
-    steps = b.arange(b.op("ReduceMax", lengths))
+    steps = b.arange(b.op("ReduceMax", lengths, out=b.name(PADDED_LENGTH)))
     places = b.op("Add", b.column(b.op("Gather", starts, rows)), steps)
     return places, b.op("Less", steps, b.column(lengths))
 
