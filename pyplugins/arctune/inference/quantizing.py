@@ -80,6 +80,7 @@ def quantize(
         weights, centres_type = _narrowable(parts, type, spacing, path)
         parts = replace(parts, centres_type=centres_type)
 
+        rows: Dataset | None
         if data is not None:
             rows, notes = _open(original, data, read or ReadOptions())
             check_destinations([out], [rows])
@@ -187,7 +188,8 @@ def _open(model: Snapshot, data: Any, read: ReadOptions) -> tuple[Dataset, list[
     kind, columns = model.preprocessor.kind, model.preprocessor.column_names()
     try:
         rows = open_for_features(data, kind, True, read, columns, "test")
-        if (rows.with_classes(model.header.classes).labels < len(model.header.classes)).any():
+        labels = rows.with_classes(model.header.classes).labels
+        if labels is not None and (labels < len(model.header.classes)).any():
             return rows, list(rows.notes)
         reason = "no label is one of the model's classes."
     except InputError as error:

@@ -107,7 +107,7 @@ def with_integer_products(model: onnx.ModelProto, weights: Collection[str]) -> o
             b.add(node)
             continue
         if (x := node.input[0]) not in tokens:
-            largest = b.op("Max", b.op("ReduceMax", b.op("Abs", x), [-1]), np.float32(1e-30))
+            largest = b.op("Max", b.op("ReduceMax", b.op("Abs", x), [-1]), np.array(1e-30, "f"))
             tokens[x] = b.op("Div", x, largest), largest
         product = b.op("MatMul", tokens[x][0], node.input[1])
         products.append(b.nodes[-1])
@@ -142,8 +142,8 @@ def _quantised(products: list[onnx.NodeProto], b: Builder) -> onnx.GraphProto:
     for node in graph.node:
         if node.op_type == "DynamicQuantizeLinear":
             levels, scale, zero = node.output
-            graph.initializer.append(numpy_helper.from_array(np.float32(1 / 127), scale))
-            graph.initializer.append(numpy_helper.from_array(np.uint8(128), zero))
+            graph.initializer.append(numpy_helper.from_array(np.array(1 / 127, "f"), scale))
+            graph.initializer.append(numpy_helper.from_array(np.array(128, "u1"), zero))
             node.CopyFrom(helper.make_node("QuantizeLinear", [*node.input, scale, zero], [levels]))
     return graph
 

@@ -34,7 +34,7 @@ class _Axis(NamedTuple):
 def add_preprocessing(b: Builder, pixels: str, settings: ImagePreprocessor) -> str:
     """uint8 RGB [batch, height, width, 3] -> the input that `settings` describes."""
     size = (settings.height, settings.width)
-    sides = [b.cast(b.op("Gather", b.op("Shape", pixels), np.int64(n)), float) for n in (1, 2)]
+    sides = [b.cast(b.op("Gather", b.op("Shape", pixels), np.array(n)), float) for n in (1, 2)]
     rows, columns = _geometry(b, sides, settings)
     if settings.channels == "grey":
         luma = b.op("MatMul", b.cast(pixels, np.float32), _LUMA)
@@ -120,7 +120,7 @@ def _resample(b: Builder, x: str, side: str, axis: _Axis, size: int, name: str) 
         for op in ("Sub", "Add")
     )
     count = b.op("ReduceMax", b.cast(b.op("Sub", end, first), np.int64), keepdims=0)
-    taps = b.op("Add", first, b.cast(b.op("Range", np.int64(0), count, 1), float))  # [size, count]
+    taps = b.op("Add", first, b.cast(b.op("Range", np.array(0), count, 1), float))  # [size, count]
     offsets = b.op("Add", b.op("Sub", taps, centres), 0.5)
     weights = _filter(b, name, b.op("Mul", offsets, b.op("Div", _number(b, 1), stretch)))
     weights = b.op("Mul", weights, b.cast(b.op("Less", taps, end), np.float32))
@@ -137,7 +137,7 @@ def _stepped_centres(b: Builder, axis: _Axis, scale: str, places: str) -> str:
     first = b.op("Unsqueeze", b.op("Add", axis.start, b.op("Mul", scale, 0.5)), [0])
     places = b.cast(places, np.int64)
     steps = b.op("Concat", first, b.op("Expand", scale, b.op("ReduceMax", places)), axis=0)
-    return b.op("Gather", b.op("CumSum", steps, np.int64(0)), places)
+    return b.op("Gather", b.op("CumSum", steps, np.array(0)), places)
 
 
 def _filter(b: Builder, name: str, offsets: str) -> str:
