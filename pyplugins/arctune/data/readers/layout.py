@@ -49,6 +49,12 @@ def _has_media(listing: Listing) -> bool:
     return any(kind_of_file(file.name) for file in listing.files)
 
 
+def _has_depth(folder: Entry) -> bool:
+    """Whether it holds folders or tables, as a class's folder does not."""
+    listing = children(folder)
+    return bool(listing.folders or _tables(listing))
+
+
 def _wrapped(listing: Listing, past_tables: bool = False) -> Entry | None:
     """The one folder that holds everything but such files as a README."""
     if len(listing.folders) == 1 and not _has_media(listing):
@@ -65,7 +71,7 @@ def without_wrappers(folder: Entry, any_name: bool, past_tables: bool = False) -
         inner = _wrapped(children(folder), past_tables)
         if inner is None or not (any_name or is_filler(inner.name) or parse_split(inner.name)):
             break
-        if not ((below := children(inner)).folders or _tables(below)):
+        if not _has_depth(inner):
             break
         folder = inner
     return folder
@@ -117,12 +123,11 @@ def _splits_in(listing: Listing) -> list[Split]:
     if group and (
         len(as_folders) < len(group)
         or 2 * len(group) > len(listing.folders)
-        or any((inner := children(folder)).folders or _tables(inner) for folder in as_folders)
+        or any(map(_has_depth, as_folders))
     ):
         return splits
     if len(splits) == 1 == len(listing.folders) + len(files) and not splits[0].rest:
-        inner = children(listing.folders[0]) if listing.folders else None
-        if inner is None or (splits[0].role == TRAINING and (inner.folders or _tables(inner))):
+        if files or (splits[0].role == TRAINING and _has_depth(listing.folders[0])):
             return [] if _has_media(listing) else splits
     return []
 
