@@ -76,8 +76,8 @@ def _geometry(b: Builder, sides: Sequence[str], settings: ImagePreprocessor) -> 
             axes.append(_Axis(b.cast(start, float), span, want, zero))
         elif settings.fit == "pad":
             inner = b.op("Max", b.op("Round", b.op("Mul", side, b.op("Min", *scales))), 1)
-            skipped = _truncated(b, b.op("Div", b.op("Sub", inner, want), 2))
-            axes.append(_Axis(zero, side, inner, skipped))
+            before = _truncated(b, b.op("Div", b.op("Sub", inner, want), 2))
+            axes.append(_Axis(zero, side, inner, before))
         else:
             axes.append(_Axis(zero, side, want, zero))
     return axes
