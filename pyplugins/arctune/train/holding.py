@@ -19,7 +19,7 @@ from arctune.train.state import Buffer
 from arctune.train.step import Step
 
 _IMMOVABLE = 1e36
-_TELLING_ROWS = 20  # so many show where their class now lies, whatever came before them
+_TELLING_ROWS = 10  # so many show where their class now lies, whatever came before them
 
 
 def hold_centres(step: Step, corpus: Corpus, recipe: Recipe, group: ParameterGroup) -> None:
@@ -30,7 +30,7 @@ def hold_centres(step: Step, corpus: Corpus, recipe: Recipe, group: ParameterGro
     rows, old = class_sizes(corpus.labels, corpus.split), len(start.classes)
     # A few rows may move a centre as far as they would move the mean of its old rows.
     reach = np.full(len(rows), np.inf)
-    reach[:old] = rows[:old] / np.maximum(start.sizes, 1) + (rows[:old] / _TELLING_ROWS) ** 2
+    reach[:old] = rows[:old] / np.maximum(start.sizes, 1) + (rows[:old] / _TELLING_ROWS) ** 3
     # The farthest that plain gradient descent could take it, at half the rate on average.
     updates = recipe.epochs * math.ceil(len(corpus.labels) / recipe.batch_size / recipe.accumulate)
     farthest = float(group.rate) * updates / 2 * recipe.scale / np.count_nonzero(rows)

@@ -131,7 +131,7 @@ class Start:
         if absent := len(merged.classes) - len(data.classes):
             notes.append(
                 f"{absent:,} of the model's {count:,} classes have no rows, so their centres "
-                "are held in place."
+                "are held in place. Training more than the head can still ruin them."
             )
         return replace(merged, notes=(*merged.notes, *notes))
 
