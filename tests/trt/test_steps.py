@@ -1,13 +1,17 @@
 """The steps that `finetune --device tensorrt` makes of backbones, up to their engines."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import arctune
 from arctune import InputError
+from arctune.data.modalities.image_augmentation import CHANGES, PIXELS, ImageAugmenter
 from arctune.graph.builder import Builder
 from arctune.ops import DOMAIN
 from arctune.train import job, preparation, runners
+from autodiff.harness import run
 from support.training import _Layers, saved, sentences, stripes, transformer
 from trt.networks import build
 
@@ -28,13 +32,13 @@ def first_step(monkeypatch, tmp_path):
     monkeypatch.setattr(preparation, "session_device", lambda device: "cpu")
     monkeypatch.setattr(runners, "open_executor", stop)
 
-    def run(data, backbone, **settings):
+    def reach(data, backbone, **settings):
         settings = {"device": "tensorrt", "batch_size": 16, "refit": False, **settings}
         with pytest.raises(ReachedTheGpu) as stopped:
             arctune.finetune(data, tmp_path / "out.onnx", backbone=backbone, **settings)
         return stopped.value.args
 
-    return run
+    return reach
 
 
 def resnet(folder):
@@ -86,3 +90,16 @@ def test_what_cannot_be_built_is_named_before_any_row_is_embedded(
     monkeypatch.setattr(job, "embed_untrained", None)
     with pytest.raises(InputError, match=r"(?s)node 'odd one' \(Det\).*--device cuda"):
         first_step(stripes(), saved(backbone, tmp_path / "net.onnx"), tune="all")
+
+
+def test_the_augmenter_s_form_for_tensorrt_builds_and_is_the_same():
+    images = SimpleNamespace(input="x", dtype="float32", layout="NCHW", mean=[0.5], std=[0.2])
+    images.pixel_shape = (224, 200, 3)
+    augmenter, random = ImageAugmenter(images), np.random.default_rng(0)
+    pixels = random.integers(256, size=(2, *images.pixel_shape))
+    changes, results = augmenter._changes(random.random((2, augmenter.draws))), []
+    for dtype in (np.uint8, np.float32):
+        augmenter.add_to(b := Builder(), 2, takes_bytes=dtype is np.uint8)
+        results += run(b.to_model(["x"]), {PIXELS: pixels.astype(dtype), CHANGES: changes})
+    np.testing.assert_allclose(*results, atol=1e-5)
+    assert build(b.to_model(["x"]))[2] == [((2, 3, 224, 200), "FLOAT")]

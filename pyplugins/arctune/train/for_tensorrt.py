@@ -17,12 +17,13 @@ from arctune.train.step import Step, StepOptions, build_step
 
 def check_backbone(job: Job) -> None:
     """Parses each step that holds the backbone, under a stand-in head, before any row is read."""
+    inputs = job.inputs.in_windows() if job.inputs.window else job.inputs
     for trial in job.plan.trials:
         recipe = trial.recipe
         if not (trial.weights or recipe.augment):
             continue
         weights = [] if recipe.augment else trial.weights
-        trainable = partition(job.backbone, weights, job.inputs, job.width).trainable
+        trainable = partition(job.backbone, weights, inputs, job.width).trainable
         network, names = trial.adaptation.apply(trainable)
         options = StepOptions(
             recipe.batch_size,
