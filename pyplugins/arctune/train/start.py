@@ -28,6 +28,7 @@ _CHECKED_ROWS = 256
 _MOST_SCORES = 2**26
 _ROWS_TO_LOWER = 50
 _ROWS_FOR_A_FACTOR = 10
+_FEW_ABSENT = 0.25
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,19 @@ class Start:
         return bool(np.bincount(labels, minlength=len(self.classes))[: len(self.classes)].all())
 
     def holding(self, asked: Settings, data: Dataset) -> Settings:
-        """Auto trains only the head if classes lack rows, as any other layer would move them."""
+        """Auto trains only the head if classes lack rows, as any other layer would move them.
+
+        With `epochs` and rows of nearly all classes, the projection may still prove itself.
+        """
         chosen = (
             asked.tune != "auto" or asked.dropout or asked.tune_weights or asked.projection_rate
         )
-        return asked if chosen or not self.lacks_rows(data) else replace(asked, tune="head")
+        assert data.labels is not None
+        absent = 1 - np.count_nonzero(np.unique(data.labels) < len(self.classes)) / len(
+            self.classes
+        )
+        checked = asked.epochs and asked.validation != 0 and absent <= _FEW_ABSENT
+        return asked if chosen or checked or not absent else replace(asked, tune="head")
 
     def carried(
         self, learnt: Learnt, projection: Projection | None, trained: bool, notes: list[str]
