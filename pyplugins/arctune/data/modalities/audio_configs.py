@@ -175,7 +175,7 @@ def _fitted(value: ModelInput, known: Settings) -> FrontEnd:
         raise InputError(f"--audio-features must be one of {', '.join(CONVENTIONS)}")
     settings = CONVENTIONS.get(convention or "", {}) | known
     rate, features = int(settings.get("rate", _USUAL_RATE)), settings["features"]
-    fields = {key: settings[key] for key in ("scale", "normalise", "window") if key in settings}
+    fields: Settings = {k: settings[k] for k in ("scale", "normalise", "window") if k in settings}
     shape = value.shape or ()
     axis = bins_axis(value, features) if len(shape) == 3 else 0
     bins, frames = (shape[axis], shape[3 - axis]) if axis else (1, shape[1])

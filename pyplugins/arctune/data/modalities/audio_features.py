@@ -275,7 +275,7 @@ def without_front_end(
     for node in graph.node:
         if node.op_type == "Shape" and (node.input[0].startswith(FIXED) or WAVEFORM in node.input):
             axis = frames if attribute(node, "start") else 0
-            sizes = {"start": axis, "end": axis + 1}
+            sizes: dict[str, Any] = {"start": axis, "end": axis + 1}
             node.CopyFrom(onnx.helper.make_node("Shape", [main.name], node.output, **sizes))
     rename(graph, {_ALIAS: WAVEFORM})
     return result
