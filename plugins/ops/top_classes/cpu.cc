@@ -144,7 +144,8 @@ class Searcher {
     for (int64_t i = 0; i < count; ++i) {
       factor_[i] = s_.scale(first + i) * (s_.steps ? s_.steps[first + i] : 1);
       reach_[i] = std::abs(factor_[i]);
-      if (s_.panel > 1) kernels.widen_codes(codes + i * s_.width, s_.width, &wide_codes_[i * even]);
+      if (s_.panel > 1)
+        kernels.widen_codes(codes + i * s_.width, s_.width, wide_codes_.data() + i * even);
     }
     for (int64_t row = 0; row < s_.rows; row += s_.panel) {
       const int16_t* x = queries.panels.data() + row * even;
