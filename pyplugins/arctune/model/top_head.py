@@ -78,7 +78,9 @@ def save_top_model(source: Path, out: Path, top: int, fused: bool) -> None:
         model, arrays, node = _fused(source, top)
     else:
         model, arrays = storage.load_apart(source, [CENTRES, NARROW_CENTRES])
-        model.graph.initializer.append(numpy_helper.from_array(np.int64([top]), "arctune.top"))
+        model.graph.initializer.append(
+            numpy_helper.from_array(np.array([top], np.int64), "arctune.top")
+        )
         node = helper.make_node("TopK", ["scores", "arctune.top"], list(_TOP_OUTPUTS))
     model.graph.node.append(node)
     embedding = next(value for value in model.graph.output if value.name == "embedding")
