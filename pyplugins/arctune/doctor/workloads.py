@@ -40,7 +40,11 @@ _INPUTS = {
     "TopClasses": "embedding centres class_scale",
 }
 _EXACT = {"products": onnx.TensorProto.FLOAT, "scale": 8.0}
-_ATTRIBUTES = {"MarginHead": _EXACT, "MarginHeadAdagrad": _EXACT, "TopClasses": {"k": 3}}
+_ATTRIBUTES: dict[str, dict] = {
+    "MarginHead": _EXACT,
+    "MarginHeadAdagrad": _EXACT,
+    "TopClasses": {"k": 3},
+}
 
 
 class Workload(NamedTuple):

@@ -1,5 +1,7 @@
 """The forms of ConvTranspose, which is Conv's gradient, that TensorRT's compiler fails on."""
 
+from typing import Any
+
 import numpy as np
 import onnx
 
@@ -16,7 +18,7 @@ def is_awkward(node: onnx.NodeProto) -> bool:
 
 def transposed(b: Builder, node: onnx.NodeProto) -> None:
     x, weight, *bias = node.input
-    settings = attributes(node) | {"name": node.name, "kernel_shape": None}
+    settings: dict[str, Any] = attributes(node) | {"name": node.name, "kernel_shape": None}
     if max(settings["strides"]) > 1:
         for axis, step in enumerate(settings.pop("dilations", ()), 2):
             weight = _dilated(b, weight, axis, step)

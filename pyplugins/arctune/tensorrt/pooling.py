@@ -83,7 +83,9 @@ def _winners(b: Builder, x: str, windows: np.ndarray) -> str:
     area = math.prod(map(int, b.shape(x)[2:]))
     taps = b.op("Gather", b.reshape(x, [-1, area]), windows, axis=1)
     beaten = b.op("Less", taps, b.op("ReduceMax", taps, [1]))
-    return b.op("ReduceMin", b.op("Where", beaten, np.int32(area), windows), [1], keepdims=0)
+    return b.op(
+        "ReduceMin", b.op("Where", beaten, b.const(area, np.int32), windows), [1], keepdims=0
+    )
 
 
 def _around(windows: np.ndarray, area: int) -> tuple[np.ndarray, np.ndarray]:

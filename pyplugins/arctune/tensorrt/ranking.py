@@ -17,7 +17,7 @@ def top_classes(b: Builder, node: onnx.NodeProto) -> None:
         raise InputError(f"For TensorRT, {described(node)} needs a fixed number of centres.")
     count = height // each
     if b.dtype(centres) == np.int8:  # TensorRT lets no other op read such a constant.
-        centres = b.op("DequantizeLinear", centres, np.float32(1), np.int8(0))
+        centres = b.op("DequantizeLinear", centres, b.const(1, np.float32), 0)
     scores = b.op("Mul", b.op("Gemm", embedding, b.cast(centres, np.float32), transB=1), scale)
     scores = b.op("Where", b.op("IsNaN", scores), np.inf, scores)
     if each > 1:

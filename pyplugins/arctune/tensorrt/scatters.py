@@ -38,6 +38,8 @@ def dense_form(
     size, count = shape[axis], given[axis]
     if attribute(node, "reduction") != "add" or not spans:
         return None
+    form: Callable[..., str]
+    pairs: tuple[Dim, ...]
     vector = _repeated_vector(b, indices, axis, makers)
     if is_step and vector and b.dtype(values).kind not in "iu":
         is_short = isinstance(size, int) and size <= (
