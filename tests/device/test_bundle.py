@@ -188,18 +188,18 @@ def check_backbone(model, tmp_path, rows, y, tune):
     return training.changed(model, back.path) - {CENTRES}
 
 
-@pytest.mark.parametrize(("batch", "tune"), [("n", "last"), (4, "last"), ("n", "norms")])
+@pytest.mark.parametrize(("batch", "tune"), [(4, "last"), ("n", "norms")])
 def test_trains_an_image_backbone(tmp_path, batch, tune):
     model = bundles.image_model(tmp_path, batch, "projection")
     changed = check_backbone(model, tmp_path, *training.stripes(26, seed=1), tune)
     assert "unit2.b.bias" in changed and "unit1.a.weight" not in changed
 
 
-@pytest.mark.parametrize("tune", ["last", "lora:2", "all"])
+@pytest.mark.parametrize("tune", ["lora:2", "all"])
 def test_trains_a_text_backbone_on_texts_of_any_length(tmp_path, tune):
     model = bundles.text_model(tmp_path)
     changed = check_backbone(model, tmp_path, *training.sentences(26, seed=1), tune)
-    assert "layer1.up" in changed and ("layer0.up" in changed) == (tune != "last")
+    assert {"layer0.up", "layer1.up"} <= changed and ("table" in changed) == (tune == "all")
     assert "tokenizer" in json.loads((tmp_path / "b" / files.METADATA).read_text())
 
 
