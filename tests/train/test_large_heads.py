@@ -1,11 +1,14 @@
 """What `finetune` does differently where the classes are many."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import arctune
 from arctune.report import similarity
 from arctune.train import sample_rate, step
+from arctune.utils import progress
 from support import training
 from train.test_checkpoints import interrupt
 
@@ -53,3 +56,15 @@ def test_class_means_of_rows_of_any_size(monkeypatch, most_wide_sums):
     np.add.at(sums, labels, similarity.unit_rows(x, np.float64))
     means = similarity.class_means(x.astype(np.float32), labels, 120)[:]
     np.testing.assert_allclose(means, similarity.unit_rows(sums), atol=1e-6)
+
+
+@pytest.mark.parametrize("show", [True, False])
+def test_long_phases_have_bars(monkeypatch, capsys, tmp_path, show):
+    monkeypatch.setattr(progress, "_SHORT_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    np.savez(tmp_path / "data.npz", x=DATA[0], y=DATA[1])
+    data, out = tmp_path / "data.npz", tmp_path / "m.onnx"
+    arctune.finetune(data, out, eval=data, epochs=1, validation=0.3, progress=show)
+    shown = capsys.readouterr().err
+    phases = ["Reading", "Checksum", "Checking labels", "Class means", "Validating", "Baselines"]
+    assert [f"{phase}:" in shown for phase in phases] == [show] * len(phases)
