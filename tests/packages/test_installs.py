@@ -66,7 +66,7 @@ def check_learner_example(prefixes, folder):
         done = subprocess.run(command, input=typed, capture_output=True, text=True, check=True)
         return done.stdout.splitlines(), done.stderr
 
-    rows = bundles.clusters(4, [0, 1, 9, 9], seed=3, noise=0.2)[0]
+    rows = bundles.clusters(4, [0, 1, 12, 12], seed=3, noise=0.2)[0]
     first, second, plum, other_plum = (" ".join(map(str, row)) for row in rows)
     lines = first, "is class 2", plum, "is ripe plum\r", "1 2 x", "is pear", "1 2"
     found, errors = answers(*lines)
