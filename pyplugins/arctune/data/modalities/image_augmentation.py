@@ -82,9 +82,13 @@ class ImageAugmenter(Augmenter):
         top, down, left, across, brightness, contrast = b.multi(
             "Split", [changes], 6, axis=1, num_outputs=6
         )
-        x = b.reshape(b.cast(x, np.float32), [batch, height, width * count])
-        x = b.op("MatMul", _interpolation(b, top, down, (height, 1)), x)
-        x = b.op("Transpose", b.reshape(x, [batch, height, width, count]), perm=[0, 3, 1, 2])
+        x, rows = b.cast(x, np.float32), _interpolation(b, top, down, (height, 1))
+        if takes_bytes:
+            x = b.op("MatMul", rows, b.reshape(x, [batch, height, width * count]))
+            x = b.op("Transpose", b.reshape(x, [batch, height, width, count]), perm=[0, 3, 1, 2])
+        else:  # for TensorRT, whose compiler fails on a transpose between the two products
+            planes = b.op("Transpose", x, perm=[0, 3, 1, 2])
+            x = b.op("MatMul", b.op("Unsqueeze", rows, [1]), planes)
         x = b.reshape(x, [batch, count * height, width])
         x = b.op("MatMul", x, _interpolation(b, left, across, (1, width)))
 
