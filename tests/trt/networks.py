@@ -3,7 +3,7 @@
 from arctune import tensorrt
 from arctune.ops import DOMAIN
 from arctune.tensorrt.build import parse
-from arctune.tensorrt.fields import PLUGINS
+from arctune.tensorrt.fields import plugin_table
 from arctune.tensorrt.module import import_tensorrt
 
 
@@ -15,7 +15,7 @@ def plugins_of(network):
             layer.__class__ = trt.IPluginV3Layer
             core = layer.plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
             assert core.plugin_namespace == DOMAIN
-            names.append(PLUGINS[core.plugin_name].name)
+            names.append(plugin_table()[core.plugin_name].name)
     return names
 
 

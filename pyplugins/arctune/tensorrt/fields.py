@@ -21,7 +21,6 @@ from arctune.runtime import native
 FORMAT = 1
 # Before 10.15, the parser takes a node that is named like a standard op for that op.
 ALIASES = {"Softmax": "ArctuneSoftmax"}
-PLUGINS = OPS | {alias: OPS[name] for name, alias in ALIASES.items()}
 INTEGERS = "plugin_integers"  # "name=value,...", for those that the parser cuts to 32 bits
 NODE_FIELDS = ("plugin_inputs", "plugin_outputs", "plugin_in_place")
 _OWN_DEFAULTS = {"plugin_format": FORMAT, **dict.fromkeys(NODE_FIELDS, 0), "plugin_workspace": -1}
@@ -31,13 +30,18 @@ def _mask_of(flags: Iterable[object]) -> int:
     return sum(bool(flag) << bit for bit, flag in enumerate(flags))
 
 
+def plugin_table() -> dict[str, Op]:
+    """Each plugin's name, and its op."""
+    return OPS | {ALIASES[name]: op for name, op in OPS.items() if name in ALIASES}
+
+
 def plugin_op(node: onnx.NodeProto) -> Op:
-    if node.op_type not in PLUGINS:
+    if node.op_type not in (table := plugin_table()):
         raise InputError(
             f"This arctune has no op {node.op_type!r}; its ops are {', '.join(OPS)}. "
             "Upgrade arctune."
         )
-    return PLUGINS[node.op_type]
+    return table[node.op_type]
 
 
 def complete_node(node: onnx.NodeProto) -> None:

@@ -10,7 +10,7 @@ from arctune.ops import DOMAIN
 from arctune.runtime import library_path
 from arctune.runtime.cuda_libraries import load_cublas
 from arctune.runtime.devices import count_gpus
-from arctune.tensorrt.fields import PLUGINS
+from arctune.tensorrt.fields import plugin_table
 from arctune.tensorrt.module import (
     collected_errors,
     explanation,
@@ -106,7 +106,7 @@ def _add_python_creators(trt: Any) -> None:
     from arctune.tensorrt.plugin import Creator
 
     registry = trt.get_plugin_registry()
-    for name, op in PLUGINS.items():
+    for name, op in plugin_table().items():
         creator = Creator(name, op)
         if not registry.register_creator(creator, DOMAIN):
             raise SetupError(f"{release(trt)} refused the plugin {DOMAIN}::{name}.")
