@@ -58,6 +58,7 @@ def sample_arguments(op_type, device):
         "AdamW": ([rate, rate, seed, [x, row], [y, -row], [-y, -row], [y.abs(), row + 1], []], 1),
         "MarginHead": ([x.clone().requires_grad_(), y, label, torch.ones_like(row), None], 3),
         "MarginHeadAdagrad": ([x, y.abs(), y, label, row, row + 40, rate, None, None], 2),
+        "TopClasses": ([x, y, row, None, None], 2),
     }
     if op_type in chosen:
         return chosen[op_type]
@@ -71,6 +72,12 @@ def sample_arguments(op_type, device):
 def test_opcheck(op_type, device):
     operator = OPERATORS[op_type]
     inputs, outputs = sample_arguments(op_type, device)
+    if device != "cpu" and not operator.op.cuda_kernel:
+        with pytest.raises(arctune.InputError, match="no CUDA kernel"):
+            getattr(torch.ops.arctune, operator.name)(
+                *inputs, *operator.attributes.values(), outputs
+            )
+        return
     for name in [operator.name, *([f"{operator.name}_"] if operator.state else [])]:
         op = getattr(torch.ops.arctune, name).default
         torch.library.opcheck(op, (*inputs, *operator.attributes.values(), outputs))
