@@ -50,7 +50,7 @@ def settle_graph(layout: Layout) -> onnx.ModelProto:
     sums, counts = b.sums(rows, labels), b.counts(labels)
     inherited = b.cast(b.state(names.INHERITED), np.bool_)
     is_open = b.op("Or", inherited, b.cast(counts, np.bool_))
-    b.update(SLOT_OFFSETS, b.op("Where", is_open, np.float32(0), np.float32(VACANT)))
+    b.update(SLOT_OFFSETS, b.op("Where", is_open, b.const(0, np.float32), VACANT))
     ends = b.op("Equal", b.cast(b.state(names.CLASSES), np.int64), 0)
     owners = b.op("CumSum", b.cast(ends, np.int64), np.array(0), exclusive=1)
     staying = b.op("Or", ends, b.op("Gather", is_open, owners))

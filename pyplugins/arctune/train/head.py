@@ -1,6 +1,7 @@
 """The cosine head and its losses."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Head:
 
     @classmethod
     def of(cls, recipe: Recipe, shard: Shard, soft_labels: bool) -> "Head":
-        margins = {MARGINS[recipe.loss][0]: recipe.margin}
+        margins: dict[str, Any] = {MARGINS[recipe.loss][0]: recipe.margin}
         return cls(
             len(shard.classes), recipe.scale, soft_labels=soft_labels, shard=shard, **margins
         )
