@@ -121,7 +121,7 @@ def main() -> int:
     add("--photos", help="a folder of images by class")
     add("--texts", help="a table of labelled texts")
     add("--clips", help="a folder of mono sound files by class")
-    add("--rows", type=int, default=16, help="how many are drawn from each")
+    add("--rows", type=int, default=8, help="how many are drawn from each")
     add("--only", nargs="+", choices=BACKBONES, default=BACKBONES, metavar="ID")
     args = parser.parse_args()
     worst = []

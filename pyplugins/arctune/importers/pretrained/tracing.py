@@ -1,9 +1,9 @@
 """Exporting a network, and checking the file against it."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from torch.nn.utils import parametrize
 
@@ -58,11 +58,24 @@ def _trace(network: Network, inputs: Inputs, path: Path) -> None:
         verbose=False,
     )
     assert program is not None
+    _floor_roots(program.model.graph)
     _name_by_module(program.model.graph)
     program.save(path, external_data=False)
 
 
-def _name_by_module(graph: Any) -> None:
+def _floor_roots(graph: ir.Graph) -> None:
+    """A constant channel's deviation has a gradient of 0 in PyTorch, and Sqrt's is infinite."""
+    for node in list(graph):
+        x = node.inputs[0] if node.op_type == "Sqrt" else None
+        source = x and x.dtype == ir.DataType.FLOAT and x.producer()
+        if source and source.op_type != "Add":  # which adds an epsilon
+            floor = ir.node("Constant", [], {"value_float": 1e-30})
+            floored = ir.node("Max", [x, floor.outputs[0]])
+            graph.insert_before(node, [floor, floored])
+            node.replace_input_with(0, floored.outputs[0])
+
+
+def _name_by_module(graph: ir.Graph) -> None:
     """Names nodes for --tune-weights, and drops the exporter's notes, which hold local paths."""
     for number, node in enumerate(graph.all_nodes()):
         # As in "['', 'model', 'model.layer.0', 'linear']", where the last is the op.
