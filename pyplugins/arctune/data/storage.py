@@ -74,10 +74,10 @@ class _File:
         if file:
             weakref.finalize(self, file.close)
 
-    def append(self, data: bytes | np.ndarray) -> None:
+    def append(self, data: bytes | memoryview) -> None:
         with self._lock, temporary_space():
             if not self._file and len(self._memory) + len(data) <= _MEMORY_BYTES:
-                self._memory += memoryview(data)
+                self._memory += data
                 return
             file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
             if not self._file:
@@ -163,7 +163,7 @@ class DiskArray:
         block = np.ascontiguousarray(rows, self.dtype)
         if block.shape[1:] != self.row_shape:
             raise ValueError(f"expected rows of shape {self.row_shape}, got {block.shape[1:]}")
-        self._file.append(block.reshape(-1).view(np.uint8))
+        self._file.append(block.reshape(-1).view(np.uint8).data)
         self._count += len(block)
 
     def __getitem__(self, rows: ArrayLike | slice) -> np.ndarray:
