@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
+from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -22,6 +22,7 @@ from arctune.data.inputs import Inputs
 from arctune.train.examples import embed_rows
 from arctune.train.opening import open_inputs
 from arctune.train.settings import Settings
+from arctune.utils.threads import limited
 
 RECIPE = runpy.run_path(str(Path(__file__).parents[1] / "models" / "speakers.py"))
 
@@ -34,9 +35,11 @@ def clips(folder: Path, digits: str, takes: int) -> Clips:
     return files, [file.stem.split("_")[1] for file in files]
 
 
-def logistic_regression(location: str, train: Clips, test: Clips) -> dict[str, float]:
+def logistic_regression(
+    location: str, embedding: str | None, train: Clips, test: Clips
+) -> dict[str, float]:
     """On the embeddings that `finetune` starts from."""
-    given = (location, find_backbone(location), None, Settings(), None, None)
+    given = (location, find_backbone(location), None, Settings(embedding=embedding), None, None)
     backbone, inputs, width = open_inputs(train, *given)
     held = Inputs(open_dataset(test, like=inputs.data), inputs.preprocessor, backbone.whole)
     x, x_test = (embed_rows(backbone, width, rows, "cpu", True)[:] for rows in (inputs, held))
@@ -44,9 +47,6 @@ def logistic_regression(location: str, train: Clips, test: Clips) -> dict[str, f
         "logistic regression": LogisticRegression(max_iter=5000),
         "the same, standardised": make_pipeline(
             StandardScaler(), LogisticRegression(max_iter=5000)
-        ),
-        "the same, with C cross-validated": make_pipeline(
-            StandardScaler(), LogisticRegressionCV(max_iter=5000)
         ),
     }
     return {name: peer.fit(x, train[1]).score(x_test, test[1]) for name, peer in peers.items()}
@@ -57,18 +57,20 @@ def main() -> None:
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--backbone", default="facebook/wav2vec2-base-960h", help="or 'small'")
     parser.add_argument("--takes", type=int, default=50, help="of each digit by each speaker")
+    parser.add_argument("--embedding", help="another tensor than the last layer's")
+    parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     train, test = (clips(args.folder, digits, args.takes) for digits in ("0-4", "5-9"))
-    with tempfile.TemporaryDirectory() as folder:
-        backbone, tune = args.backbone, "auto"
+    with tempfile.TemporaryDirectory() as folder, limited(args.threads):
+        backbone, settings = args.backbone, {"embedding": args.embedding}
         if backbone == "small":  # the recipe's untrained network
-            backbone, tune = str(Path(folder, "small.onnx")), "all"
+            backbone, settings = str(Path(folder, "small.onnx")), RECIPE["FROM_SCRATCH"]
             onnx.save(RECIPE["small_tdnn"](0), backbone)
         started, out = time.process_time(), Path(folder, "speakers.onnx")
-        report = arctune.finetune(train, out, backbone=backbone, eval=test, tune=tune)
+        report = arctune.finetune(train, out, backbone=backbone, eval=test, **settings)
         print(report.to_text(), f"\n{time.process_time() - started:.0f} s of CPU", flush=True)
         results = {"arctune": report.accuracy or np.nan}
-        results |= logistic_regression(backbone, train, test)
+        results |= logistic_regression(backbone, args.embedding, train, test)
     for name, accuracy in results.items():
         print(f"{name:35}{accuracy:.1%}")
 

@@ -20,6 +20,8 @@ from arctune.report import Report
 
 BINS, CHANNELS, WIDTH = 80, 96, 96
 LAYERS = ((5, 1), (3, 2), (3, 3), (1, 1))  # the taps of each, and their spacing
+# The default rate suits pretrained weights, and random ones need a larger one.
+FROM_SCRATCH = {"tune": "all", "optimiser": "adamw", "backbone_rate": 2e-3, "validation": 0.1}
 
 
 class Claims(NamedTuple):
@@ -71,9 +73,9 @@ def train(
     """Without a `backbone`, all weights of the small network train."""
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(small_tdnn(seed), own := Path(folder, "tdnn.onnx"))
-        tune = "auto" if backbone else "all"
+        settings = settings if backbone else FROM_SCRATCH | settings
         return arctune.finetune(
-            known, out, backbone=backbone or own, tune=tune, eval=new, seed=seed, **settings
+            known, out, backbone=backbone or own, eval=new, seed=seed, **settings
         )
 
 

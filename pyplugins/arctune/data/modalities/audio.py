@@ -147,6 +147,11 @@ class AudioPreprocessor(FrontEnd, Preprocessor):
         onnx.helper.set_model_props(model, metadata | replace(self, in_model=False).metadata())
         return model
 
+    def excerpt(self, data: Dataset, row: int) -> str | None:
+        """The file to listen to, where the row's place is a line of a table or a list."""
+        file = f"{data.inputs([row])[0]}"
+        return None if file in data.place(row) else file
+
     def sample_feeds(self, model: onnx.ModelProto) -> dict[str, np.ndarray]:
         return {WAVEFORM: _made_up(3, max(self.rate, self.least))}
 
