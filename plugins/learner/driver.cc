@@ -10,8 +10,9 @@ namespace {
 
 constexpr char kClasses[] = "arctune.classes", kSlots[] = "arctune.slots";
 
-// The graphs that only sort and count stay on the CPU.
-Placement light(Placement placement) { return {-1, 1, placement.kernels}; }
+// The graphs that only sort and count stay on the CPU. They are not optimised, since folding
+// their constants would keep copies of the weights, and the optimisers' zeros.
+Placement light(Placement placement) { return {-1, 1, placement.kernels, false}; }
 
 int64_t count_rows(const Inputs& inputs) {
   if (inputs.empty()) fail("No input was given.");

@@ -57,6 +57,9 @@ Graph::Graph(const Runtime& runtime, std::string path, std::string_view model, P
   // Graphs take turns, so none may keep the cores busy, or keep memory, once it has run.
   check(api.AddSessionConfigEntry(options.get(), "session.force_spinning_stop", "1"));
   check(api.DisableCpuMemArena(options.get()));
+  // A pattern's one large block finds no place among the heap's holes, and so adds to the peak.
+  if (cuda_ < 0) check(api.DisableMemPattern(options.get()));
+  if (!placement.optimise) check(api.SetSessionGraphOptimizationLevel(options.get(), 0));
   if (cuda_ >= 0) add_cuda(runtime, options.get(), cuda_);
   if (placement.kernels) check(RegisterCustomOps(options.get(), runtime.base));
 

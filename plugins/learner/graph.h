@@ -9,6 +9,7 @@ struct Placement {
   int cuda = -1;  // the GPU's number, or -1 for the CPU
   int threads = 0;
   bool kernels = true;
+  bool optimise = true;
 };
 
 class Graph {

@@ -50,8 +50,10 @@ constexpr int kLogFatal = 4;
   F(Run, 9, Status*, Session*, const RunOptions*, const char* const*, const Value* const*, size_t, \
     const char* const*, size_t, Value**)                                                           \
   F(CreateSessionOptions, 10, Status*, SessionOptions**)                                           \
+  F(DisableMemPattern, 17, Status*, SessionOptions*)                                               \
   F(DisableCpuMemArena, 19, Status*, SessionOptions*)                                              \
   F(SetSessionLogSeverityLevel, 22, Status*, SessionOptions*, int)                                 \
+  F(SetSessionGraphOptimizationLevel, 23, Status*, SessionOptions*, int)                           \
   F(SetIntraOpNumThreads, 24, Status*, SessionOptions*, int)                                       \
   F(CreateCustomOpDomain, 26, Status*, const char*, Domain**)                                      \
   F(CustomOpDomain_Add, 27, Status*, Domain*, const CustomOp*)                                     \
