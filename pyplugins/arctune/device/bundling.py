@@ -14,6 +14,7 @@ from arctune.data import load_preprocessor
 from arctune.device import files, names
 from arctune.device.examples import add_graph, forget_graph
 from arctune.device.files import Manifest, Tensors
+from arctune.device.head import DeviceHead
 from arctune.device.layout import Layout
 from arctune.device.learner import Graphs
 from arctune.device.network import adaptation, part_network
@@ -28,7 +29,6 @@ from arctune.model.damage import diagnosing
 from arctune.model.export import Header, Parts, read_header, read_parts, recorded_loss
 from arctune.ops import make_portable
 from arctune.tensorrt.model import PADDED_LENGTH
-from arctune.train.head import Head
 from arctune.train.rate_probe import BACKBONE_RATE, search_rate
 from arctune.train.settings import MARGINS, Settings
 
@@ -135,7 +135,7 @@ def _plan(layout: Layout, parts: Parts, asked: Settings, prior_rows: float | Non
     own, count = Settings(**recorded_loss(parts.metadata)), len(layout.classes)
     attribute, usual = MARGINS[own.loss or "arcface"]
     margin: dict = {attribute: usual if own.margin is None else own.margin}
-    head = Head(
+    head = DeviceHead(
         layout.slots, own.scale or min(max(7 * math.log(count), 16), 64), has_room=True, **margin
     )
     sizes = parts.learnt.class_sizes(count) if prior_rows is None else np.full(count, prior_rows)

@@ -48,7 +48,12 @@ class Head:
     ) -> tuple[str, dict[str, str]]:
         """Returns each row's loss, and the seeds of the reverse sweep. Products are in `dtype`."""
         operands = (b.cast(unit_rows(b, name), dtype) for name in (embedding, CENTRES))
-        cosines = class_scores(b, b.op("Gemm", *operands, transB=1), self.classes)
+        return self.add_loss_of_cosines(b, b.op("Gemm", *operands, transB=1), labels, d_loss, dtype)
+
+    def add_loss_of_cosines(
+        self, b: Builder, cosines: str, labels: str, d_loss: str, dtype: type
+    ) -> tuple[str, dict[str, str]]:
+        cosines = class_scores(b, cosines, self.classes)
         if self.has_room:
             offsets = b.input(SLOT_OFFSETS, np.float32, [self.classes])
             cosines = b.op("Add", cosines, b.cast(offsets, dtype))
