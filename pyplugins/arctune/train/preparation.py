@@ -154,10 +154,12 @@ def prepare(request: Request, world: World) -> Job:
     if resumed and rules == 1 and recipe.trains_backbone:  # its blocks may have been other ones
         weights = [t.name for t in backbone.pooled.graph.initializer if t.name in resumed.tensors]
         plan = Plan([replace(plan.trials[0], weights=weights, adaptation=Unfreeze(weights))])
-    rate = None
-    if asked.sample_rate is None:
-        usual = automatic_rate(recipe, data, width, for_gpu)
-        rate = resumed.identity.get(_SAMPLING) and USUAL_RATE if resumed else usual
+    if asked.sample_rate is not None:
+        rate = None
+    elif resumed:  # it goes on as it began
+        rate = USUAL_RATE if resumed.identity.get(_SAMPLING) else None
+    else:
+        rate = automatic_rate(recipe, data, width, for_gpu)
     if rate:
         plan, notes = sampling(plan, rate), [*notes, sampling_note(rate)]
     if start and file:
