@@ -76,7 +76,7 @@ def test_predictions(models, form, library, monkeypatch, tmp_path):
         monkeypatch.setenv("ARCTUNE_LIBRARY_DIR", str(tmp_path))
         monkeypatch.setattr(gallery, "has_kernel", lambda: False)
     *best, searched = predicted(models / f"{form}.onnx")
-    assert searched
+    assert searched == library
     assert_best(*best, models / f"{form}.onnx")
 
 

@@ -7,11 +7,11 @@ from arctune.inference import scorer
 from arctune.runtime import gallery
 
 
-@pytest.fixture(params=["kernel", "body"], autouse=True)
+@pytest.fixture(params=["kernel", "standard ops"], autouse=True)
 def small_blocks(request, monkeypatch):
     monkeypatch.setattr(gallery, "has_kernel", lambda: request.param == "kernel")
     monkeypatch.setattr(gallery, "MOST_CLASSES", 7)
-    monkeypatch.setattr(gallery, "MOST_SCORES", 7 * 512)
+    monkeypatch.setattr(gallery, "MOST_SCORES", 7 * 2048)
     monkeypatch.setattr(gallery, "_FEWEST_CODED_VALUES", 1)
     monkeypatch.setattr(gallery, "_ROWS_FOR_CODES", 100)
     monkeypatch.setattr(scorer, "BLOCK_VALUES", 96)

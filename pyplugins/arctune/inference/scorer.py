@@ -13,7 +13,7 @@ from arctune.errors import InputError
 from arctune.graph.storage import LARGEST_BYTES
 from arctune.model.top_head import split_head
 from arctune.report.similarity import BLOCK_VALUES, Embeddings, unit_rows
-from arctune.runtime.gallery import MOST_SCORES, Best, Gallery
+from arctune.runtime.gallery import MOST_SCORES, Best, Gallery, on_kernel, top_classes
 from arctune.runtime.rows import run_rows
 from arctune.utils.progress import Progress, no_progress, progress_bar
 
@@ -39,8 +39,8 @@ class Searcher(NamedTuple):
 def open_searcher(
     path: Path, centres: int, device: str, threads: int | None = None
 ) -> Searcher | None:
-    """None for a model that is run whole: it has few centres, or a head of another form."""
-    head = split_head(path) if centres >= FEWEST_SEARCHED else None
+    """None for a model that is run whole: few centres, a head of another form, or no kernel."""
+    head = split_head(path) if centres >= FEWEST_SEARCHED and on_kernel(device) else None
     if head is None or head.front.ByteSize() > LARGEST_BYTES:
         return None
     options = runtime.import_onnxruntime().SessionOptions()
@@ -50,9 +50,7 @@ def open_searcher(
         head.front, device, kernels=False, threads=threads, options=options
     )
     unit = head.centres.dtype == np.float32
-    return Searcher(
-        session, Gallery(head.centres, device, unit=unit, resident=True, threads=threads)
-    )
+    return Searcher(session, Gallery(head.centres, device, unit=unit, threads=threads))
 
 
 def _with_corrections(best: Best, corrections: Best) -> Best:
@@ -64,18 +62,6 @@ def _with_corrections(best: Best, corrections: Best) -> Best:
     scores[:, 1:][classes[:, 1:] == classes[:, :-1]] = -np.inf
     places, scores = top_classes(scores, top)
     return np.take_along_axis(classes, places, 1), scores
-
-
-def top_classes(scores: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
-    """The columns of each row's `top` highest scores, the best first, and those scores."""
-    if top == 1:
-        best = scores.argmax(axis=1, keepdims=True)
-    else:
-        best = np.empty((len(scores), top), np.int64)
-        for found, row in zip(best, scores, strict=True):
-            candidates = np.flatnonzero(~(row < np.partition(row, -top)[-top]))
-            found[:] = candidates[np.argsort(-row[candidates], kind="stable")[:top]]
-    return best, np.take_along_axis(scores, best, axis=1)
 
 
 def score_inputs(

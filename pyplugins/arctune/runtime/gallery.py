@@ -1,4 +1,4 @@
-"""Finding rows' nearest classes with TopClasses: its kernel on the CPU, or else its body."""
+"""Finding rows' nearest classes with TopClasses' CPU kernel, or else with standard ops."""
 
 import functools
 from collections.abc import Callable
@@ -8,10 +8,9 @@ import numpy as np
 
 from arctune.errors import SetupError
 from arctune.graph.builder import Builder
-from arctune.ops import DOMAIN, centre_codes, make_portable
+from arctune.ops import centre_codes
 from arctune.ops.families.top_classes import MOST_CLASSES
 from arctune.runtime import native
-from arctune.runtime.devices import cuda_index, import_onnxruntime
 from arctune.runtime.direct import call
 from arctune.runtime.session import create_session
 from arctune.utils.progress import Progress, no_progress
@@ -20,8 +19,8 @@ from arctune.utils.threads import usable
 Best = tuple[np.ndarray, np.ndarray]
 """Classes and their scores, each [rows, top], the best first."""
 
-MOST_SCORES = 2**25  # that a portable body holds at once
-_BODY_ROWS = 512  # for which a body's block of centres is sized
+MOST_SCORES = 2**25  # that a graph of standard ops holds at once
+_GRAPH_ROWS = 2048  # for which such a graph's block of centres is sized
 _KERNEL_WORK = 2**35  # multiply-adds in one call, so that Ctrl-C and progress bars get a turn
 _KERNEL_ROWS = 256
 _FEWEST_CODED_VALUES = 2**20
@@ -34,6 +33,26 @@ def merge_best(earlier: Best, later: Best, top: int) -> Best:
     classes, scores = (np.hstack(pair) for pair in zip(earlier, later, strict=True))
     places = np.argsort(-scores, axis=1, kind="stable")[:, :top]
     return np.take_along_axis(classes, places, 1), np.take_along_axis(scores, places, 1)
+
+
+def top_classes(scores: np.ndarray, top: int) -> Best:
+    """The columns of each row's `top` highest scores, the best first, and those scores."""
+    if top == 1:
+        best = scores.argmax(axis=1, keepdims=True)
+    else:
+        best = np.empty((len(scores), top), np.int64)
+        for found, row in zip(best, scores, strict=True):
+            candidates = np.flatnonzero(~(row < np.partition(row, -top)[-top]))
+            found[:] = candidates[np.argsort(-row[candidates], kind="stable")[:top]]
+    return best, np.take_along_axis(scores, best, axis=1)
+
+
+def add_best_class(b: Builder, scores: str) -> list[str]:
+    """Each row's best class and its score, as [rows, 1].
+
+    Not TopK, whose CUDA kernel gives a tie to the lower thread rather than the lower class.
+    """
+    return [b.op("ArgMax", scores, axis=1), b.op("ReduceMax", scores, [1])]
 
 
 def inverse_norms(rows: np.ndarray) -> np.ndarray:
@@ -55,12 +74,15 @@ def has_kernel() -> bool:
     return True
 
 
+def on_kernel(device: str) -> bool:
+    return device == "cpu" and has_kernel()
+
+
 class Gallery:
     """Centres [classes, sub-centres, width] to search. They are not copied, and must not change.
 
     Args:
         unit: They are of unit length. Otherwise their scores are divided by their lengths.
-        resident: On a GPU, they stay there between searches.
     """
 
     def __init__(
@@ -69,25 +91,22 @@ class Gallery:
         device: str = "cpu",
         *,
         unit: bool = False,
-        resident: bool = False,
         threads: int | None = None,
     ) -> None:
         self.classes, self._each, self.width = centres.shape
         dtype = centres.dtype if centres.dtype in (np.int8, np.float16) else np.float32
         self._centres = np.require(centres.reshape(-1, self.width), dtype, ["C", "A"])
         self._scale = np.ones(len(self._centres), "f") if unit else inverse_norms(self._centres)
-        self._device, self._resident, self._threads = device, resident, threads
-        self._on_kernel = device == "cpu" and has_kernel()
+        self._device, self._threads, self._on_kernel = device, threads, on_kernel(device)
         self._codes: tuple[np.ndarray, ...] = ()
         self._searched = 0
-        self._sessions: dict[int, Any] = {}
-        self._blocks: dict[int, dict[str, Any]] = {}
+        self._sessions: dict[bool, Any] = {}
 
     def search(self, rows: np.ndarray, top: int = 1, done: Progress = no_progress) -> Best:
         """For unit rows. `done` counts the work in rows."""
         top, rows = min(top, self.classes), np.asarray(rows, np.float32)
         if not self._on_kernel:
-            step = min(MOST_CLASSES, max(1, MOST_SCORES // (_BODY_ROWS * self._each)))
+            step = min(MOST_CLASSES, max(1, MOST_SCORES // (_GRAPH_ROWS * self._each)))
             most_rows = MOST_SCORES // (min(step, self.classes) * self._each)
         else:
             step = self.classes if top <= MOST_CLASSES else MOST_CLASSES
@@ -97,11 +116,11 @@ class Gallery:
         for first in range(0, self.classes, step):
             count = min(step, self.classes - first)
             k, own = min(top, count), slice(first * self._each, (first + count) * self._each)
-            run = self._kernel(own, k) if self._on_kernel else self._body(own, k)
+            run = self._kernel(own, k) if self._on_kernel else self._graph(own, k)
             classes, scores = np.empty((len(rows), k), np.int64), np.empty((len(rows), k), "f")
             for start in range(0, len(rows), max(1, most_rows)):
                 part = slice(start, start + max(1, most_rows))
-                scores[part], classes[part] = run(rows[part])
+                classes[part], scores[part] = run(rows[part])
                 size = len(rows[part])
                 done(size * (first + count) // self.classes - size * first // self.classes)
             best = merge_best(best, (classes + first, scores), top) if first else (classes, scores)
@@ -118,31 +137,24 @@ class Gallery:
         threads = self._threads or usable()
         return lambda rows: call(
             "TopClasses", rows, *given, k=k, sub_centres=self._each, threads=threads
-        )
+        )[::-1]
 
-    def _body(self, own: slice, k: int) -> Callable[[np.ndarray], Any]:
-        if k not in self._sessions:
+    def _graph(self, own: slice, k: int) -> Callable[[np.ndarray], Any]:
+        if (single := k == 1) not in self._sessions:
             b = Builder()
-            inputs = [
-                b.input("rows", np.float32, ["rows", self.width]),
-                b.input("centres", self._centres.dtype, ["centres", self.width]),
-                b.input("scale", np.float32, ["centres"]),
-            ]
-            outputs = b.multi("TopClasses", inputs, 2, DOMAIN, k=k, sub_centres=self._each)
-            model = make_portable(b.to_model(outputs))
-            self._sessions[k] = create_session(
+            rows, centres = (b.input(x, np.float32, [x, self.width]) for x in ("rows", "centres"))
+            scores = b.op("Gemm", rows, centres, transB=1)
+            if self._each > 1:
+                grouped = b.op("Reshape", scores, [0, -1, self._each])
+                scores = b.op("ReduceMax", grouped, [2], keepdims=0)
+            model = b.to_model(add_best_class(b, scores) if single else [scores])
+            self._sessions[single] = create_session(
                 model, self._device, kernels=False, threads=self._threads
             )
-        feeds = self._blocks.get(own.start) or {
-            "centres": self._on_device(self._centres[own]),
-            "scale": self._on_device(self._scale[own]),
-        }
-        if self._resident:
-            self._blocks[own.start] = feeds
-        return lambda rows: self._sessions[k].run(None, feeds | {"rows": rows})
+        feeds = {"centres": self._centres[own] * self._scale[own, None]}
 
-    def _on_device(self, array: np.ndarray) -> Any:
-        if (index := cuda_index(self._device)) is None:
-            return array
-        writable = np.require(array, requirements="W")
-        return import_onnxruntime().OrtValue.ortvalue_from_numpy(writable, "cuda", index)
+        def run(rows: np.ndarray) -> Any:
+            found = self._sessions[single].run(None, feeds | {"rows": rows})
+            return found if single else top_classes(found[0], k)
+
+        return run

@@ -7,14 +7,19 @@ import onnx
 
 from arctune.graph.builder import Builder
 from arctune.graph.edits import unit_rows
-from arctune.model.export import CENTRES
+from arctune.model.export import CENTRES, nearest_centres
 from arctune.ops import DOMAIN
+from arctune.runtime.gallery import add_best_class
 
 NORMS = "arctune.norms"
 
 
 def build_evaluation(
-    network: onnx.ModelProto, weights: Collection[str], centres_shape: tuple[int, int], classes: int
+    network: onnx.ModelProto,
+    weights: Collection[str],
+    centres_shape: tuple[int, int],
+    classes: int,
+    device: str,
 ) -> onnx.ModelProto:
     """Gives each row's best class, its score and its unit embedding.
 
@@ -26,7 +31,11 @@ def build_evaluation(
         b.promote(name)
     embedding = unit_rows(b, network.graph.output[0].name)
     centres = b.input(CENTRES, np.float32, centres_shape)
-    scale = b.op("Reciprocal", b.input(NORMS, np.float32, centres_shape[:1]))
-    inputs, each = [embedding, centres, scale], centres_shape[0] // classes
-    scores, best = b.multi("TopClasses", inputs, 2, DOMAIN, sub_centres=each)
+    norms, each = b.input(NORMS, np.float32, centres_shape[:1]), centres_shape[0] // classes
+    if device == "cpu":
+        inputs = [embedding, centres, b.op("Reciprocal", norms)]
+        scores, best = b.multi("TopClasses", inputs, 2, DOMAIN, sub_centres=each)
+    else:
+        cosines = b.op("Div", b.op("Gemm", embedding, centres, transB=1), norms)
+        best, scores = add_best_class(b, nearest_centres(b, cosines, each))
     return b.to_model([best, scores, embedding])

@@ -15,7 +15,9 @@ _MOST_SHUFFLED = 2**14  # classes, which cost less than the other way's addition
 _FEWEST_NUMBERS, _OFFSET_TERMS = 1024, 3
 
 
-def sample_classes(b: Builder, labels: str, seed: str, classes: int, rate: float) -> list[str]:
+def sample_classes(
+    b: Builder, labels: str, seed: str, classes: int, rate: float, device: str = "cpu"
+) -> list[str]:
     """Partial FC. Returns the centres that take part, with -1 for none, and labels into them.
 
     The first entries are the batch's own classes, each once. Every other class follows with
@@ -27,7 +29,8 @@ def sample_classes(b: Builder, labels: str, seed: str, classes: int, rate: float
     places = np.arange(int(b.shape(labels)[0]), dtype=np.int32)
     none = np.full_like(places, -1)
     once = b.op("Where", b.op("Equal", b.cast(first, np.int32), places), own, none)
-    draw = _shuffled_others if classes <= _MOST_SHUFFLED else _stratified_others
+    # Only the shuffle is known to survive a CUDA graph's replay.
+    draw = _stratified_others if device == "cpu" and classes > _MOST_SHUFFLED else _shuffled_others
     rows = b.op("ScatterElements", draw(b, own, seed, classes, rate), places, once)
     return [rows, b.cast(first, np.int32)]
 
