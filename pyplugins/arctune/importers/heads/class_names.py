@@ -37,7 +37,9 @@ def _read(path: Path) -> Any:
         return sorted(entry.name for entry in path.iterdir() if entry.is_dir())
     if not path.exists():
         raise InputError(f"There is no file or folder {path} to name the classes.")
-    text = "".join(line for _, line in numbered_lines(path, find_encoding(path, None))).strip()
+    with path.open("rb") as file:
+        lines = numbered_lines(file, str(path), find_encoding(file, None))
+        text = "".join(line for _, line in lines).strip()
     if not text:
         raise InputError(f"{path} is empty, so it names no classes.")
     if path.suffix.lower() in (".csv", ".tsv"):
