@@ -60,7 +60,7 @@ def manual_words():
 
 
 def _literal(default):
-    return re.sub(r"<.* object at \w+>", "...", repr(default))
+    return re.sub(r"<.* at 0x\w+>", "...", repr(default))
 
 
 def _parameters(name, function, is_shown):
