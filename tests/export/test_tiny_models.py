@@ -159,6 +159,14 @@ def test_a_vision_transformer_gives_its_class_token():
     assert_trains("photos", blocks=3)
 
 
+def test_positions_for_a_larger_image_train():
+    processor = tf.BitImageProcessorPil(size={"shortest_edge": 36}, crop_size=32)
+    model = saved(tf.Dinov2Model(tf.Dinov2Config(**IMAGE | {"image_size": 160})), processor)
+    convert()
+    assert_embeds("photos", [model(**processor(photos(), return_tensors="pt")).pooler_output])
+    assert_trains("photos", blocks=3)
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "height"),
     [("test_resnet", {}, "height"), ("test_vit", {"depth": 2}, "")],
@@ -204,7 +212,7 @@ def test_a_waveform_model_keeps_only_a_head_that_embeds(head):
     )
     model = saved(getattr(tf, f"Wav2Vec2For{head}")(config), tf.Wav2Vec2FeatureExtractor())
     assert convert() == ["last_hidden_state" if head == "CTC" else "embeddings"]
-    clips = torch.randn(8, 3000)
+    clips = torch.sin(torch.outer(torch.linspace(0.1, 2, 8), torch.arange(3000)))
     own = model.wav2vec2(clips)[0].mean(1) if head == "CTC" else model(clips).embeddings
     assert_embeds(clips.numpy(), [own])
     assert_trains((clips.numpy(), LABELS), blocks=3)

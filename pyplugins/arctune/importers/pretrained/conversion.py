@@ -19,7 +19,7 @@ from arctune.model.publisher import WEIGHTS_FILE
 
 def convert(source: Path, out: Path) -> None:
     encoder = pretrained.encoder_folder(source)
-    library = pretrained.library(encoder)
+    library = str(pretrained.library(encoder))
     try:
         loader = importlib.import_module(f"{__package__}.{library}_models")
     except Exception as error:  # a torchvision for another torch raises RuntimeError
@@ -29,9 +29,9 @@ def convert(source: Path, out: Path) -> None:
         if "input_ids" in network.inputs[0].traced:
             _write_tokenizer(encoder, out)
         _copy_settings(source, encoder, out)
-        error = tracing.export(network, out / pretrained.MODEL_FILE)
+        largest = tracing.export(network, out / pretrained.MODEL_FILE)
     versions = {name: metadata.version(name) for name in ("torch", "onnxscript", library)}
-    record = {"libraries": versions, "largest_error": error}
+    record = {"libraries": versions, "largest_error": largest}
     (out / pretrained.RECORD_FILE).write_text(json.dumps(record))
 
 

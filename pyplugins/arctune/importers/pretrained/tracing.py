@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 import torch
 from torch.nn.utils import parametrize
 
@@ -11,6 +10,7 @@ from arctune import runtime
 from arctune.errors import InputError
 from arctune.graph.storage import LARGEST_BYTES
 from arctune.importers.pretrained.network import Inputs, Network, summary
+from arctune.importers.pretrained.rewrites import prepare_for_training
 
 TOLERANCE = 1e-3  # of a row's largest value
 
@@ -30,7 +30,7 @@ def export(network: Network, path: Path) -> float:
         raise InputError(f"its weights take {size / 2**30:.1f} GiB, and a backbone at most 2")
     for module in list(network.module.modules()):
         # A weight norm becomes the one weight that it makes, which LoRA can adapt.
-        for name in list(module.parametrizations) if parametrize.is_parametrized(module) else ():
+        for name in list(getattr(module, "parametrizations", ())):
             parametrize.remove_parametrizations(module, name)
     for inputs in network.inputs:
         try:
@@ -58,33 +58,8 @@ def _trace(network: Network, inputs: Inputs, path: Path) -> None:
         verbose=False,
     )
     assert program is not None
-    _floor_roots(program.model.graph)
-    _name_by_module(program.model.graph)
+    prepare_for_training(program.model)
     program.save(path, external_data=False)
-
-
-def _floor_roots(graph: ir.Graph) -> None:
-    """A constant channel's deviation has a gradient of 0 in PyTorch, and Sqrt's is infinite."""
-    for node in list(graph):
-        x = node.inputs[0] if node.op_type == "Sqrt" else None
-        source = x and x.dtype == ir.DataType.FLOAT and x.producer()
-        if source and source.op_type != "Add":  # which adds an epsilon
-            floor = ir.node("Constant", [], {"value_float": 1e-30})
-            floored = ir.node("Max", [x, floor.outputs[0]])
-            graph.insert_before(node, [floor, floored])
-            node.replace_input_with(0, floored.outputs[0])
-
-
-def _name_by_module(graph: ir.Graph) -> None:
-    """Names nodes for --tune-weights, and drops the exporter's notes, which hold local paths."""
-    for number, node in enumerate(graph.all_nodes()):
-        # As in "['', 'model', 'model.layer.0', 'linear']", where the last is the op.
-        scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "").split("'")[1::2]
-        node.name = "/".join([*scopes[-2:-1], f"{node.op_type}_{number}"])
-        for holder in (node, *node.outputs):
-            holder.metadata_props.clear()
-    for holder in (graph, *graph.inputs, *graph.initializers.values()):
-        holder.metadata_props.clear()
 
 
 def check(network: Network, inputs: Inputs, path: Path) -> float:
