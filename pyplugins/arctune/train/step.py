@@ -146,7 +146,8 @@ def _add_training(
     if fuse:
         rows, labels = None, LABELS
         if options.sample_rate < 1:
-            rows, labels = exchange.sample(LABELS, SEED, head.classes, options.sample_rate)
+            rate = options.sample_rate
+            rows, labels = exchange.sample(LABELS, SEED, head.classes, rate, options.device)
         batch = (embedding, labels, d_loss)
         fused = FusedHead(b, head, batch, rows, options.half, with_norm=bool(options.clip))
         losses, seeds, squares = fused.losses, fused.seeds, list(fused.squares)
