@@ -129,13 +129,16 @@ def test_the_recipe_trains_every_weight_and_verifies_new_speakers(tmp_path):
     recipe = runpy.run_path(str(REPOSITORY / "models" / "speakers.py"))
     recipe["small_tdnn"].__defaults__ = (24,)
     onnx.save(recipe["small_tdnn"](0), before := tmp_path / "before.onnx")
-    known, new = recipe["split_speakers"](open_dataset(speakers(tmp_path / "clips", 8, range(5))))
+    folder = speakers(tmp_path / "clips", 8, range(5))
+    for name in ("s1", "s3"):  # new voices lie among the known ones, and are the last by name
+        (folder / name).rename(folder / f"t{name}")
+    known, new = recipe["split_speakers"](open_dataset(folder))
     report = recipe["train"](known, new, out := tmp_path / "m.onnx", None, 0, epochs=4)
     assert changed(before, out) == {name for name, w in weights(before).items() if w.size > 1}
     assert report.verification.classes == 2 and "noise" in " ".join(report.notes)
     claims = recipe["enrol_and_verify"](out, new, 4, 0)
     assert claims.true_accepted >= 0.75 and claims.false_accepted == 0
-    assert Classifier(out).classes == [f"s{speaker}" for speaker in range(5)]
+    assert Classifier(out).classes == ["s0", "s2", "s4", "ts1", "ts3"]
 
 
 def sequences(count, seed, axis):
