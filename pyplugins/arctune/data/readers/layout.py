@@ -126,10 +126,10 @@ def _splits_in(listing: Listing) -> list[Split]:
         or any(map(_has_depth, as_folders))
     ):
         return splits
-    if len(splits) == 1 == len(listing.folders) + len(files) and not splits[0].rest:
-        if files or (splits[0].role == TRAINING and _has_depth(listing.folders[0])):
-            return [] if _has_media(listing) else splits
-    return []
+    if not len(splits) == 1 == len(listing.folders) + len(files) or splits[0].rest:
+        return []
+    is_split = files or (splits[0].role == TRAINING and _has_depth(listing.folders[0]))
+    return splits if is_split and not _has_media(listing) else []
 
 
 def find_splits(folder: Entry) -> list[Split]:
