@@ -227,4 +227,4 @@ def test_format_1_of_the_record_still_opens(tmp_path):
     assert lists(loaded.feeds(image, [0])) == {"x": [[[[-1, 1]]]]}
 
     with pytest.raises(InputError, match="upgrade arctune"):
-        load_preprocessor(model("x", preprocessing=images.replace('sion": 1', 'sion": 3')))
+        load_preprocessor(model("x", preprocessing=images.replace('sion": 1', 'sion": 4')))
