@@ -82,7 +82,7 @@ def gather_features(b: Graph, rows: str) -> None:
 
 
 def _within_capacity(b: Graph, labels: str) -> str:
-    """The rows that stay, in order. The oldest of the largest classes go first."""
+    """The rows that stay, in order. The oldest of the largest classes go, but no class's last."""
     count = b.count(labels)
     age = b.op("Sub", b.op("Sub", count, 1), b.arange(count))
     _, order = _smallest(b, b.op("Add", b.op("Mul", labels, count), age), count)
@@ -90,7 +90,8 @@ def _within_capacity(b: Graph, labels: str) -> str:
     firsts = b.op("CumSum", sizes, np.array(0), exclusive=1)
     newer = b.op("Sub", b.arange(count), b.op("Gather", firsts, b.op("Gather", labels, order)))
     urgency = b.op("Add", b.op("Mul", newer, count), b.op("Gather", age, order))
-    staying = b.op("Min", count, b.layout.capacity)
+    classes = b.op("ReduceSum", b.op("Min", sizes, 1))
+    staying = b.op("Min", count, b.op("Max", classes, b.layout.capacity))
     return _smallest(b, b.op("Gather", order, _smallest(b, urgency, staying)[1]), staying)[0]
 
 
