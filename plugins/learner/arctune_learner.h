@@ -70,7 +70,8 @@ ARCTUNE_EXPORT const char* arctune_learner_remove(ArctuneLearner* learner, const
 ARCTUNE_EXPORT const char* arctune_learner_train(ArctuneLearner* learner, ArctuneProgress progress,
                                                  void* context);
 
-/* Replaces the state's file in one step, and returns once it is on the disk. */
+/* Replaces the state's file in one step, and returns once it is on the disk. Fails if another
+ * learner has changed the file since this one read or saved it. */
 ARCTUNE_EXPORT const char* arctune_learner_save(ArctuneLearner* learner);
 
 /* Returns the number of classes, and writes the names of at most `most`. They stay valid until the

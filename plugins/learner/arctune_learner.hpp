@@ -51,6 +51,7 @@ class Learner {
 
   std::vector<Prediction> predict(const std::vector<Input>& inputs, int32_t top = 1) const {
     const auto views = view(inputs);
+    top = std::min<int64_t>(top, std::max<int64_t>(arctune_learner_classes(get(), nullptr, 0), 1));
     std::vector<Prediction> found(rows(inputs));
     std::vector<ArctuneGuess> guesses(found.size() * std::max(top, 0));
     check(arctune_learner_predict(get(), views.data(), views.size(), top, guesses.data()));

@@ -22,6 +22,8 @@ const char* guarded(Body body) noexcept {
   } catch (const std::exception& error) {
     message = error.what();
     return message.c_str();
+  } catch (...) {  // from a progress function
+    return "An exception of an unknown type was thrown.";
   }
 }
 

@@ -110,8 +110,12 @@ Driver::Driver(const ort::ApiBase* base, const std::string& folder, const std::s
       start_(load("start.onnx", light(placement))) {
   manifest_.contents("metadata.json");
   std::string path = manifest_.path("first.state"), data = manifest_.contents("first.state");
+  if (std::error_code absent; std::filesystem::equivalent(path, state_path_, absent)) {
+    fail(state_path_, " is part of the bundle. Name another file for the state.");
+  }
   if (!state_path_.empty() && exists(state_path_)) data = read_file(path = state_path_);
   publish(decode_state(runtime_, data, manifest_.id, path));
+  checksum_ = data.substr(data.size() - 8);
 }
 
 void Driver::predict(const Inputs& inputs, int32_t top, ArctuneGuess* guesses) const {
@@ -178,7 +182,7 @@ void Driver::train(ArctuneProgress progress, void* context) {
 void Driver::save() {
   if (state_path_.empty()) fail("This learner was opened without a file for its state.");
   const std::lock_guard lock(saving_);  // so that an older state never replaces a newer
-  write_state(runtime_, current()->tensors, manifest_.id, state_path_);
+  write_state(runtime_, current()->tensors, manifest_.id, state_path_, checksum_);
 }
 
 std::shared_ptr<const Driver::State> Driver::current() const {

@@ -52,6 +52,7 @@ class Driver {
   const Graph frozen_, embed_, step_, score_, add_, forget_, settle_, start_;
 
   std::mutex changing_, saving_;
+  std::string checksum_;  // of the state's file, as last read or saved
   std::atomic<std::thread::id> changer_{};
   std::set<std::string> names_;  // every class's so far, for callers to point at
   mutable std::mutex swapping_;

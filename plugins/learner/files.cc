@@ -8,6 +8,7 @@
 #include <array>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <system_error>
 
 #include "core/error.h"
@@ -57,6 +58,13 @@ void write_all(int file, std::string_view data, const std::string& path) {
   }
 }
 
+bool ends_in(const std::filesystem::path& path, const std::string& ending) {
+  std::string found(ending.size(), '\0');
+  const auto size = static_cast<std::streamsize>(found.size());
+  return std::ifstream(path).seekg(-size, std::ios::end).read(found.data(), size) &&
+         found == ending;
+}
+
 }  // namespace
 
 uint32_t crc32(std::string_view data, uint32_t before) {
@@ -97,7 +105,8 @@ std::string read_file(const std::string& path) {
   return data;
 }
 
-void replace_file(const std::string& path, const std::vector<std::string_view>& parts) {
+void replace_file(const std::string& path, const std::vector<std::string_view>& parts,
+                  std::string& ending) {
   const auto target = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
   const Descriptor folder(open(target.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   require(folder.number >= 0, "write", path);
@@ -106,11 +115,18 @@ void replace_file(const std::string& path, const std::vector<std::string_view>& 
   const auto draft = target.parent_path() / ("." + target.filename().string() + ".draft");
   unlink(draft.c_str());
   try {
+    struct stat old;
+    const bool replaces = stat(target.c_str(), &old) == 0;
+    if (replaces && !(S_ISREG(old.st_mode) && ends_in(target, ending))) {
+      fail("Cannot write ", path, ": another learner has changed it. ",
+           "Open it again, or move it away to save this one's state.");
+    }
     const Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
     require(file.number >= 0, "write", path);
-    if (struct stat old; stat(target.c_str(), &old) == 0) fchmod(file.number, old.st_mode & 0777);
+    if (replaces) fchmod(file.number, old.st_mode & 0777);
     for (const std::string_view part : parts) write_all(file.number, part, path);
     require(fsync(file.number) == 0 && rename(draft.c_str(), target.c_str()) == 0, "write", path);
+    ending = parts.back();
     require(fsync(folder.number) == 0 || errno == EINVAL, "write", path);
   } catch (...) {
     unlink(draft.c_str());

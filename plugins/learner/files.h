@@ -17,8 +17,10 @@ bool exists(const std::string& path);
 
 std::string read_file(const std::string& path);
 
-// After a crash or a power cut, `path` is the old file or the whole new one.
-void replace_file(const std::string& path, const std::vector<std::string_view>& parts);
+// After a crash or a power cut, `path` is the old file or the whole new one. An old one
+// must end in `ending`, which becomes the last of `parts`: any other is another writer's work.
+void replace_file(const std::string& path, const std::vector<std::string_view>& parts,
+                  std::string& ending);
 
 // Fails if `text` starts as a file of this `kind` does, but names another format.
 void check_format(std::string_view text, std::string_view kind, const std::string& path);

@@ -14,15 +14,18 @@ bool is_next(std::string_view name) {
   return name.size() > kNext.size() && name.substr(name.size() - kNext.size()) == kNext;
 }
 
-void add_cuda(const Runtime& runtime, ort::SessionOptions* options, int gpu) try {
+void add_cuda(const Runtime& runtime, ort::SessionOptions* options, Placement placement) try {
   const ort::Api& api = runtime.api;
   const auto cuda = runtime.make(api.ReleaseCUDAProviderOptions, api.CreateCUDAProviderOptions);
-  const std::string number = text(gpu);
+  const std::string number = text(placement.cuda);
   const char *key = "device_id", *value = number.c_str();
   runtime.check(api.UpdateCUDAProviderOptions(cuda.get(), &key, &value, 1));
   runtime.check(api.SessionOptionsAppendExecutionProvider_CUDA_V2(options, cuda.get()));
+  if (const char* obstacle = placement.kernels ? arctune_check_cuda(placement.cuda) : nullptr) {
+    fail(obstacle, " (stock_ops does without arctune's kernels)");
+  }
 } catch (const std::runtime_error& error) {
-  fail("Cannot use the device cuda:", gpu, ": ", error.what());
+  fail("Cannot use the device cuda:", placement.cuda, ": ", error.what());
 }
 
 template <class Count, class Name>
@@ -60,7 +63,7 @@ Graph::Graph(const Runtime& runtime, std::string path, std::string_view model, P
   // A pattern's one large block finds no place among the heap's holes, and so adds to the peak.
   if (cuda_ < 0) check(api.DisableMemPattern(options.get()));
   if (!placement.optimise) check(api.SetSessionGraphOptimizationLevel(options.get(), 0));
-  if (cuda_ >= 0) add_cuda(runtime, options.get(), cuda_);
+  if (cuda_ >= 0) add_cuda(runtime, options.get(), placement);
   if (placement.kernels) check(RegisterCustomOps(options.get(), runtime.base));
 
   ort::Session* session = nullptr;

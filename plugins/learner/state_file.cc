@@ -78,7 +78,8 @@ Pool decode_state(const Runtime& runtime, std::string_view data, uint32_t id,
   return state;
 }
 
-void write_state(const Runtime& runtime, const Pool& state, uint32_t id, const std::string& path) {
+void write_state(const Runtime& runtime, const Pool& state, uint32_t id, const std::string& path,
+                 std::string& checksum) {
   Writer out;
   out.number(id);
   out.number(state.size());
@@ -93,7 +94,7 @@ void write_state(const Runtime& runtime, const Pool& state, uint32_t id, const s
   uint32_t crc = 0;
   for (const std::string_view part : out.parts) crc = crc32(part, crc);
   out.number(crc);
-  replace_file(path, out.parts);
+  replace_file(path, out.parts, checksum);
 }
 
 }  // namespace arctune::learner

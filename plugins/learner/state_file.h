@@ -9,6 +9,8 @@ namespace arctune::learner {
 Pool decode_state(const Runtime& runtime, std::string_view data, uint32_t id,
                   const std::string& path);
 
-void write_state(const Runtime& runtime, const Pool& state, uint32_t id, const std::string& path);
+// `checksum` is the last 8 bytes of the only file that may be replaced, and becomes the new one's.
+void write_state(const Runtime& runtime, const Pool& state, uint32_t id, const std::string& path,
+                 std::string& checksum);
 
 }  // namespace arctune::learner

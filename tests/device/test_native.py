@@ -11,7 +11,7 @@ import pytest
 from arctune import Learner, bundle
 from arctune.device import files, names
 from arctune.model.export import CENTRES
-from support import bundles, training
+from support import REPOSITORY, bundles, training
 from support.bundles import assert_same, clusters
 from support.native_learner import COMMAND, PROGRAM, command, drive, predictions, stored, values
 
@@ -94,7 +94,7 @@ def test_a_refused_or_cancelled_change_changes_nothing(folder, state):
     lines = drive(folder, state, *words, "cancel", x, "nulls", x[:0], "predict", 1, "save")
     errors = "\n".join(lines).split("error,")[1:]
     assert [text in error for text, error in zip(refused, errors, strict=True)] == [True] * 9
-    assert values(lines, "finished") == [["0"]] and lines[-14:] == ["refused"] * 14
+    assert values(lines, "finished") == [["0"]] and lines[-15:] == ["refused"] * 15
     assert state.read_bytes() == before
 
 
@@ -105,10 +105,33 @@ def test_says_why_it_cannot_open_or_save(folder, state, tmp_path):
     assert "not a plain file" in drive(folder, tmp_path)[0]
     assert "Cannot write" in drive(folder, tmp_path / "absent" / "state", "save")[0]
     first = stored(folder / files.FIRST_STATE)
+    assert "part of the bundle" in drive(folder, folder / files.FIRST_STATE)[0]
     state.write_bytes(files.encode_state(1, first))
     assert "belongs to another bundle" in drive(folder, state)[0]
     state.write_bytes(b"arctune state 2\n")
     assert "is of format 2" in drive(folder, state)[0]
+
+
+def test_a_save_does_not_undo_another_learners(folder, state):
+    for name in ("class 0", "class 1"):  # before the file exists, and after
+        (line,) = drive(folder, state, "rival", name, "save")
+        assert "another learner has changed it" in line
+    (found,) = predictions(drive(folder, state, clusters(1)[0], "predict", 2**31 - 1))
+    assert sorted(found.classes) == ["class 2", "class 3"]
+
+
+def test_a_full_disk_leaves_the_old_state(folder, state):
+    drive(folder, state, "save")
+    before, limited = state.read_bytes(), 'trap "" XFSZ; ulimit -f 1; exec "$@"'
+    line = ["sh", "-c", limited, "sh", *command(folder, state, "remove", "class 0", "save")]
+    assert "Cannot write" in subprocess.run(line, capture_output=True, text=True, check=True).stdout
+    assert state.read_bytes() == before and not list(state.parent.glob(".*.draft"))
+
+
+def test_the_header_is_plain_c():
+    header = REPOSITORY / "plugins/learner/arctune_learner.h"
+    flags = "-xc", "-std=c99", "-pedantic-errors", "-Wall", "-Werror", "-fsyntax-only"
+    subprocess.run(["c++", *flags, f"-I{REPOSITORY}/plugins/core", header], check=True)
 
 
 def test_a_save_keeps_links_and_permissions(folder, state, tmp_path):

@@ -110,6 +110,8 @@ void pass_nulls(ArctuneLearner* learner, const Input& given) {
   report(arctune_learner_add(learner, &good, 1, nullptr));
   report(arctune_learner_add(learner, &good, 1, no_labels.data()));
   report(arctune_learner_remove(learner, nullptr));
+  report(arctune_learner_train(
+      learner, [](void*, int64_t, int64_t, float) -> int32_t { throw 1; }, nullptr));
   report(arctune_learner_open(nullptr, ".", nullptr, nullptr, &learner));
   arctune_learner_close(nullptr);
 }
@@ -154,6 +156,10 @@ int main(int argc, char** argv) try {
         learner.train([&](auto...) { return learner.train(); });
       } else if (command == "save") {
         learner.save();
+      } else if (command == "rival") {  // another learner of the same file removes a class
+        Learner rival(base(), argv[2], argv[3], {argv[4], 1, 0});
+        rival.remove(next());
+        rival.save();
       } else if (command == "say") {
         std::cout << next() << std::endl;
       } else if (command == "count") {

@@ -1,10 +1,12 @@
 """A bundle's manifest and its state files. plugins/learner reads the same."""
 
 import math
+import os
 import re
 import struct
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +14,14 @@ import numpy as np
 from onnx import helper
 
 from arctune.errors import InputError
+from arctune.utils.files import remove_drafts, replacing
+from arctune.utils.locks import locked
 
 FORMAT = 1
 MANIFEST, FIRST_STATE, METADATA = "manifest.txt", "first.state", "metadata.json"
 GRAPHS = ("frozen", "embed", "score", "add", "forget", "settle", "start", "step")
 
+MAGIC = b"arctune bundle "
 _STATE_MAGIC = b"arctune state 1\n"
 _MANIFEST = re.compile(
     rb"(?P<body>arctune bundle 1\nid (?P<id>[0-9a-f]{8})\nrows (?P<rows>[1-9]\d{0,8})\n"
@@ -69,6 +74,26 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def replace_state(path: Path, data: bytes, checksum: bytes) -> None:
+    """Only a file that ends in `checksum` may go: any other holds what another learner learnt."""
+    folder = path.resolve().parent
+    with locked(folder):  # as plugins/learner does
+        if path.exists() and (not path.is_file() or read_file(path)[-8:] != checksum):
+            raise InputError(
+                f"Cannot write {path}: another learner has changed it. "
+                "Open it again, or move it away to save this one's state."
+            )
+        remove_drafts(path)
+        with replacing(path) as draft:
+            draft.write_bytes(data)
+        with suppress(OSError):  # some file systems cannot flush a folder
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def encode_state(bundle_id: int, tensors: Mapping[str, np.ndarray]) -> bytes:

@@ -4,19 +4,21 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from arctune import runtime
+from arctune.data.labels import clean_name
 from arctune.device import files, names
 from arctune.device.files import GRAPHS, Manifest, Tensors
 from arctune.errors import InputError
 from arctune.inference.classifier import Location, Prediction
 from arctune.runtime.executor import NEXT
 from arctune.train.step import LOSS
-from arctune.utils.files import replacing
+from arctune.utils.files import same_file
 
 Inputs = np.ndarray | Mapping[str, np.ndarray]
 
@@ -81,8 +83,13 @@ class Learner:
         self._lock, self._saving, self._busy = threading.RLock(), threading.Lock(), False
         manifest.contents(folder, files.METADATA)
         path, data = folder / files.FIRST_STATE, manifest.contents(folder, files.FIRST_STATE)
+        if self._path and same_file(self._path, path):
+            raise InputError(
+                f"{self._path} is part of the bundle. Name another file for the state."
+            )
         if self._path and os.path.lexists(self._path):
             path, data = self._path, files.read_file(self._path)
+        self._checksum = data[-8:]
         bundle_id, self._state = files.decode_state(data, path)
         if bundle_id != manifest.id:
             raise InputError(f"{path} belongs to another bundle than {folder}.")
@@ -100,12 +107,13 @@ class Learner:
 
     def predict(self, inputs: Inputs, top: int = 1) -> list[Prediction]:
         """Classify each row. An `embedding` is the backbone's, before a bundle's projection."""
-        if top < 1:
-            raise InputError(f"top must be at least 1, not {top}.")
+        if not isinstance(top, Integral) or top < 1:
+            raise InputError(f"top must be at least 1, and a whole number, not {top!r}.")
         state, found = self._state, []
         slots = _slots(state)
+        given = {names.TOP: np.array([min(top, len(slots))], np.int64)}
         for _, pool in self._embedded(state, self._feeds(inputs)):
-            pool = self._graphs.run(pool | {names.TOP: np.array([top])}, "score")
+            pool = self._graphs.run(pool | given, "score")
             outputs = (names.BEST, names.SCORES, names.ACCEPTED, names.EMBEDDING)
             for best, scores, accepted, row in zip(*map(pool.__getitem__, outputs), strict=True):
                 classes = tuple(slots[slot] for slot in best[best >= 0])
@@ -121,7 +129,7 @@ class Learner:
             raise InputError("Give a list with one label for each row.")
         with self._changing():
             state, slots = self._state, _slots(self._state)
-            numbers = np.array([_slot_for(slots, str(label)) for label in labels], np.int64)
+            numbers = np.array([_slot_for(slots, label) for label in labels], np.int64)
             pool = state | {names.CLASSES: files.encode_names(slots)}
             for rows, new in self._embedded(state, feeds):
                 new = new | {name: pool[name] for name in state} | {names.SLOTS: numbers[rows]}
@@ -132,7 +140,8 @@ class Learner:
         """Forget a class and its examples, and free its slot."""
         with self._changing():
             slots = _slots(self._state)
-            if not name or name not in slots:
+            name = _class_name(slots, name)
+            if name not in slots:
                 raise InputError(f"There is no class {name!r}.")
             given = {names.SLOTS: np.array([slots.index(name)])}
             self._commit(self._graphs.run(self._state | given, "forget"))
@@ -153,11 +162,13 @@ class Learner:
             return True
 
     def save(self) -> None:
-        """Replace the state's file in one step."""
+        """Replace the state's file in one step, unless another learner has changed it."""
         if self._path is None:
             raise InputError("This learner was opened without a file for its state.")
-        with self._saving, replacing(self._path) as draft:
-            draft.write_bytes(files.encode_state(self._manifest.id, self._state))
+        with self._saving:
+            data = files.encode_state(self._manifest.id, self._state)
+            files.replace_state(self._path, data, self._checksum)
+            self._checksum = data[-8:]
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -175,11 +186,15 @@ class Learner:
         self._state = {name: pool[name] for name in self._state}
 
     def _feeds(self, inputs: Inputs) -> Tensors:
-        wanted = [value.name for value in self._graphs.sessions["frozen"].get_inputs()]
-        given = inputs if isinstance(inputs, Mapping) else {wanted[0]: inputs}
+        wanted = {value.name: value.type for value in self._graphs.sessions["frozen"].get_inputs()}
+        given = inputs if isinstance(inputs, Mapping) else {next(iter(wanted)): inputs}
         if sorted(given) != sorted(wanted):
             raise InputError(f"The model's inputs are {', '.join(wanted)}, not {', '.join(given)}.")
         feeds = {name: np.atleast_1d(value) for name, value in given.items()}
+        for name, value in feeds.items():  # NumPy's usual floats are wider than a model's
+            if value.dtype.kind == "f" and wanted[name] == "tensor(float)":
+                with np.errstate(over="ignore"):  # such a row is refused as not finite
+                    feeds[name] = value.astype(np.float32, copy=False)
         if len(set(map(len, feeds.values()))) > 1:
             raise InputError("The inputs differ in their number of rows.")
         return feeds
@@ -199,10 +214,18 @@ def _slots(state: Tensors) -> list[str]:
     return files.decode_names(state[names.CLASSES])
 
 
-def _slot_for(slots: list[str], name: str) -> int:
+def _class_name(slots: list[str], label: object) -> str:
+    """A class's own name, or else the label as `finetune` spells it."""
+    name = label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+    name = name if name in slots else clean_name(name)
+    if label is None or label != label or not name or "\0" in name:  # NaN is a missing label
+        raise InputError(f"{label!r} cannot name a class.")
+    return name
+
+
+def _slot_for(slots: list[str], label: object) -> int:
     """Gives a new class the first vacant slot."""
-    if not name or "\0" in name:
-        raise InputError(f"{name!r} cannot name a class.")
+    name = _class_name(slots, label)
     if name not in slots:
         if "" not in slots:
             raise InputError(
