@@ -1,5 +1,6 @@
 """Bundles, as Python drives them."""
 
+import errno
 import json
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ import onnx
 import pytest
 
 import arctune
-from arctune import InputError
+from arctune import ArctuneError, InputError
 from arctune.cli import main
 from arctune.device import files, names
 from arctune.device.bundling import bundle
@@ -129,6 +130,42 @@ def test_examples_are_bounded_and_the_largest_class_gives_way(folder):
     np.testing.assert_allclose(state[names.EXAMPLES][4:], newest, atol=1e-6)
 
 
+def test_no_class_loses_its_last_example(model, tmp_path):
+    bundle(model, tmp_path / "b", room=3, examples=2)
+    learner, (x, y) = Learner(tmp_path / "b"), clusters(5, [7, 7, 8, 9, 0])
+    learner.add(x, y)
+    learner.train()
+    assert learner.examples == 4 and labels(learner.predict(x[1:])) == y[1:]
+    with pytest.raises(InputError, match="no room"):
+        learner.add(x[:1], ["one more"])
+
+
+def test_takes_rows_and_labels_as_finetune_does(folder):
+    learner, x = Learner(folder), clusters(4)[0].astype(np.float64)
+    learner.add(x, [b"class 1", " class  2", 7, 7.0])
+    found = learner.predict(x.tolist(), top=10**30)
+    assert labels(found) == ["class 1", "class 2", "7", "7"]
+    learner.remove(7)
+    assert len(learner.classes) == 4
+
+
+def test_a_save_does_not_undo_another_learners(folder, tmp_path):
+    state = tmp_path / "state"
+    for name in ("class 0", "class 1"):  # before the file exists, and after
+        first, second = Learner(folder, state), Learner(folder, state)
+        first.remove(name)
+        first.save()
+        with pytest.raises(InputError, match="another learner has changed it"):
+            second.save()
+    (killed := tmp_path / ".state.12345678.draft").mkdir()
+    first.save()
+    assert Learner(folder, state).classes == ["class 2", "class 3"] and not killed.exists()
+    state.unlink()
+    second.save()
+    with pytest.raises(InputError, match="part of the bundle"):
+        Learner(folder, folder / files.FIRST_STATE)
+
+
 def test_the_newest_label_of_a_row_holds(folder):
     learner, x = Learner(folder), clusters(1)[0]
     learner.add(np.r_[x, x], ["class 1", "typo"])
@@ -157,6 +194,9 @@ def test_a_refused_or_cancelled_change_changes_nothing(folder):
         ((bad, y), "not finite"),
         ((x[:3], ["a", "b", "c"]), "no room for the class 'c'"),
         ((x[:1], [""]), "cannot name a class"),
+        ((x[:1], [None]), "cannot name a class"),
+        ((x[:1], [np.nan]), "cannot name a class"),
+        ((x[:1].astype(float) * 1e300, y[:1]), "not finite"),
         ((x, y[1:]), "one label for each row"),
         ((x[:, 1:], y), "does not run on this data"),
         (({"z": x}, y), "inputs are x, not z"),
@@ -221,6 +261,26 @@ def test_keeps_other_files_and_refuses_other_states(model, folder, tmp_path, cap
     other = bundles.vector_model(tmp_path / "other.onnx", epochs=1)
     assert main(["unbundle", str(other), f"{tmp_path}/b/state", f"--out={tmp_path}/o.onnx"]) == 1
     assert "of another model" in capsys.readouterr().err
+
+
+def test_replaces_only_a_bundle_and_keeps_its_folder(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(files.MANIFEST).write_text("3 crates of pears")
+    with pytest.raises(InputError, match="is not a bundle"):
+        bundle(model, ".")
+    Path(files.MANIFEST).unlink()
+    bundle(model, ".", room=1)
+    bundle(model, ".")
+    before = {file: file.read_bytes() for file in Path().iterdir()}
+    assert len(Learner(".").classes) == 4
+
+    def full(path, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with pytest.raises(ArctuneError, match="No space left"):
+        bundle(model, ".", room=1)
+    assert {file: file.read_bytes() for file in Path().iterdir()} == before
 
 
 def test_damage_to_any_file_is_named(folder, tmp_path):

@@ -5,28 +5,30 @@ import math
 import tempfile
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from arctune.data import load_preprocessor
+from arctune.data.modalities.images import ImagePreprocessor
 from arctune.device import files, names
 from arctune.device.examples import add_graph, forget_graph
 from arctune.device.files import Manifest, Tensors
 from arctune.device.head import DeviceHead
 from arctune.device.layout import Layout
 from arctune.device.learner import Graphs
-from arctune.device.network import adaptation, part_network
+from arctune.device.network import adaptation, part_network, plain_parts
 from arctune.device.scoring import score_graph, settle_graph
 from arctune.device.training import FIRST_FACTOR, Plan, device_program, start_graph, step_graph
-from arctune.errors import InputError
-from arctune.graph.normalize import normalize
+from arctune.errors import ArctuneError, InputError
 from arctune.graph.storage import LARGEST_BYTES
 from arctune.inference.classifier import Location
 from arctune.model.backbone import Feeds
 from arctune.model.damage import diagnosing
 from arctune.model.export import Header, Parts, read_header, read_parts, recorded_loss
+from arctune.model.raw_pixels import takes_raw_pixels, with_raw_pixels
 from arctune.ops import make_portable
 from arctune.tensorrt.model import PADDED_LENGTH
 from arctune.train.rate_probe import BACKBONE_RATE, search_rate
@@ -35,6 +37,7 @@ from arctune.train.settings import MARGINS, Settings
 USUAL_ROOM, USUAL_EXAMPLES = 32, 2048
 _MOST_EXAMPLES = 2**20
 _DRIFT = 0.02  # of the embeddings, in a first step at the backbone's full rate
+_DRAFT = ".bundle.draft."
 _FILES = {files.MANIFEST, files.FIRST_STATE, files.METADATA, *(f"{g}.onnx" for g in files.GRAPHS)}
 
 
@@ -80,13 +83,19 @@ def bundle(
         header = read_header(path)
         _check_classes(path, header, room)
         parts = read_parts(path, header)
-        embedder = normalize(parts.embedder)
-        preprocessor = load_preprocessor(header.signature)
-        sample = preprocessor.sample_feeds(embedder)
+        plain, preprocessor = plain_parts(parts), load_preprocessor(header.signature)
+        embedder, sample = plain.embedder, preprocessor.sample_feeds(parts.embedder)
         chosen, transform = adaptation(embedder, asked.tune, asked.tune_weights, seed)
         if chosen and asked.tune == "projection":
             raise InputError("A bundle trains a projection or the backbone's weights, not both.")
-        network = part_network(embedder, chosen, transform, sample, parts.centres.shape[2])
+        raw, rows = takes_raw_pixels(header.signature), sample
+        if raw:
+            assert isinstance(preprocessor, ImagePreprocessor)
+            rows = replace(preprocessor, raw_input=None).sample_feeds(embedder)
+        network = part_network(embedder, chosen, transform, rows, parts.centres.shape[2])
+        if raw:
+            frozen = with_raw_pixels(replace(plain, embedder=network.frozen)).embedder
+            network = replace(network, frozen=frozen)
         layout = Layout(
             network,
             header.classes,
@@ -116,10 +125,15 @@ def fingerprint(path: Path) -> int:
 def _check_folder(out: Path) -> None:
     if not out.parent.is_dir():
         raise InputError(f"Cannot write {out}: the folder {out.parent} does not exist.")
-    if out.exists() and not (out.is_dir() and {f.name for f in out.iterdir()} <= _FILES):
-        raise InputError(f"Cannot write {out}: it exists, and holds more than a bundle.")
-    if out.exists() and any(out.iterdir()) and not (out / files.MANIFEST).exists():
+    if out.exists() and not out.is_dir():
+        raise InputError(f"Cannot write {out}: it is not a folder.")
+    held = {file.name for file in out.glob("*") if not file.match(f"{_DRAFT}*")}
+    if held and not (
+        files.MANIFEST in held and files.read_file(out / files.MANIFEST).startswith(files.MAGIC)
+    ):
         raise InputError(f"Cannot write {out}: it holds files, and is not a bundle.")
+    if held - _FILES:
+        raise InputError(f"Cannot write {out}: it holds more than a bundle.")
 
 
 def _check_classes(path: Path, header: Header, room: int) -> None:
@@ -182,7 +196,7 @@ def _write(
     metadata: dict[str, str],
     rows: int,
 ) -> None:
-    """The folder appears whole."""
+    """An earlier bundle stays until the new one is written. The checksums refuse a mix of both."""
     if any(model.ByteSize() > LARGEST_BYTES for model in graphs.values()):
         raise InputError("The model is too large: each of a bundle's graphs holds under 2 GiB.")
     contents = {f"{name}.onnx": model.SerializeToString() for name, model in graphs.items()}
@@ -192,14 +206,14 @@ def _write(
         bundle_id = zlib.crc32(data, bundle_id)
     contents[files.FIRST_STATE] = files.encode_state(bundle_id, state)
     sums = {name: (len(data), zlib.crc32(data)) for name, data in contents.items()}
-    contents[files.MANIFEST] = Manifest(bundle_id, rows, sums).encode()
-    out = out.resolve()
-    with tempfile.TemporaryDirectory(".draft", f".{out.name}.", out.parent) as folder:
-        draft = Path(folder, "new")
-        draft.mkdir()
-        for name, data in contents.items():
-            (draft / name).write_bytes(data)
+    contents = {files.MANIFEST: Manifest(bundle_id, rows, sums).encode()} | contents
+    try:  # The folder itself stays: it may be a mount, or a shell's working folder.
         _check_folder(out)
-        if out.exists():
-            out.rename(Path(folder, "old"))
-        draft.rename(out)
+        out.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=out) as draft:
+            for name, data in contents.items():
+                Path(draft, name).write_bytes(data)
+            for name in contents:
+                Path(draft, name).replace(out / name)
+    except OSError as error:
+        raise ArctuneError(f"Cannot write {out}: {error.strerror or error}.") from error

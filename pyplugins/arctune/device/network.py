@@ -1,6 +1,6 @@
 """A classifier's embedder, parted into what is frozen and what a device trains."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -10,10 +10,13 @@ from arctune.device.names import EMBEDDING, FAULTS, FEATURE
 from arctune.errors import InputError
 from arctune.graph.builder import Builder
 from arctune.graph.edits import rename, unit_rows, with_weights
+from arctune.graph.normalize import normalize
 from arctune.graph.shape_inference import sizes_of
 from arctune.model.backbone import Feeds, fixed_batch, open_backbone
 from arctune.model.blocks import Choices, choose_adaptation
+from arctune.model.export import Parts
 from arctune.model.projection import last_layer
+from arctune.model.raw_pixels import without_raw_pixels
 from arctune.model.transforms import Transform
 from arctune.train.frozen import BATCH, TOKENS, partition_like
 
@@ -67,6 +70,16 @@ class Network:
         faulty = b.op("IsNaN", b.op("ReduceSum", EMBEDDING, [1], keepdims=0))
         b.op("ReduceSum", b.cast(faulty, np.int64), out=FAULTS)
         return b.to_model([EMBEDDING, FAULTS], "embed")
+
+
+def plain_parts(parts: Parts) -> Parts:
+    """With the embedder as it trains. Raw pixels have any size, so their preprocessing goes."""
+    embedder = normalize(parts.embedder)
+    onnx.helper.set_model_props(embedder, parts.metadata)
+    embedder = without_raw_pixels(embedder)
+    metadata = {entry.key: entry.value for entry in embedder.metadata_props}
+    del embedder.metadata_props[:]  # or each graph would hold a tokenizer
+    return replace(parts, embedder=embedder, metadata=metadata)
 
 
 def adaptation(

@@ -10,13 +10,13 @@ from arctune.device import files, names
 from arctune.device.bundling import fingerprint
 from arctune.device.layout import PROJECTION
 from arctune.device.names import EXAMPLES, LABELS, MEMORY, PROJECTED
-from arctune.device.network import adaptation
+from arctune.device.network import adaptation, plain_parts
 from arctune.errors import InputError
-from arctune.graph.normalize import normalize
 from arctune.inference.classifier import Classifier, Location
 from arctune.model.export import CENTRES, read_header, read_parts
 from arctune.model.learnt import Rows
 from arctune.model.projection import linear_projection
+from arctune.model.raw_pixels import takes_raw_pixels, with_raw_pixels
 from arctune.train.head import SLOT_OFFSETS
 from arctune.utils.files import check_destinations
 
@@ -42,7 +42,8 @@ def unbundle(model: Location, state: Location, out: Location) -> Classifier:
     classes, numbers = [slots[slot] for slot in used], np.full(len(slots) + 1, -1)
     numbers[used] = np.arange(len(used))  # and the label -1 stays
 
-    embedder = normalize(parts.embedder)
+    raw, parts = takes_raw_pixels(header.signature), plain_parts(parts)
+    embedder = parts.embedder
     _, transform = adaptation(embedder, origin["tune"], origin["tune_weights"], origin["seed"])
     embedder, suffix = transform.merge(embedder, tensors), ""
     if PROJECTION in tensors:
@@ -60,5 +61,6 @@ def unbundle(model: Location, state: Location, out: Location) -> Classifier:
     factors = zip(classes, tensors[names.FACTORS][used].tolist(), strict=True)
     thresholds = replace(header.thresholds, factors={c: f for c, f in factors if f != 1})
     centres = tensors[CENTRES].reshape(len(slots), *parts.centres.shape[1:])[used]
-    replace(parts, embedder=embedder, learnt=learnt).save(out, centres, classes, thresholds)
+    parts = replace(parts, embedder=embedder, learnt=learnt)
+    (with_raw_pixels(parts) if raw else parts).save(out, centres, classes, thresholds)
     return Classifier(out)
