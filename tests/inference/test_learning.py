@@ -215,7 +215,7 @@ def test_a_trained_backbone_leaves_stale_rows_behind():
     model = Classifier("m.onnx")
     embeddings = np.stack([found.embedding for found in model.predict(images)])
     assert (parts(model).learnt.memory.embeddings @ embeddings.T).max(1).min() > 0.999
-    model.learn((images[:1], ["other"]), out="m.onnx")
+    model.learn((images[:1], labels[-1:]), out="m.onnx")
     report = finetune((images, labels), "m.onnx", start_from="m.onnx", **settings)
     assert "no longer fit" in " ".join(report.notes)
     assert not len(parts(Classifier("m.onnx")).learnt.memory)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from arctune import Classifier, finetune
+from arctune import Classifier, InputError, finetune
 from arctune.model.export import CENTRES
 from support import training
 
@@ -59,3 +59,24 @@ def test_a_long_tailed_start_ends_with_the_thresholds_of_its_new_rows(classes):
     finetune(draw(classes.repeat(40), 2), "on.onnx", start_from="start.onnx", epochs=3, tune="head")
     assert 0.92 < accepted("on.onnx", KNOWN.repeat(60)) < 0.98
     assert accepted("on.onnx", STRANGERS.repeat(40)) < accepted("start.onnx", STRANGERS.repeat(40))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"tune": "projection"}, {"tune": "last"}, {"tune_weights": ["*"]}, {"dropout": 0.1}],
+)
+def test_what_would_move_the_absent_classes_is_refused(settings):
+    finetune(draw(KNOWN.repeat(5), 1), "start.onnx", epochs=0)
+    with pytest.raises(InputError, match=r"2 of the classes .* no rows \(.c00., .c01.\)"):
+        finetune(draw(KNOWN[2:].repeat(5), 2), "on.onnx", start_from="start.onnx", **settings)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"epochs": 3}, {"projection_rate": 0.1}, {"optimiser": "adamw", "validation": 0}]
+)
+def test_every_other_setting_holds_them(settings):
+    finetune(draw(KNOWN.repeat(5), 1), "start.onnx", epochs=0)
+    x, y = draw(KNOWN[2:].repeat(10), 2, shift=MEANS[39])
+    finetune((x, y), "on.onnx", start_from="start.onnx", **settings)
+    before, after = (training.run_stock(f"{n}.onnx", x=x)[1] for n in ("start", "on"))
+    np.testing.assert_allclose(after[:, :2], before[:, :2], atol=1e-6)

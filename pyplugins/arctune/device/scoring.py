@@ -24,7 +24,7 @@ def score_graph(layout: Layout) -> onnx.ModelProto:
         tables = (b.state(MEMORY + suffix), b.state(MEMORY + LABELS))
         corrections.append([b.op("Slice", table, [0], [count], [0]) for table in tables])
     for rows, labels in corrections:
-        scores = corrected_scores(b, embedding, scores, rows, labels)
+        scores = corrected_scores(b, embedding, scores, rows, labels, layout.learnt.geometry)
     scores = b.op("Add", scores, b.state(SLOT_OFFSETS))
 
     top = b.op("Min", b.input(names.TOP, np.int64, [1]), layout.slots)
@@ -59,10 +59,23 @@ def settle_graph(layout: Layout) -> onnx.ModelProto:
     trained = b.op("And", is_open, b.cast(b.state(names.TRAINED), np.bool_))
     b.update(names.TRAINED, b.cast(trained, np.float32))
     centres = b.op("Where", b.by_centre(b.column(trained)), b.state(CENTRES), b.by_centre(sums))
-    b.update(CENTRES, unit_rows(b, centres))
+    b.update(CENTRES, _levelled(b, centres, inherited))
     own = _factors(b, rows, labels, sums, counts)
     b.update(FACTORS, b.op("Where", inherited, b.state(FACTORS), own))
     return b.to_model(b.results, "settle")
+
+
+def _levelled(b: Graph, centres: str, inherited: str) -> str:
+    """Of unit length, and no farther along the geometry's axis than the model's own centres."""
+    layout, geometry = b.layout, b.layout.learnt.geometry
+    if geometry is None or geometry.axis is None:
+        return unit_rows(b, centres)
+    axis, usual = geometry.axis, np.float32(geometry.height(layout.centres))
+    own = layout.first_weights[CENTRES] @ axis[:, None]
+    heights = b.op("Where", b.by_centre(b.column(inherited)), own, usual)
+    lengths = b.op("Sqrt", b.op("Relu", b.op("Sub", 1.0, b.op("Mul", heights, heights))))
+    across = b.op("Sub", centres, b.op("Mul", b.op("MatMul", centres, axis[:, None]), axis))
+    return b.op("Add", b.op("Mul", unit_rows(b, across), lengths), b.op("Mul", heights, axis))
 
 
 def _factors(b: Graph, rows: str, labels: str, sums: str, counts: str) -> str:

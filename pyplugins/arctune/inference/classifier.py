@@ -27,6 +27,7 @@ from arctune.inference.scorer import Scored, gather, score_inputs
 from arctune.inference.snapshot import Snapshot
 from arctune.model.damage import diagnosing
 from arctune.model.export import Parts
+from arctune.model.geometry import guess_geometry
 from arctune.model.learnt import Rows
 from arctune.report.threshold import relative_scores, threshold_against
 from arctune.utils.files import check_destinations, is_in_place
@@ -169,6 +170,8 @@ class Classifier:
                 learnt = parts.learnt.with_classes(len(classes), np.bincount(labels))
                 learnt = without_relabelled(learnt, embeddings, len(classes) + labels)
                 parts, classes = replace(parts, learnt=learnt), classes + added
+                geometry = learnt.geometry or guess_geometry(means, parts.centres)
+                means = geometry.levelled(means, geometry.height(parts.centres))
                 centres[len(kept) :] = means[:, None]
                 new = dict(zip(added, factors.tolist(), strict=True))
                 thresholds = replace(thresholds, factors={**thresholds.factors, **new})

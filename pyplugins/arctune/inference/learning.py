@@ -1,4 +1,4 @@
-"""Learning from labelled embeddings in closed form.
+"""Learning from labelled embeddings, with no training graph.
 
 Each row moves its class's centre as one more row of a mean would, and is kept as a correction,
 which scores 1 at the row and falls off quickly. A model with a memory also keeps the rows around
@@ -15,17 +15,29 @@ from arctune.data.storage import chunk_slices
 from arctune.inference.enrolment import USUAL_THRESHOLD, enrol_classes
 from arctune.inference.scorer import score_embeddings
 from arctune.model.export import Thresholds
-from arctune.model.learnt import MOST_CORRECTIONS, PEAK, SLOPE, Learnt, Rows, first_of_each
+from arctune.model.geometry import (
+    MEASURED_ROWS,
+    SAME_ROW,
+    STEEPEST,
+    Geometry,
+    guess_geometry,
+    levelled,
+    measure_geometry,
+)
+from arctune.model.learnt import MOST_CORRECTIONS, UNKNOWN_SIZE, Learnt, Rows, first_of_each
 from arctune.report.similarity import BLOCK_ROWS, nearest, run_sums, unit_rows
 
 ROUND_ROWS = 16_384  # compared with each other, in time that is their square
-SAME_ROW = 1 - 1e-5  # the cosine from which two rows are one
 _AFTER_EVICTION = MOST_CORRECTIONS * 3 // 4  # so that most calls need not look for rows to evict
 _GUARDS = 10  # remembered rows around each new one
 _MOST_ROWS = 0.75  # of those behind the centres, which a refit needs
 _REFIT_ROWS = 0.05  # new rows, as a share of all, that take the centres half way to a refit
 _WHITENING = 0.15  # more would lower the scores, against which the threshold was set
 _WIDEST = 2048
+_TELLING_ROWS = 64  # from which `learn` measures a geometry that the file lacks
+_CROWDED_WIDTH = 3  # up to which any row has near-copies in other classes
+_STEPS, _RATE = 3, 0.5  # of a refit. More fit the kept rows too closely
+_SCALE, _MARGIN = 8.0, 0.4  # over, and times, the cosine distance that a class spans
 _LEAD = 1e-3  # by which a row must be right to need no correction; more than any rounding
 
 
@@ -42,15 +54,17 @@ class Learner:
             Rows(rows.embeddings.reshape(len(rows), centres.shape[2]), rows.labels)
             for rows in (learnt.corrections, learnt.memory)
         )
-        self._factors = thresholds.class_factors(classes)
+        self._usual = float(np.clip(thresholds.usual or USUAL_THRESHOLD, 0, 1))
+        self._factors, self._geometry = thresholds.class_factors(classes), learnt.geometry
 
     @property
     def learnt(self) -> Learnt:
-        return Learnt(self._corrections, self._memory, self._limit, self._sizes)
+        return Learnt(self._corrections, self._memory, self._limit, self._sizes, self._geometry)
 
     def learn(self, rows: Rows) -> None:
         """Takes at most ROUND_ROWS. Of rows that are the same, the last one's label holds."""
         rows = rows[_last_copies(rows.embeddings)]
+        self._geometry = self._geometry or self._measured(self._corrections + rows)
         counted = self._take_back(rows)
         guards, empty = self._guards(rows), self._sizes == 0
         self._move_centres(rows[~counted], 1)
@@ -60,6 +74,17 @@ class Learner:
         self._set_factors(np.unique(rows.labels), empty)
         if len(self._corrections) > MOST_CORRECTIONS:
             self._evict(len(rows))
+
+    def _measured(self, rows: Rows) -> Geometry | None:
+        """Needs enough rows of the model's own classes, with no class to outweigh the others."""
+        if rows.embeddings.shape[1] <= _CROWDED_WIDTH:
+            return Geometry(STEEPEST)
+        rows = rows[self._sizes[rows.labels] > np.bincount(rows.labels)[rows.labels]]
+        rows = rows[first_of_each(rows.labels, MEASURED_ROWS // 8)][-MEASURED_ROWS:]
+        if len(rows) < _TELLING_ROWS or not _last_copies(rows.embeddings).all():
+            return None
+        scores = score_embeddings(rows.embeddings, self.centres)[1][:, 0]
+        return measure_geometry(rows.embeddings, rows.labels, scores, self.centres[rows.labels, 0])
 
     def _take_back(self, rows: Rows) -> np.ndarray:
         """Drops what was kept of `rows`. Returns which of them their class's centre has already."""
@@ -76,23 +101,36 @@ class Learner:
 
     def _move_centres(self, rows: Rows, sign: int) -> None:
         """Adds rows to the nearest centres of their classes, or with the sign -1 takes them out."""
+        if not len(rows):
+            return
         each, width = self.centres.shape[1:]
+        geometry = self._geometry or guess_geometry(rows.embeddings, self.centres)
+        height = geometry.height(self.centres)
         # The cosine of a usual row to its centre lies between the threshold and 1.
-        cosine = (1 + np.clip(self.thresholds.usual or USUAL_THRESHOLD, 0, 1)) / 2
+        cosine = (1 + self._usual) / 2
         rows = rows[np.argsort(rows.labels, kind="stable")]
         for part in chunk_slices(len(rows), 8 * each * width):
             x, labels = rows.embeddings[part], rows.labels[part]
             classes, starts, counts = np.unique(labels, return_index=True, return_counts=True)
             scores = np.einsum("nkd,nd->nk", self.centres[labels], x)
+            x = geometry.levelled(x, height)
             takes = scores >= scores.max(1, keepdims=True) - 1e-6  # equal centres move as one
             sums = run_sums(takes[:, :, None] * x[:, None], starts)
             shares = np.maximum.reduceat(takes * takes.mean(1, keepdims=True), starts)
             n = np.maximum(self._sizes[classes, None] * shares, self._sizes[classes, None] > 0)
             length = np.sqrt(n + n * (n - 1) * cosine**2)  # of the sum of n unit rows
-            totals = length[:, :, None] * self.centres[classes] + sign * sums
+            before = self.centres[classes]
+            totals = length[:, :, None] * before + sign * sums
+            if self._geometry is None:  # a trained centre may be nothing like a mean
+                trained = self._sizes[classes] >= UNKNOWN_SIZE
+                totals[trained] = before[trained]
             self._sizes[classes] = np.maximum(self._sizes[classes] + sign * counts, 0)
             totals[self._sizes[classes] == 0] = 0  # a class that lost its last row
-            self.centres[classes] = unit_rows(totals.reshape(-1, width)).reshape(totals.shape)
+            after = unit_rows(totals.reshape(-1, width)).reshape(totals.shape)
+            if geometry.axis is not None:
+                heights = np.where(before.any(2), before @ geometry.axis, height)
+                after = levelled(after, geometry.axis, heights)
+            self.centres[classes] = after
 
     def _guards(self, rows: Rows) -> Rows:
         """The remembered rows around `rows` that are right so far. They hold their ground."""
@@ -126,9 +164,11 @@ class Learner:
             return
         known = 2 * np.bincount(rows.labels, minlength=classes) > self._sizes
         share, before = new / (new + _REFIT_ROWS * len(rows)), self.centres[:, 0]
-        drawn = unit_rows(
-            before + share * known[:, None] * (_discriminants(rows, classes) - before)
-        )
+        fresh = _descended(_discriminants(rows, classes), rows, max(1 - self._usual, 1e-4))
+        drawn = before + share * known[:, None] * (fresh - before)
+        # What all rows share sets the level of the scores, against which the threshold was set.
+        axis = unit_rows(rows.embeddings.mean(0, keepdims=True))[0]
+        drawn = levelled(drawn, axis, before @ axis)
         right = [(nearest(rows.embeddings, c)[0] == rows.labels).sum() for c in (before, drawn)]
         if right[1] >= right[0]:
             self.centres[:, 0] = drawn
@@ -158,10 +198,10 @@ class Learner:
         rival = scores[:, 1:].max(1, initial=-np.inf)
         if overall is not None:
             rival = np.maximum(rival, overall * (self._factors[rows.labels] if overall > 0 else 1))
-        own = scores[:, 0] - _LEAD
+        own, geometry = scores[:, 0] - _LEAD, self._geometry or Geometry()
         needed = added = (best[:, 0] != rows.labels) | (own < rival)
         while added.any() and needed[-new:].sum() < MOST_CORRECTIONS:
-            added = ~needed & (own < _rival_corrections(rows, rows[added]))
+            added = ~needed & (own < geometry.scores(_rival_cosines(rows, rows[added])))
             needed = needed | added
         room = min(max(_AFTER_EVICTION, int(needed[-new:].sum())), MOST_CORRECTIONS)
         self._corrections = rows[np.flatnonzero(needed)[-room:]]
@@ -197,14 +237,30 @@ def _discriminants(rows: Rows, classes: int) -> np.ndarray:
     return unit_rows(np.linalg.solve(scatter, means.T).T)
 
 
-def _rival_corrections(rows: Rows, corrections: Rows) -> np.ndarray:
-    """Each row's highest score by a correction of another class."""
+def _descended(centres: np.ndarray, rows: Rows, spread: float) -> np.ndarray:
+    """After a few steps of CosFace's loss. `spread` is the cosine distance that a class spans."""
+    own = np.arange(len(rows)), rows.labels
+    counts = np.maximum(np.bincount(rows.labels, minlength=len(centres)), 1)[:, None]
+    for _ in range(_STEPS):
+        logits = rows.embeddings @ centres.T
+        logits[own] -= _MARGIN * spread
+        errors = np.exp((logits - logits.max(1, keepdims=True)) * np.float32(_SCALE / spread))
+        errors /= errors.sum(1, keepdims=True)
+        errors[own] -= 1
+        gradient = errors.T @ rows.embeddings / counts.astype(np.float32)
+        gradient -= centres * np.einsum("cd,cd->c", gradient, centres)[:, None]
+        centres = unit_rows(centres - _RATE * gradient)
+    return centres
+
+
+def _rival_cosines(rows: Rows, corrections: Rows) -> np.ndarray:
+    """Each row's highest cosine to a correction of another class."""
     found = np.empty(len(rows), np.float32)
     for part in chunk_slices(len(rows), 4 * len(corrections)):
         cosines = rows.embeddings[part] @ corrections.embeddings.T
         others = rows.labels[part, None] != corrections.labels
         found[part] = cosines.max(1, where=others, initial=-np.inf)
-    return PEAK - SLOPE * (1 - found)
+    return found
 
 
 def _last_copies(embeddings: np.ndarray) -> np.ndarray:

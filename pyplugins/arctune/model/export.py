@@ -19,6 +19,7 @@ from arctune.graph import storage
 from arctune.graph.builder import Builder
 from arctune.graph.edits import part, rename, unit_rows, with_weights
 from arctune.model.centres import NARROW_CENTRES, add_widening, narrow_centres, widened_centres
+from arctune.model.geometry import GEOMETRY_KEY
 from arctune.model.learnt import (
     CORRECTIONS,
     LABELS,
@@ -35,7 +36,7 @@ CENTRES = "arctune.centres"
 _UNSCALED = "arctune.unscaled_embedding"  # where the embedder ends and the head begins
 
 _THRESHOLD_KEYS = ("threshold", "threshold_factors", "trained_threshold")
-_HEAD_KEYS = ("classes", *_THRESHOLD_KEYS, LEARNT_KEY, SIZES_KEY)
+_HEAD_KEYS = ("classes", *_THRESHOLD_KEYS, LEARNT_KEY, SIZES_KEY, GEOMETRY_KEY)
 _LOSS_KEY = "training_loss"
 _LOSS_SETTINGS = ("loss", "margin", "scale")
 
@@ -167,7 +168,8 @@ def save_classifier(
         add_widening(b, out=CENTRES)
     scores = class_scores(b, b.op("Gemm", "embedding", CENTRES, transB=1), len(classes))
     if CORRECTIONS in arrays:
-        scores = corrected_scores(b, "embedding", scores, CORRECTIONS, CORRECTIONS + LABELS)
+        rows = CORRECTIONS, CORRECTIONS + LABELS
+        scores = corrected_scores(b, "embedding", scores, *rows, learnt.geometry)
     b.op("Identity", scores, out="scores")
     batch = b.shape(model.graph.input[0].name)[0]
     b.declare("embedding", np.float32, [batch, centres.shape[1]])

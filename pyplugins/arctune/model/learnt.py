@@ -11,15 +11,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from arctune.graph.builder import Builder
+from arctune.model.geometry import Geometry, read_geometry
 
 FORMAT = 1
 CORRECTIONS, MEMORY = "arctune.corrections", "arctune.memory"
 LABELS = ".labels"  # after either name: the rows' class numbers
 LEARNT_KEY, SIZES_KEY = "learnt", "class_rows"
-
-# A correction scores PEAK - SLOPE * (1 - cosine): its own row always wins, and is accepted.
-SLOPE = 2.5  # less takes more rows from other classes; more helps fewer of its own
-PEAK = 1 + 5e-6  # beats a centre that is this very row
 MOST_CORRECTIONS = 4096
 UNKNOWN_SIZE = 100  # the rows behind a centre, where a file does not say
 
@@ -57,16 +54,23 @@ class Learnt:
         corrections: Rows that add to their class's score.
         memory: Rows that only `learn` reads, in float16: at most `memory_limit` of a class.
         sizes: How many rows are behind each of the first classes' centres, if that is known.
+        geometry: None until rows have shown it.
     """
 
     corrections: Rows = field(default_factory=Rows)
     memory: Rows = field(default_factory=Rows)
     memory_limit: int = 0
     sizes: np.ndarray | None = None
+    geometry: Geometry | None = None
 
     @property
     def keeps_rows(self) -> bool:
         return bool(len(self.corrections) or self.memory_limit)
+
+    @property
+    def rounding(self) -> float:
+        """How far float32 may move a correction's score."""
+        return (self.geometry or Geometry()).peak - 1 if len(self.corrections) else 0.0
 
     def class_sizes(self, classes: int) -> np.ndarray:
         """A new array, for a model that may have gained classes."""
@@ -93,10 +97,10 @@ class Learnt:
     def best_corrections(self, embeddings: np.ndarray) -> np.ndarray:
         """The highest score that a correction gives each row."""
         kept = self.corrections.embeddings.reshape(-1, embeddings.shape[1])
-        return PEAK - SLOPE * (1 - (embeddings @ kept.T).max(axis=1, initial=-np.inf))
+        return (self.geometry or Geometry()).scores((embeddings @ kept.T).max(1, initial=-np.inf))
 
     def metadata(self, classes: Sequence[str]) -> dict[str, str]:
-        entries = {}
+        entries = self.geometry.metadata() if self.geometry else {}
         if self.keeps_rows:
             entries[LEARNT_KEY] = json.dumps({"format": FORMAT, "memory": self.memory_limit})
         if self.sizes is not None:
@@ -126,10 +130,12 @@ def first_of_each(labels: np.ndarray, count: int | np.ndarray) -> np.ndarray:
     return places < count
 
 
-def corrected_scores(b: Builder, embedding: str, scores: str, rows: str, labels: str) -> str:
+def corrected_scores(
+    b: Builder, embedding: str, scores: str, rows: str, labels: str, geometry: Geometry | None
+) -> str:
     """Raises `scores` [batch, classes] by the corrections `rows` [n, width] and `labels` [n]."""
-    cosines = b.op("Gemm", embedding, rows, transB=1)
-    own = b.op("Add", b.op("Mul", cosines, SLOPE), PEAK - SLOPE)
+    geometry, cosines = geometry or Geometry(), b.op("Gemm", embedding, rows, transB=1)
+    own = b.op("Add", b.op("Mul", b.op("Sub", cosines, 1.0), geometry.slope), geometry.peak)
     places = b.op("Expand", labels, b.op("Shape", own))
     return b.op("ScatterElements", scores, places, own, axis=1, reduction="max")
 
@@ -166,8 +172,11 @@ def read_learnt(model: onnx.ModelProto, classes: Sequence[str], width: int) -> L
     """Raises ValueError for what is damaged."""
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     tensors = {tensor.name: tensor for tensor in model.graph.initializer}
-    found = (_read_rows(tensors, name, len(classes), width) for name in (CORRECTIONS, MEMORY))
-    return Learnt(next(found), next(found), memory_limit(metadata), _read_sizes(metadata, classes))
+    corrections, memory = (
+        _read_rows(tensors, name, len(classes), width) for name in (CORRECTIONS, MEMORY)
+    )
+    sizes, geometry = _read_sizes(metadata, classes), read_geometry(metadata, width)
+    return Learnt(corrections, memory, memory_limit(metadata), sizes, geometry)
 
 
 def _read_rows(

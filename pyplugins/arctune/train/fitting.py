@@ -23,11 +23,13 @@ from arctune.train.candidates import (
     untrained_outcomes,
 )
 from arctune.train.corpus import Corpus
+from arctune.train.holding import levelled_centres
 from arctune.train.plan import Trial
 from arctune.train.recipe import Recipe
 from arctune.train.selection import Outcome
 from arctune.train.split import Split
 from arctune.train.training import Training
+from arctune.train.untrained import UntrainedHead
 
 _NOTHING_TO_GAIN = 0.995
 
@@ -62,17 +64,13 @@ class Fitting:
         if chosen in names:
             return self._trained_model(names.index(chosen))
         heads = untrained_heads(self._corpus, self._corpus.split.fold_count)
-        head = next(head for name, head in heads if name == chosen)
-        score = partial(score_untrained, self._corpus, head)
-        thresholds = self._thresholds(chosen)
+        return self._closed_form(chosen, next(head for name, head in heads if name == chosen))
+
+    def _closed_form(self, name: str, head: UntrainedHead) -> Fitted:
+        job, score = self._job, partial(score_untrained, self._corpus, head)
+        thresholds = self._thresholds(name)
         return Fitted(
-            chosen,
-            self._job.recipe,
-            self._job.backbone,
-            head.projection,
-            head.centres,
-            thresholds,
-            score,
+            name, job.recipe, job.backbone, head.projection, head.centres, thresholds, score
         )
 
     def split_of(self, number: int) -> Split:
@@ -198,6 +196,11 @@ class Fitting:
                 scores = training.score(split.rows).scores
                 run.calibration = run.calibration.lowered_to(scores, split)
         weights, name = training.weights(), self._trials[number].name
+        if self._holds(self._trials[number]):
+            centres = levelled_centres(self._corpus, weights[CENTRES])
+            if centres is not None:  # so the held-out rows' scores no longer hold
+                run.calibration = None
+                return self._closed_form(name, UntrainedHead(None, centres))
         backbone, projection = training.network.merged(weights)
         thresholds = self._thresholds(name)
         return Fitted(

@@ -10,6 +10,8 @@ import math
 import numpy as np
 
 from arctune.model.export import CENTRES
+from arctune.model.geometry import levelled
+from arctune.report.similarity import unit_rows
 from arctune.train.calibration import class_sizes
 from arctune.train.corpus import Corpus
 from arctune.train.optimisers import ParameterGroup
@@ -38,3 +40,19 @@ def hold_centres(step: Step, corpus: Corpus, recipe: Recipe, group: ParameterGro
     own = job.shard.classes
     column = moments[own.start : own.stop].repeat(recipe.sub_centres).astype(np.float32)[:, None]
     step.buffers[CENTRES + MOMENT] = Buffer.of(np.broadcast_to(column, step.buffers[CENTRES].shape))
+
+
+def levelled_centres(corpus: Corpus, centres: np.ndarray) -> np.ndarray | None:
+    """This rank's trained `centres`, as far along the geometry's axis as they began, if it has one.
+
+    With no rows to push back, a centre climbs that axis, and then wins the other classes' rows.
+    """
+    start, own = corpus.job.start, corpus.job.shard.classes
+    assert start is not None
+    geometry = start.geometry(corpus.untrained)
+    if geometry.axis is None:
+        return None
+    heights = np.full(len(centres), geometry.height(start.centres))
+    before = (start.centres[own.start : own.stop] @ geometry.axis).ravel()
+    heights[: len(before)] = before
+    return levelled(unit_rows(centres), geometry.axis, heights)

@@ -15,6 +15,7 @@ from arctune.graph.normalize import normalize
 from arctune.inference.enrolment import enrol_classes
 from arctune.inference.scorer import score_embeddings
 from arctune.model.export import Thresholds, read_header, read_parts, recorded_loss
+from arctune.model.geometry import MEASURED_ROWS, Geometry, guess_geometry
 from arctune.model.learnt import Learnt, Rows
 from arctune.model.projection import Projection, last_layer
 from arctune.report.similarity import unit_rows
@@ -28,7 +29,6 @@ _CHECKED_ROWS = 256
 _MOST_SCORES = 2**26
 _ROWS_TO_LOWER = 50
 _ROWS_FOR_A_FACTOR = 10
-_FEW_ABSENT = 0.25
 
 
 @dataclass(frozen=True)
@@ -69,19 +69,24 @@ class Start:
         return bool(np.bincount(labels, minlength=len(self.classes))[: len(self.classes)].all())
 
     def holding(self, asked: Settings, data: Dataset) -> Settings:
-        """Auto trains only the head if classes lack rows, as any other layer would move them.
+        """Only the head trains if classes lack rows, as any other layer would move them."""
+        if not self.lacks_rows(data):
+            return asked
+        if asked.trains_backbone or asked.tune == "projection" or asked.dropout:
+            assert data.labels is not None
+            absent = np.setdiff1d(np.arange(len(self.classes)), data.labels)
+            raise InputError(
+                f"{len(absent):,} of the classes of {self.path} have no rows "
+                f"({listed([self.classes[c] for c in absent.tolist()], 3)}), and training more "
+                "than the head would move the embedding from under them. Use --tune head without "
+                "--dropout, add rows of those classes, or drop them with `arctune enroll --remove`."
+            )
+        return replace(asked, tune="head")
 
-        With `epochs` and rows of nearly all classes, the projection may still prove itself.
-        """
-        chosen = (
-            asked.tune != "auto" or asked.dropout or asked.tune_weights or asked.projection_rate
-        )
-        assert data.labels is not None
-        absent = 1 - np.count_nonzero(np.unique(data.labels) < len(self.classes)) / len(
-            self.classes
-        )
-        checked = asked.epochs and asked.validation != 0 and absent <= _FEW_ABSENT
-        return asked if chosen or checked or not absent else replace(asked, tune="head")
+    def geometry(self, embeddings: DiskArray) -> Geometry:
+        """`embeddings` are the run's, before any training."""
+        rows = unit_rows(embeddings[:MEASURED_ROWS])
+        return self.learnt.geometry or guess_geometry(rows, self.centres)
 
     def carried(
         self, learnt: Learnt, projection: Projection | None, trained: bool, notes: list[str]
@@ -95,7 +100,7 @@ class Start:
                 f"{len(learnt.memory):,} remembered rows of {self.path.name} no longer fit it, "
                 "and were left out. Give the corrections to `arctune learn` again."
             )
-            return Learnt(memory_limit=learnt.memory_limit)
+            return replace(learnt, corrections=Rows(), memory=Rows())
         if projection is None:
             return learnt
         project = projection.function()
@@ -140,7 +145,7 @@ class Start:
         if absent := len(merged.classes) - len(data.classes):
             notes.append(
                 f"{absent:,} of the model's {count:,} classes have no rows, so their centres "
-                "are held in place. Training more than the head can still ruin them."
+                "are held in place."
             )
         return replace(merged, notes=(*merged.notes, *notes))
 

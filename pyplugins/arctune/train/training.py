@@ -130,5 +130,8 @@ def first_centres(corpus: Corpus, projection: Projection | None, fold: int) -> n
     given = job.start.centres[classes.start : classes.stop] if job.start else None
     new = classes if given is None else classes[len(given) :]
     means = corpus.means(projection, corpus.trusted_rows(fold), new)
+    if job.start and len(new):
+        geometry = job.start.geometry(corpus.untrained)
+        means = geometry.levelled(means, geometry.height(job.start.centres))
     centres = starting_centres(means, recipe.sub_centres, recipe.seed + new.start)
     return centres if given is None else np.concatenate([given.reshape(-1, job.width), centres])
