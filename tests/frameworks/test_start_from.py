@@ -35,11 +35,13 @@ def scores(path, x):
 def test_the_first_loss_is_that_of_the_imported_head(tune):
     x, y = data(noise=1.5)
     rates = {"learning_rate": 0, "projection_rate": 0, "validation": 0}
+    if tune == "projection":  # which needs rows of every class
+        Classifier("head.onnx").enroll(remove="unseen", out="head.onnx")
     report = finetune((x, y), "out.onnx", start_from="head.onnx", tune=tune, epochs=1, **rates)
     before, margins = scores("head.onnx", x), {"margin2": 0, "margin3": 0.35, "scale": 20}
     loss = arctune.call("MarginCrossEntropy", before, np.arange(90) % 3, **margins).mean()
     assert report.losses == pytest.approx([loss], rel=1e-4)
-    assert Classifier("out.onnx").classes == NAMES
+    assert Classifier("out.onnx").classes == NAMES[: before.shape[1]]
     np.testing.assert_allclose(scores("out.onnx", x), before, atol=1e-6)
 
 
@@ -51,10 +53,13 @@ def test_training_adapts_and_adds_classes(device, capsys):
     arguments = "--start-from head.onnx --train rows.npz --eval rows.npz --out out.onnx --json"
     assert main(["finetune", *arguments.split(), "--epochs", "60", "--device", device]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["accuracy"] == 1
+    assert report["accuracy"] > 0.9  # the rows lie around the absent class, which is held
     assert Classifier("out.onnx").classes == [*NAMES, "bee"]
     notes = " ".join(report["notes"])
     assert "'bee'" in notes and "1 of the model's 4 classes" in notes and "Check the order" in notes
+    Classifier("head.onnx").enroll(remove="unseen", out="head.onnx")
+    assert main(["finetune", *arguments.split(), "--epochs", "60", "--device", device]) == 0
+    assert json.loads(capsys.readouterr().out)["accuracy"] == 1
 
 
 def test_baselines_are_left_out_where_they_would_skip_classes():
