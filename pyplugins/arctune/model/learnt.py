@@ -68,9 +68,8 @@ class Learnt:
         return bool(len(self.corrections) or self.memory_limit)
 
     @property
-    def rounding(self) -> float:
-        """How far float32 may move a correction's score."""
-        return (self.geometry or Geometry()).peak - 1 if len(self.corrections) else 0.0
+    def slope(self) -> float:
+        return (self.geometry or Geometry()).slope
 
     def class_sizes(self, classes: int) -> np.ndarray:
         """A new array, for a model that may have gained classes."""
