@@ -25,7 +25,9 @@ class DeviceHead(Head):
         r = b.op("Reciprocal", b.op("Sqrt", b.op("Add", squares, 1e-24)))
         cosines = b.op("Mul", b.op("Gemm", x, CENTRES, transB=1), r)
         loss, seeds = self.add_loss_of_cosines(b, cosines, labels, d_loss, dtype)
-        d_products = b.op("Mul", autodiff.gradients(b, seeds, [cosines])[cosines], r)
+        d_cosines = autodiff.gradients(b, seeds, [cosines])[cosines]
+        assert isinstance(d_cosines, str)
+        d_products = b.op("Mul", d_cosines, r)
         along = b.op("Mul", b.op("ReduceSum", b.op("Mul", d_products, cosines), [0], keepdims=0), r)
         radial = b.op("Mul", CENTRES, b.op("Unsqueeze", b.op("Neg", along), [1]))
         d_centres = b.op("Add", b.op("Gemm", d_products, x, transA=1), radial)
