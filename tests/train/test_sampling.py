@@ -9,16 +9,19 @@ from arctune.model.backbone import identity_model
 from arctune.model.export import CENTRES
 from arctune.runtime.executor import NEXT, OrtExecutor
 from arctune.train import step
+from arctune.train.evaluation_graph import NORMS
 from arctune.train.fused_head import sample_classes
 from arctune.train.head import Head
+from arctune.train.program import build_program
 from arctune.train.runners import StepRunner
 from support.training import adagrad_groups
 
 
-def sampler(batch, classes, rate, device):
+def sampler(batch, classes, rate, device, form=None):
     b = Builder()
     inputs = b.input("labels", np.int64, [batch]), b.input("seed", np.int64, [1])
-    session = runtime.create_session(b.to_model(sample_classes(b, *inputs, classes, rate)), device)
+    drawn = sample_classes(b, *inputs, classes, rate, form or device)
+    session = runtime.create_session(b.to_model(drawn), device)
     return lambda labels, seed: session.run(None, {"labels": labels, "seed": np.array([seed])})
 
 
@@ -76,10 +79,10 @@ def test_a_large_head_draws_evenly_without_a_tensor_of_all_classes(device):
 def test_a_captured_graph_draws_from_a_million_classes_as_the_cpu_does():
     b, labels, classes = Builder(), np.arange(512) * 1953, 10**6
     inputs = b.input("labels", np.int64, [512]), b.input("seed", np.int64, [1])
-    b.op("Identity", sample_classes(b, *inputs, classes, 0.1)[0], out="rows" + NEXT)
+    b.op("Identity", sample_classes(b, *inputs, classes, 0.1, "cuda")[0], out="rows" + NEXT)
     buffers = {"labels": labels, "seed": np.array([0]), "rows": np.zeros(100512, np.int32)}
     executor = OrtExecutor(b.to_model(["rows" + NEXT]), buffers, "cuda", capture=True)
-    on_cpu = sampler(512, classes, 0.1, "cpu")
+    on_cpu = sampler(512, classes, 0.1, "cpu", form="cuda")
     for seed in (1, 2, 3):
         executor.write("seed", np.array([seed]))
         executor.run()
@@ -95,7 +98,8 @@ def test_a_sampled_step_moves_only_the_drawn_centres(device):
     graph = step.build_step(
         network, Head(classes, 1.0), centres.shape, adagrad_groups({CENTRES: 1.0}), options
     )
-    runner, draw = StepRunner(graph, centres.copy(), device), sampler(16, classes, 0.1, "cpu")
+    runner = StepRunner(graph, centres.copy(), device)
+    draw = sampler(16, classes, 0.1, "cpu", form=device)
     assert runner.executor.captured == (device == "cuda")
     batch = {network.graph.input[0].name: x, step.LABELS: labels}
     batch |= {step.ROW_WEIGHTS: np.ones(16, "f"), step.CONTROLS: np.ones(3, "f")}
@@ -106,3 +110,20 @@ def test_a_sampled_step_moves_only_the_drawn_centres(device):
         rows = draw(labels, seed)[0]
         moved = np.flatnonzero((centres != before).any(1))
         np.testing.assert_array_equal(moved, np.sort(rows[rows >= 0]))
+
+
+def test_a_gpus_graphs_shuffle_the_classes_and_break_ties_as_the_kernel_does():
+    classes, network = 20_000, identity_model((8,))
+    centres = np.random.default_rng(0).standard_normal((classes, 8), np.float32)
+    centres[300] = centres[255]
+    feeds = {network.graph.input[0].name: centres[298:302], CENTRES: centres}
+    feeds[NORMS], groups = np.linalg.norm(centres, axis=1), adagrad_groups({CENTRES: 1.0})
+    for device in ("cpu", "cuda"):
+        options = step.StepOptions(16, device=device, sample_rate=0.1)
+        program = build_program(network, Head(classes, 1.0), centres.shape, groups, options)
+        nodes = (*program.step.model.graph.node, *program.evaluation.graph.node)
+        untried = {"Mod", "TopClasses"} & {node.op_type for node in nodes}
+        assert len(untried) == (2 if device == "cpu" else 0)
+        best, scores, _ = runtime.create_session(program.evaluation).run(None, feeds)
+        assert best.tolist() == [[298], [299], [255], [301]]
+        np.testing.assert_allclose(scores, 1, atol=1e-6)
