@@ -1,5 +1,7 @@
 """Ends the job when a rank keeps the others waiting, and says which one."""
 
+import faulthandler
+import os
 import sys
 import threading
 import time
@@ -14,6 +16,7 @@ from arctune.report import printable
 _QUESTION, _ANSWER = 1, 2
 _POLL_SECONDS = 0.1
 _ANSWER_SECONDS = 2.0
+_ABORT_SECONDS = 1.0
 
 
 def abort(communicator: Any, message: str, status: int = 1) -> NoReturn:
@@ -22,6 +25,9 @@ def abort(communicator: Any, message: str, status: int = 1) -> NoReturn:
         lines = "\n".join(map(printable, message.strip().splitlines()))
         print("arctune:", lines, file=sys.stderr, flush=True)
     time.sleep(0.2)  # the launcher drops output that it has not passed on
+    # Abort waits for a launcher that a broken network may hide. This timer needs no GIL.
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    faulthandler.dump_traceback_later(_ABORT_SECONDS, exit=True, file=nowhere)
     communicator.Abort(status)
     raise SystemExit(status)
 
