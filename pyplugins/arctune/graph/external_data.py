@@ -2,12 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from arctune.errors import InputError
+from arctune.graph.streamed import Streamed
 from arctune.graph.weights import byte_size, is_external
 from arctune.utils.external_data import data_file
 
@@ -76,12 +77,24 @@ def internalize(tensor: TensorProto, source: Path | None) -> None:
 
 
 def externalize(
-    tensors: list[tuple[TensorProto, np.ndarray | None]], file: Path, source: Path | None
+    tensors: list[tuple[TensorProto, Streamed | None]], file: Path, source: Path | None
 ) -> None:
     """Writes each tensor's values, or the array given with it, to `file`, and points it there."""
     import onnx_ir as ir
 
-    contents = [_as_ir(t, source) if a is None else ir.Tensor(a, name=t.name) for t, a in tensors]
+    class InPieces(ir.LazyTensor):
+        def __init__(self, tensor: TensorProto, values: Streamed) -> None:
+            def whole() -> ir.Tensor:
+                return ir.Tensor(np.concatenate(list(values.pieces())))
+
+            kind, shape = ir.DataType(tensor.data_type), ir.Shape(values.shape)
+            super().__init__(whole, kind, shape, name=tensor.name)
+            self._values = values
+
+        def tofile(self, file: IO[bytes]) -> None:
+            self._values.tofile(file)
+
+    contents = [_as_ir(t, source) if a is None else InPieces(t, a) for t, a in tensors]
     written = ir.external_data.convert_tensors_to_external(
         contents, file.parent, file.name, alignment=4096, align_threshold=0
     )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO
 
@@ -13,12 +13,14 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from arctune.errors import InputError
 from arctune.graph.external_data import externalize, internalize, locate
 from arctune.graph.nodes import all_graphs, keep
+from arctune.graph.streamed import Streamed
 from arctune.graph.weights import byte_size, is_external, is_large
 from arctune.utils.external_data import all_tensors
 from arctune.utils.files import replacing
 from arctune.utils.wire_format import Span, read_apart, write_with
 
 LARGEST_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB
+_PIECE_BYTES, _MOST_BYTES = 2**22, 2**62
 
 Model = ModelProto | str | os.PathLike[str]
 
@@ -39,17 +41,32 @@ def load(path: str | os.PathLike[str], *, weights: bool = True, limit: int = 0) 
 def load_apart(path: Path, names: Container[str]) -> tuple[ModelProto, dict[str, np.ndarray]]:
     """The model, with those initializers as inputs, and their values, which are not copied."""
     with _opened(path) as file:
-        data, spans = read_apart(file, names)
-        model, arrays = parse(data, str(path)), {}
-        for tensor in (tensor for tensor in model.graph.initializer if tensor.name in names):
-            if is_external(tensor):
-                source, *span = locate(tensor, path)
-                with source.open("rb") as other:
-                    arrays[tensor.name] = _read_values(other, tensor, Span(*span), path)
-            elif tensor.name in spans:
-                arrays[tensor.name] = _read_values(file, tensor, spans[tensor.name], path)
-            else:
-                arrays[tensor.name] = numpy_helper.to_array(tensor)
+        model, arrays = _apart(file, path, names, _MOST_BYTES)
+        return model, {name: next(array.pieces()) for name, array in arrays.items()}
+
+
+@contextmanager
+def streaming(
+    path: Path, names: Container[str]
+) -> Iterator[tuple[ModelProto, dict[str, Streamed]]]:
+    """As `load_apart`, but the values are read inside the block, when they are asked for."""
+    with _opened(path) as file:
+        yield _apart(file, path, names, _PIECE_BYTES)
+
+
+def _apart(
+    file: IO[bytes], path: Path, names: Container[str], piece_bytes: int
+) -> tuple[ModelProto, dict[str, Streamed]]:
+    data, spans = read_apart(file, names)
+    model, arrays = parse(data, str(path)), {}
+    for tensor in (tensor for tensor in model.graph.initializer if tensor.name in names):
+        if is_external(tensor):
+            source, *span = locate(tensor, path)
+            arrays[tensor.name] = _stored(source, tensor, Span(*span), path, piece_bytes)
+        elif tensor.name in spans:
+            arrays[tensor.name] = _stored(file, tensor, spans[tensor.name], path, piece_bytes)
+        else:
+            arrays[tensor.name] = Streamed.of(numpy_helper.to_array(tensor))
     keep(model.graph.initializer, lambda tensor: tensor.name not in arrays)
     keep(model.graph.input, lambda value: value.name not in arrays)
     for name, array in arrays.items():
@@ -112,7 +129,7 @@ def save(
     path: Path,
     *,
     source: Path | None = None,
-    arrays: Mapping[str, np.ndarray] | None = None,
+    arrays: Mapping[str, np.ndarray | Streamed] | None = None,
     check: Callable[[Path], object] | None = None,
 ) -> None:
     """Writes a model, and a data file if it has external weights or would pass 2 GiB.
@@ -134,15 +151,14 @@ def save(
     fits = inline + sum(array.nbytes for array in arrays.values()) <= LARGEST_BYTES
     if inline > LARGEST_BYTES:
         moved += filter(_can_move, all_tensors(model))
-    contents: list[tuple[TensorProto, np.ndarray | None]] = [(tensor, None) for tensor in moved]
+    contents: list[tuple[TensorProto, Streamed | None]] = [(tensor, None) for tensor in moved]
     streamed = []
     for name, array in arrays.items():
-        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        kind, values = helper.np_dtype_to_tensor_dtype(array.dtype), Streamed.of(array)
         if fits:
-            values = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
             streamed.append((TensorProto(name=name, data_type=kind, dims=array.shape), values))
         else:
-            contents.append((model.graph.initializer.add(name=name, data_type=kind), array))
+            contents.append((model.graph.initializer.add(name=name, data_type=kind), values))
     with replacing(path) as draft:
         if contents:
             externalize(contents, draft.with_name(f"{draft.name}.data"), source)
@@ -151,6 +167,8 @@ def save(
                 write_with(draft, model, streamed)
             else:
                 draft.write_bytes(model.SerializeToString())
+        except InputError:  # of the arrays' source, and also a ValueError
+            raise
         except (EncodeError, ValueError) as error:
             raise InputError(f"Cannot write {path}: its graph alone is over 2 GiB.") from error
         if check:
@@ -174,12 +192,26 @@ def _opened(path: Path, limit: int = 0) -> Iterator[IO[bytes]]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _read_values(file: IO[bytes], tensor: TensorProto, span: Span, path: Path) -> np.ndarray:
-    file.seek(span.offset)
-    data = np.fromfile(file, np.uint8, span.length)
-    if len(data) != byte_size(tensor) or min(tensor.dims, default=0) < 0:
-        raise InputError(f"{path} is damaged: '{tensor.name}' does not fit its shape.")
-    return data.view(helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tensor.dims)
+def _stored(
+    source: IO[bytes] | Path, tensor: TensorProto, span: Span, path: Path, piece_bytes: int
+) -> Streamed:
+    shape, dtype = tuple(tensor.dims), helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    damaged = InputError(f"{path} is damaged: '{tensor.name}' does not fit its shape.")
+    if span.length != byte_size(tensor) or min(shape, default=0) < 1:
+        raise damaged
+    row_bytes = span.length // shape[0]
+    step = max(1, piece_bytes // row_bytes) * row_bytes
+
+    def pieces() -> Iterator[np.ndarray]:
+        with source.open("rb") if isinstance(source, Path) else nullcontext(source) as file:
+            for start in range(0, span.length, step):
+                file.seek(span.offset + start)
+                data = np.fromfile(file, np.uint8, size := min(step, span.length - start))
+                if len(data) != size:
+                    raise damaged
+                yield data.view(dtype).reshape(-1, *shape[1:])
+
+    return Streamed(shape, dtype, pieces)
 
 
 def _check_size(path: Path, size: int, limit: int) -> None:

@@ -12,7 +12,7 @@ _SHORTEST = 1e-12
 def narrow_centres(centres: np.ndarray, dtype: str) -> np.ndarray:
     """Keeps the directions of unit rows. Widening and narrowing again gives the same int8 rows."""
     if dtype != "int8":
-        return centres.astype(dtype)
+        return centres.astype(dtype, copy=False)
     result = np.empty(centres.shape, np.int8)
     for rows in chunk_slices(len(centres), centres[0].nbytes):
         largest = np.abs(centres[rows]).max(axis=1, keepdims=True)

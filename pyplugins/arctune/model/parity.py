@@ -1,6 +1,6 @@
 """Checks that an exported file computes what was trained."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ from arctune import runtime
 from arctune.errors import ArctuneError
 from arctune.model.backbone import Backbone, open_backbone, pooled, probe
 from arctune.model.export import row_norms
+from arctune.model.top_head import streamed_head
 from arctune.runtime.rows import run_rows
 
 
@@ -31,13 +32,25 @@ def check_parity(
     embeddings: np.ndarray,
     best_scores: np.ndarray,
     tolerance: float,
+    whole: bool = True,
 ) -> float:
-    """Runs the file on the CPU in stock ONNX Runtime, and returns the largest difference."""
-    options = runtime.import_onnxruntime().SessionOptions()
-    options.add_session_config_entry("session.disable_prepacking", "1")  # a copy of the centres
-    session = runtime.create_session(path, kernels=False, options=options)
-    embedding, scores = run_rows(session, feeds, ["embedding", "scores"])
+    """Runs the file on the CPU in stock ONNX Runtime, and returns the largest difference.
+
+    Unless `whole`, its head is checked for its form, and its centres are scored in pieces.
+    """
+    embedding, scores = (_run_whole if whole else _run_in_pieces)(path, feeds)
     return _largest(np.c_[embedding - embeddings, scores.max(1) - best_scores], tolerance)
+
+
+def _run_whole(path: Path, feeds: Mapping[str, np.ndarray]) -> Sequence[np.ndarray]:
+    return run_rows(runtime.create_session(path, kernels=False), feeds, ["embedding", "scores"])
+
+
+def _run_in_pieces(path: Path, feeds: Mapping[str, np.ndarray]) -> Sequence[np.ndarray]:
+    with streamed_head(path) as (front, centres):
+        embedding, *corrections = run_rows(runtime.create_session(front, kernels=False), feeds)
+        best = [(embedding @ piece.T).max(1, keepdims=True) for piece in centres.pieces()]
+    return embedding, np.hstack([*best, *corrections[1:]])
 
 
 def check_drop_in(

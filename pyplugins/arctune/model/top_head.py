@@ -1,6 +1,7 @@
 """A classifier's head as a search for the best classes, in place of all scores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ import onnx
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from arctune import ops
-from arctune.errors import InputError
+from arctune.errors import ArctuneError, InputError
 from arctune.graph import storage
 from arctune.graph.nodes import attributes, keep, needed, reads, set_nodes
+from arctune.graph.streamed import Streamed
 from arctune.model.centres import NARROW_CENTRES
 from arctune.model.export import CENTRES
 from arctune.ops.families.top_classes import MOST_CLASSES
@@ -34,6 +36,23 @@ class SplitHead(NamedTuple):
 def split_head(path: Path) -> SplitHead | None:
     """None unless the graph computes `scores` as an export does."""
     model, arrays = storage.load_apart(path, [CENTRES, NARROW_CENTRES])
+    if not (classes := _cut_head(model, arrays)):
+        return None
+    (centres,) = arrays.values()
+    return SplitHead(model, centres.reshape(classes, -1, centres.shape[1]))
+
+
+@contextmanager
+def streamed_head(path: Path) -> Iterator[tuple[onnx.ModelProto, Streamed]]:
+    """As `split_head`, of a new export. The centres, [count, width], stay in their file."""
+    with storage.streaming(path, [CENTRES]) as (model, arrays):
+        if not _cut_head(model, arrays):
+            raise ArctuneError("The exported model's head is not as it was built.")
+        yield model, arrays[CENTRES]
+
+
+def _cut_head(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray | Streamed]) -> int | None:
+    """Makes the model `SplitHead.front`, and returns the number of classes."""
     graph, outputs = model.graph, {value.name: value for value in model.graph.output}
     producers = {name: node for node in graph.node for name in node.output}
     if len(arrays) != 1:
@@ -41,7 +60,7 @@ def split_head(path: Path) -> SplitHead | None:
     (centres,) = arrays.values()
     classes = outputs["scores"].type.tensor_type.shape.dim[-1].dim_value
     widening = [node.op_type for node in needed(graph.node, [CENTRES])]
-    if centres.ndim != 2 or widening != ([] if centres.dtype == np.float32 else _WIDENING):
+    if len(centres.shape) != 2 or widening != ([] if centres.dtype == np.float32 else _WIDENING):
         return None
 
     def behind(name: str, op_type: str, **wanted: object) -> NodeProto | None:
@@ -54,7 +73,7 @@ def split_head(path: Path) -> SplitHead | None:
         given = (t for t in graph.initializer if node.input[1:] == [t.name])
         return next((numpy_helper.to_array(t).tolist() for t in given), None)
 
-    name, corrections, each = "scores", list[str](), len(centres) // max(classes, 1)
+    name, corrections, each = "scores", list[str](), centres.shape[0] // max(classes, 1)
     if node := behind(name, "ScatterElements", axis=1, reduction="max"):
         name, *corrections = node.input
     if each > 1:
@@ -64,12 +83,11 @@ def split_head(path: Path) -> SplitHead | None:
             return None
         name = grouping.input[0]
     product = behind(name, "Gemm", transB=1)
-    if not product or product.input != ["embedding", CENTRES] or classes * each != len(centres):
+    whole = classes * each == centres.shape[0]
+    if not (product and product.input == ["embedding", CENTRES] and whole):
         return None
     _cut_to(graph, [outputs["embedding"], *(ValueInfoProto(name=name) for name in corrections)])
-    if any(value.name in arrays for value in graph.input):
-        return None
-    return SplitHead(model, centres.reshape(classes, each, -1))
+    return None if any(value.name in arrays for value in graph.input) else classes
 
 
 def save_top_model(source: Path, out: Path, top: int, fused: bool) -> None:

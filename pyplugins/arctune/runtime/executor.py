@@ -28,6 +28,9 @@ class Executor(Protocol):
     def read(self, name: str) -> np.ndarray:
         """Returns a copy of a buffer."""
 
+    def view(self, name: str) -> np.ndarray:
+        """As `read`, but a buffer in host memory is not copied, and changes with the next run."""
+
     def run(self) -> object:
         """Executes the graph once. The first call may execute it several times, to capture it."""
 
@@ -68,8 +71,12 @@ class OrtExecutor:
         self._updated = {name.removesuffix(NEXT) for name in outputs if name.endswith(NEXT)}
         self._results = [name for name in outputs if not name.endswith(NEXT)]
         self._buffers: dict[str, Any] = {}
+        self._on_host: dict[str, np.ndarray] = {}  # the runtime works in these arrays' memory
         for name, value in buffers.items():
+            value = np.require(value, requirements=["C", "W"])
             self._bind(name, self._to_device(value))
+            if self._kind == "cpu":
+                self._on_host[name] = value
 
     def write(self, name: str, value: np.ndarray) -> None:
         value = np.require(value, requirements="C")
@@ -81,6 +88,9 @@ class OrtExecutor:
     def read(self, name: str) -> np.ndarray:
         value = self._buffers[name].numpy()
         return value.copy() if self._kind == "cpu" else value
+
+    def view(self, name: str) -> np.ndarray:
+        return self._on_host[name] if name in self._on_host else self.read(name)
 
     def borrow(self, other: Executor, names: Iterable[str]) -> None:
         """Reads `names` from another executor: in its memory if possible, else from a copy."""

@@ -78,6 +78,9 @@ class TensorRtExecutor:
     def read(self, name: str) -> np.ndarray:
         return self._runner.read(name) if name in self._inputs else self._unread[name].copy()
 
+    def view(self, name: str) -> np.ndarray:
+        return self.read(name)
+
     def run(self) -> None:
         for name, value in self._runner.run().items():
             self._unread[name.removesuffix(self._suffix)] = value

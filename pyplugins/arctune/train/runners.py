@@ -53,7 +53,8 @@ class StepRunner:
             self.executor.write(name, centres if name == CENTRES else buffer.fresh())
 
     def state(self) -> dict[str, np.ndarray]:
-        return {name: self.executor.read(name) for name in self._persistent}
+        """Not copies: they may change with the next step."""
+        return {name: self.executor.view(name) for name in self._persistent}
 
     def load(self, window: Mapping[str, np.ndarray]) -> None:
         """Takes the next batches: each value is [batches, ...], for at most `slots` batches."""
@@ -92,7 +93,7 @@ class EvaluationRunner:
     def score(self, examples: Examples, rows: np.ndarray) -> Scored:
         """Among this rank's classes, and in the order of `rows`."""
         self._executor.borrow(self._source, self._weights)
-        self._executor.write(NORMS, row_norms(self._source.read(CENTRES)))
+        self._executor.write(NORMS, row_norms(self._source.view(CENTRES)))
         seen, pieces = [], []
         with long_phase("Validating", len(rows), "rows") as bar:
             for batch in examples.inputs.batches(rows, self._most_rows):

@@ -1,9 +1,9 @@
 """ONNX files with their largest tensors kept apart. Protobuf would copy each several times."""
 
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 from onnx import GraphProto, ModelProto, TensorProto
 
@@ -58,18 +58,28 @@ def read_apart(
     return read(0, size), {}
 
 
+class Values(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def tofile(self, file: IO[bytes]) -> None: ...
+
+
 def write_with(
-    path: Path, model: ModelProto, tensors: list[tuple[TensorProto, memoryview]]
+    path: Path, model: ModelProto, tensors: Sequence[tuple[TensorProto, Values]]
 ) -> None:
     """Writes the model with more initializers, each given without its values, and those."""
-    graph: list[bytes | memoryview] = [model.graph.SerializeToString()]
+    graph, openings = model.graph.SerializeToString(), []
     for tensor, values in tensors:
-        opening = tensor.SerializeToString() + _heading(_VALUES, len(values))
-        graph += [_heading(_INITIALIZER, len(opening) + len(values)), opening, values]
+        opening = tensor.SerializeToString() + _heading(_VALUES, values.nbytes)
+        openings.append(_heading(_INITIALIZER, len(opening) + values.nbytes) + opening)
+    size = len(graph) + sum(map(len, openings)) + sum(values.nbytes for _, values in tensors)
     fields = {field.name: value for field, value in model.ListFields() if field.number != _GRAPH}
     with path.open("wb") as file:
-        file.write(ModelProto(**fields).SerializeToString())
-        file.writelines([_heading(_GRAPH, sum(map(len, graph))), *graph])
+        file.writelines([ModelProto(**fields).SerializeToString(), _heading(_GRAPH, size), graph])
+        for opening, (_, values) in zip(openings, tensors, strict=True):
+            file.write(opening)
+            values.tofile(file)
 
 
 def _fields(file: IO[bytes], start: int, end: int) -> Iterator[tuple[int, int, int, int]]:
