@@ -8,7 +8,9 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from fnmatch import fnmatch
+from pathlib import Path
 from types import SimpleNamespace
 
 import onnx
@@ -18,7 +20,8 @@ from arctune import ArctuneError, InputError, SetupError
 from arctune.cli import main
 from arctune.data import conversions, find_backbone
 from arctune.data.backbones import ModelFiles
-from arctune.model.sources import backbone_files
+from arctune.data.modalities.text import tokenizer_file
+from arctune.model.sources import backbone_files, check_not_backbone
 from support import training
 
 # Its model is the source's weights, and it counts its runs beside the cache.
@@ -125,11 +128,19 @@ def test_asking_for_a_tokenizer_converts_nothing(hub, worker):
     assert worker.runs() == 0
 
 
-def test_without_the_extra_the_message_has_both_commands(hub, worker):
-    worker.installed = False
-    commands = r"(?s)`pip install 'torch>=.*timm.*`arctune convert owner/name@c1 --out name-onnx`"
+def test_a_tokenizer_given_apart_stays_the_published_one_after_a_conversion(hub):
+    hub.commits["c1"]["tokenizer.json"] = "published"
+    find_backbone("owner/name")
+    assert tokenizer_file("owner/name", None).read_text() == "{}"
+    assert tokenizer_file("other.onnx", "owner/name").read_text() == "published"
+
+
+@pytest.mark.parametrize("name", ["owner/name@c1", "owner/name@refs/pr/7"])
+def test_without_the_extra_the_message_has_both_commands(hub, worker, name):
+    worker.installed, hub.refs["refs/pr/7"] = False, "c1"
+    commands = rf"(?s)`pip install 'torch>=.*timm.*`arctune convert {name} --out name-onnx`"
     with pytest.raises(SetupError, match=commands):
-        find_backbone("owner/name@c1")
+        find_backbone(name)
     assert hub.fetched == {"config.json"}
 
 
@@ -163,7 +174,7 @@ def test_other_kinds_of_weights_are_refused(folder):
 
 def test_a_folder_counts_by_its_contents(folder, worker):
     model = find_backbone(folder)
-    assert find_backbone(shutil.copytree(folder, "moved")) == model and worker.runs() == 1
+    assert find_backbone(shutil.copytree(folder, "runs/bert@v2")) == model and worker.runs() == 1
     before = (weights := folder / "model.safetensors").stat()
     weights.write_text("retuned")  # the same size
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -212,6 +223,55 @@ def test_a_cache_that_cannot_be_written_is_named(folder, tmp_path):
     (tmp_path / "cache").touch()
     with pytest.raises(ArctuneError, match="ARCTUNE_CACHE names another folder"):
         find_backbone(folder)
+
+
+def test_a_full_disk_is_not_blamed_on_the_model(folder, monkeypatch):
+    script = (
+        "import runpy, sys, types;"
+        "convert = lambda *_: (print('chatter'), open('/dev/full', 'wb', 0).write(b'x'));"
+        "name = 'arctune.importers.pretrained';"
+        "sys.modules[name + '.conversion'] = types.SimpleNamespace(convert=convert);"
+        "runpy.run_module(name, run_name='__main__')"
+    )
+    monkeypatch.setattr(conversions, "_WORKER", ("-c", script))
+    with pytest.raises(ArctuneError, match=r"backbones-1: No space left on device\. ARCTUNE_CACHE"):
+        find_backbone(folder)
+    assert entries() == []
+
+
+@pytest.mark.parametrize(
+    ("has", "out", "refused"),
+    [
+        ((), "m.onnx", True),
+        ((), "onnx/m.onnx", True),
+        ((), "runs/m.onnx", False),
+        ((), "report.json", False),
+        (("encoder.onnx",), "model.onnx", True),
+        (("model.onnx",), "onnx/model.onnx", True),
+        (("model.onnx",), "m.onnx", False),
+    ],
+)
+def test_an_output_cannot_become_its_folders_backbone(folder, has, out, refused):
+    write(folder, dict.fromkeys(has, "published"))
+    with pytest.raises(InputError, match="would take it for") if refused else nullcontext():
+        check_not_backbone([None, folder / out], "bert")
+
+
+def test_convert_keeps_the_empty_folder_that_it_is_run_in(folder, tmp_path, monkeypatch, capsys):
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir("out")
+    assert main(["convert", str(folder), "--out", "."]) == 0
+    assert Path("model.onnx").read_text() == "weights"
+    assert "by at most 1e-06" in capsys.readouterr().out
+
+
+def test_convert_can_be_repeated_after_a_failure(folder, tmp_path, monkeypatch, capsys):
+    write(tmp_path / "out", {".model.onnx.12345678.draft/config.json": "of a killed run"})
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "copyfile", lambda *_: Path("/dev/full").write_bytes(b"x"))
+        assert main(["convert", "bert", "--out", "out"]) == 1
+    assert "Cannot write out/model.onnx: No space" in capsys.readouterr().err
+    assert main(["convert", "bert", "--out", "out"]) == 0
 
 
 def test_convert_writes_a_new_folder_and_replaces_nothing(folder, tmp_path, capsys):

@@ -17,6 +17,7 @@ from arctune.data.conversions import Source, converted
 from arctune.data.labels import listed
 from arctune.errors import InputError
 from arctune.utils.extras import import_extra
+from arctune.utils.files import same_file
 
 Location = str | PathLike[str]
 
@@ -32,11 +33,11 @@ class ModelFiles:
     """The files that come with a model: those in its folder, or in its Hub repository.
 
     A model that has no ONNX file is converted by `model`. From then on, its files are those that
-    the conversion wrote.
+    the conversion wrote, unless `converts` is off.
     """
 
-    def __init__(self, location: Location) -> None:
-        self.name = str(location)
+    def __init__(self, location: Location, converts: bool = True) -> None:
+        self.name, self._converts = str(location), converts
         self._path = Path(location).expanduser()
         self._repository: str | None = None
         self._revision: str | None = None
@@ -74,9 +75,8 @@ class ModelFiles:
         return self._fetch_model(self._choose_model(names))
 
     def _choose_model(self, names: list[str]) -> str:
-        usual = [name for name in _USUAL_MODELS if name in names]
-        if usual or len(names) == 1:
-            return (usual or names)[0]
+        if chosen := _plain_choice(names):
+            return chosen
         if not names:
             raise InputError(
                 f"{self.name} holds no .onnx file, and no config.json of a transformers, "
@@ -85,6 +85,16 @@ class ModelFiles:
         raise InputError(
             f"{self.name} holds several models ({listed(names)}); "
             f"name one, as in {self.name}/{names[0]}"
+        )
+
+    def would_take(self, path: Path) -> bool:
+        """Whether a new file at `path` would be this folder's model from then on."""
+        if path.suffix != ".onnx" or self._repository or not self._path.is_dir():
+            return False
+        return any(
+            same_file(path, self._path / name)
+            and _plain_choice([*self._local_models, name]) == name
+            for name in (path.name, f"onnx/{path.name}")
         )
 
     def find(self, name: str) -> Path | None:
@@ -121,6 +131,8 @@ class ModelFiles:
     @cached_property
     def _source(self) -> Source | None:
         """What there is to convert. A repository may turn out to have an ONNX file as well."""
+        if not self._converts:
+            return None
         if self._repository is None:
             plain = self._path.is_dir() and not self._local_models
             is_model = plain and pretrained.is_model(self._path)
@@ -172,6 +184,11 @@ class _LateBar(tqdm):
 
     def __init__(self, *arguments: Any, name: str = "", **settings: Any) -> None:
         super().__init__(*arguments, **settings | {"disable": None, "delay": 1})
+
+
+def _plain_choice(names: list[str]) -> str | None:
+    usual = [name for name in _USUAL_MODELS if name in names]
+    return (usual or names)[0] if usual or len(names) == 1 else None
 
 
 def _names(folder: Path, files: list[Path]) -> list[str]:

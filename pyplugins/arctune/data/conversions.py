@@ -14,8 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -88,10 +87,7 @@ def converted(source: Source) -> Path:
         lock.touch()
         with locked(lock):
             if not source.is_cached:
-                remove_drafts(entry)
-                shutil.rmtree(entry, ignore_errors=True)  # someone has removed its model
-                with new_folder(entry) as draft:
-                    _convert(source, draft)
+                _write_entry(source)
     except OSError as error:
         if not source.is_cached:  # on a file system with no locks, another may have been first
             raise ArctuneError(
@@ -101,16 +97,18 @@ def converted(source: Source) -> Path:
     return entry
 
 
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yields a draft that becomes `path`, whole and by one rename, if the block succeeds."""
-    with tempfile.TemporaryDirectory(".draft", f".{path.name}.", path.parent, True) as outer:
-        (draft := Path(outer, path.name)).mkdir()
-        yield draft
+def _write_entry(source: Source) -> None:
+    """It appears whole, by one rename."""
+    entry = source.entry
+    remove_drafts(entry)
+    shutil.rmtree(entry, ignore_errors=True)  # someone has removed its model
+    with tempfile.TemporaryDirectory(".draft", f".{entry.name}.", entry.parent, True) as outer:
+        (draft := Path(outer, entry.name)).mkdir()
+        _convert(source, draft)
         for file in filter(Path.is_file, draft.rglob("*")):
             with file.open("rb") as handle:
                 os.fsync(handle.fileno())
-        draft.rename(path)
+        draft.rename(entry)
 
 
 def _prepare(source: Source) -> None:
@@ -128,7 +126,8 @@ def _prepare(source: Source) -> None:
         raise _refusal(source, reason)
     modules = ("torch", "onnxscript", str(pretrained.library(pretrained.encoder_folder(root))))
     if not all(map(importlib.util.find_spec, modules)):
-        folder = f"{Path(source.name).name.partition('@')[0] or 'model'}-onnx"
+        plain = source.name.partition("@")[0] if source.commit else root.resolve()
+        folder = f"{Path(plain).name}-onnx"
         command = shlex.join(["arctune", "convert", source.name, "--out", folder])
         raise SetupError(
             f"{source.name} has no ONNX file, and converting it needs the export extra. "
@@ -149,11 +148,13 @@ def _convert(source: Source, out: Path) -> None:
         errors="replace",
         env={**os.environ, **_WORKER_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(sys.path)},
     )
-    if failure := pretrained.read_json(out / pretrained.FAILURE_FILE):
-        if not failure["setup"]:
-            raise _refusal(source, failure["message"])
-        advice = install_advice("export")
-        raise SetupError(f"Cannot convert {source.name}: {failure['message']}. {advice}")
+    message = done.stdout.strip()
+    if done.returncode == pretrained.REFUSED:
+        raise _refusal(source, message)
+    if done.returncode == pretrained.BROKEN_SETUP:
+        raise SetupError(f"Cannot convert {source.name}: {message}. {install_advice('export')}")
+    if done.returncode == pretrained.NO_ROOM:
+        raise OSError(message)
     if status := done.returncode:
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         last_words = done.stderr.strip().splitlines()[-1:]

@@ -12,7 +12,7 @@ from typing import Any
 from arctune.errors import InputError
 
 MODEL_FILE, RECORD_FILE = "model.onnx", "conversion.json"  # of a converted model
-FAILURE_FILE = "failure.json"
+REFUSED, BROKEN_SETUP, NO_ROOM = 3, 4, 5  # the converter's exit statuses
 SETTINGS = ("*config*.json", "modules.json")
 VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm")
 _TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "special_tokens_map.json", "added_tokens.json")

@@ -76,6 +76,16 @@ def remove_drafts(path: Path) -> None:
 
 
 @contextmanager
+def draft_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder beside `path` in which to prepare it, and removes that afterwards."""
+    try:
+        with tempfile.TemporaryDirectory(".draft", f".{path.name}.", path.parent, True) as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise ArctuneError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft of `path`, which takes its place only if the block succeeds.
 
@@ -83,18 +93,10 @@ def replacing(path: Path) -> Iterator[Path]:
     file's permissions.
     """
     path = path.resolve()
-    folder = None
-    try:
-        folder = Path(tempfile.mkdtemp(prefix=f".{path.name}.", suffix=".draft", dir=path.parent))
-        draft = folder / path.name
-        yield draft
+    with draft_folder(path) as folder:
+        yield folder / path.name
         with locked(path):
-            _commit(draft, path)
-    except OSError as error:
-        raise ArctuneError(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)
+            _commit(folder / path.name, path)
 
 
 def _commit(draft: Path, path: Path) -> None:

@@ -156,7 +156,7 @@ class TextPreprocessor(Preprocessor):
                 f"found no tokenizer.json with {location or 'the model'}. Give its file, its "
                 "folder or a Hugging Face id with --tokenizer."
             )
-        files = ModelFiles(location)
+        files = ModelFiles(location, converts=not options.tokenizer)
         try:
             tokenizer = _load_tokenizer(path.read_bytes().decode("utf-8-sig", "replace"), path)
         except OSError as error:
@@ -326,7 +326,7 @@ def tokenizer_file(backbone: Location | None, given: Location | None) -> Path | 
         return Path(given).expanduser()
     if (location := given or backbone) is None:
         return None
-    files = ModelFiles(location)
+    files = ModelFiles(location, converts=not given)  # the same, whatever has been converted
     return files.find(encoder_file(files, "tokenizer.json"))
 
 

@@ -15,7 +15,7 @@ from arctune.importers.heads.conventions import INSIGHTFACE
 from arctune.importers.heads.embedder import Embedder
 from arctune.importers.heads.finding import COLUMNS, ROWS, Found, find_centres
 from arctune.model.export import loss_metadata, save_classifier
-from arctune.model.sources import backbone_files
+from arctune.model.sources import backbone_files, check_not_backbone
 from arctune.utils.files import check_destinations
 
 __all__ = ["import_head"]
@@ -63,6 +63,7 @@ def import_head(
     found = find_centres(path, key)
     sources = [*found.paths, classes, *backbone_files(backbone, preprocess)]
     check_destinations([destination], sources)
+    check_not_backbone([destination], backbone)
 
     given = {"margin": margin, "scale": scale, "temperature": temperature}
     loss, arguments = _loss(found, trained_with, {**given, "sub_centres": sub_centres})

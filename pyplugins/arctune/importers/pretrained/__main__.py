@@ -1,27 +1,30 @@
 """usage: python -m arctune.importers.pretrained SOURCE OUT
 
-A failure leaves OUT/failure.json: the message, and whether the installation is at fault.
+Only a failure prints to standard output. The exit status tells its kind.
 """
 
-import json
+import errno
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
-from arctune.data.pretrained import FAILURE_FILE
+from arctune.data.pretrained import BROKEN_SETUP, NO_ROOM, REFUSED
 from arctune.errors import ArctuneError, SetupError
 from arctune.importers.pretrained.network import summary
 
 
 def main(source: str, out: str) -> int:
     try:
-        from arctune.importers.pretrained.conversion import convert
+        with redirect_stdout(sys.stderr):
+            from arctune.importers.pretrained.conversion import convert
 
-        convert(Path(source), Path(out))
+            convert(Path(source), Path(out))
     except Exception as error:  # the libraries' errors share no base class
-        message = str(error) if isinstance(error, ArctuneError) else summary(error)
-        setup = isinstance(error, SetupError | ImportError)
-        Path(out, FAILURE_FILE).write_text(json.dumps({"message": message, "setup": setup}))
-        return 1
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            print(error.strerror)
+            return NO_ROOM
+        print(error if isinstance(error, ArctuneError) else summary(error))
+        return BROKEN_SETUP if isinstance(error, SetupError | ImportError) else REFUSED
     return 0
 
 

@@ -47,7 +47,7 @@ def _write_tokenizer(encoder: Path, out: Path) -> None:
     )
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"its {type(tokenizer).__name__} cannot be written as a tokenizer.json")
-    tokenizer.backend_tokenizer.save(str(out / "tokenizer.json"))
+    (out / "tokenizer.json").write_bytes(tokenizer.backend_tokenizer.to_str().encode())
 
 
 def _copy_settings(source: Path, encoder: Path, out: Path) -> None:
@@ -65,4 +65,4 @@ def _copy_settings(source: Path, encoder: Path, out: Path) -> None:
             shutil.copyfile(folder / WEIGHTS_FILE, target / WEIGHTS_FILE)
         elif (pickled := folder / "pytorch_model.bin").is_file():
             weights = torch.load(pickled, map_location="cpu", weights_only=True)
-            safetensors.torch.save_file(weights, target / WEIGHTS_FILE)
+            (target / WEIGHTS_FILE).write_bytes(safetensors.torch.save(weights))

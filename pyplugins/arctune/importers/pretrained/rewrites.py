@@ -13,10 +13,7 @@ def prepare_for_training(model: ir.Model) -> None:
 
 
 def _fold_resized_weights(model: ir.Model) -> None:
-    """Positions that every run would resize, as DINOv2's, become a weight of the size in use.
-
-    Unless it can fold it, ONNX Runtime moves such a Resize to a layout in which it fails.
-    """
+    """Positions that every run would resize, as DINOv2's, become a weight of the size in use."""
     graph = model.graph
     fixed = set(graph.initializers.values())
     for node in list(graph):
