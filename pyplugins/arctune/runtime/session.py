@@ -88,7 +88,12 @@ def create_session(
     settings = {k: str(int(v) if isinstance(v, bool) else v) for k, v in settings.items()}
 
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    session = ort.InferenceSession(source, options, [(provider, settings)], enable_fallback=0)
+    # This pass moves a Resize between transposes to channels-last, where the CPU's cubic kernel
+    # cannot shrink. A vision transformer's positions are resized so, and fold unless they train.
+    skipped = ["TransposeOptimizer_CPUExecutionProvider"] if _has_cubic_resize(model) else []
+    session = ort.InferenceSession(
+        source, options, [(provider, settings)], enable_fallback=0, disabled_optimizers=skipped
+    )
     session.disable_fallback()
     if provider not in session.get_providers():
         raise SetupError(
@@ -97,6 +102,11 @@ def create_session(
             'Run `pip install "onnxruntime-gpu[cuda,cudnn]"`.'
         )
     return session
+
+
+def _has_cubic_resize(model: object) -> bool:
+    nodes = model.graph.node if isinstance(model, onnx.ModelProto) else ()
+    return any(n.op_type == "Resize" and any(a.s == b"cubic" for a in n.attribute) for n in nodes)
 
 
 def _may_use_ops(model: object) -> bool:

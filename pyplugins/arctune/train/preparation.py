@@ -19,7 +19,7 @@ from arctune.errors import InputError
 from arctune.model.backbone import Backbone, identity_model
 from arctune.model.damage import diagnosing
 from arctune.model.projection import usual_width
-from arctune.model.sources import backbone_files
+from arctune.model.sources import backbone_files, check_not_backbone
 from arctune.model.transforms import Unfreeze
 from arctune.report.accuracy import unseen_class_notes
 from arctune.train.checkpoint import Checkpoint, check_replaceable, checksum
@@ -230,6 +230,7 @@ def _check_outputs(request: Request, data: list[Any]) -> None:
     sources = [*data, *backbone_files(request.backbone, request.preprocess)]
     others = [request.embedding_out, request.checkpoint_path, *request.also_written]
     check_destinations([request.out, *others], sources)
+    check_not_backbone([request.out, *others], request.backbone)
     check_destinations(others if request.in_place else [request.out, *others], [request.start_from])
 
 
