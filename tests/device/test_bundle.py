@@ -83,7 +83,7 @@ def test_training_mends_a_poor_model(tmp_path, tune):
     path = tmp_path / "poor.onnx"
     arctune.finetune(clusters(4, noise=3), path, tune="head", epochs=0, validation=0)
     bundle(path, tmp_path / "b", tune=tune, prior_rows=1)
-    learner, (x, y) = Learner(tmp_path / "b"), clusters(300, seed=9, noise=1.2)
+    learner, (x, y) = Learner(tmp_path / "b"), clusters(3000, seed=9, noise=1.2)
 
     def accuracy():
         return np.mean(

@@ -5,7 +5,6 @@ import onnx
 import pytest
 
 import arctune
-from arctune.device import files, names
 from support import REPOSITORY, bundles, training
 
 STORED = REPOSITORY / "tests/inference/fixtures"
@@ -69,13 +68,12 @@ def test_narrow_models(kind, tune, tmp_path):
 def test_a_removed_class_leaves_nothing_of_its_rows_in_the_file(tmp_path):
     model, (texts, _) = bundles.text_model(tmp_path), training.sentences(6, seed=1)
     arctune.bundle(model, tmp_path / "b", tune="last", batch_size=4)
-    for count in (3, 6):
-        learner = arctune.Learner(tmp_path / "b", tmp_path / f"{count}.state")
+    saved = []
+    for name, rows in (("pear", texts[3:4]), ("secret", texts[4:])):  # neither may show
+        learner = arctune.Learner(tmp_path / "b", tmp_path / name)
         learner.add(bundles.feeds(model, texts[:3]), ["kept"] * 3)
-        if count == 6:
-            learner.add(bundles.feeds(model, texts[3:]), ["secret"] * 3)
-            learner.remove("secret")
+        learner.add(bundles.feeds(model, rows), [name] * len(rows))
+        learner.remove(name)
         learner.save()
-    plain, removed = (tmp_path / f"{count}.state" for count in (3, 6))
-    assert plain.read_bytes() == removed.read_bytes()
-    assert len(files.decode_state(plain.read_bytes(), plain)[1][names.EXAMPLES]) == 4
+        saved.append((tmp_path / name).read_bytes())
+    assert saved[0] == saved[1] and learner.examples == 3

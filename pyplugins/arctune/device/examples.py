@@ -15,10 +15,9 @@ from arctune.device.names import (
     SLOTS,
     TRAINED,
 )
+from arctune.model.geometry import SAME_ROW
 from arctune.tensorrt.model import PADDED_LENGTH
 from arctune.train.frozen import BATCH
-
-_SAME = 1 - 1e-5  # the cosine from which two rows are one
 
 
 def add_graph(layout: Layout) -> onnx.ModelProto:
@@ -123,7 +122,7 @@ def _tokens(b: Graph, starts: str, lengths: str, rows: str) -> tuple[str, str]:
 
 
 def _same(b: Graph, table: str) -> str:
-    return b.op("Greater", b.op("Gemm", table, EMBEDDING, transB=1), _SAME)
+    return b.op("Greater", b.op("Gemm", table, EMBEDDING, transB=1), SAME_ROW)
 
 
 def _any(b: Graph, flags: str) -> str:
