@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from arctune.errors import InputError
 from arctune.graph import storage
 from arctune.graph.builder import Builder
 from arctune.graph.edits import part, rename, unit_rows, with_weights
+from arctune.graph.streamed import Streamed
 from arctune.model.centres import NARROW_CENTRES, add_widening, narrow_centres, widened_centres
 from arctune.model.geometry import GEOMETRY_KEY
 from arctune.model.learnt import (
@@ -132,7 +133,7 @@ def recorded_loss(metadata: Mapping[str, str]) -> dict[str, Any]:
 def save_classifier(
     path: Path,
     embedder: onnx.ModelProto,
-    centres: np.ndarray,
+    centres: np.ndarray | Streamed,
     classes: Sequence[str],
     metadata: Mapping[str, str],
     check: Callable[[Path], object] | None = None,
@@ -156,11 +157,8 @@ def save_classifier(
         b.op("Identity", unit_rows(b, output), out="embedding")
     else:
         unit_rows(b, output, out="embedding")
-    centres /= row_norms(centres)[:, None]
-    narrow = centres_type != "float32"
-    arrays = (
-        {NARROW_CENTRES: narrow_centres(centres, centres_type)} if narrow else {CENTRES: centres}
-    )
+    narrow, stored = centres_type != "float32", _stored(Streamed.of(centres), centres_type)
+    arrays: dict[str, np.ndarray | Streamed] = {NARROW_CENTRES if narrow else CENTRES: stored}
     arrays |= learnt.arrays()
     for name, array in arrays.items():
         b.input(name, array.dtype, array.shape)
@@ -181,6 +179,15 @@ def save_classifier(
     own = learnt.metadata(classes) | {"classes": json.dumps(list(classes))}
     helper.set_model_props(model, {**metadata, **own})
     storage.save(model, path, arrays=arrays, check=check)
+
+
+def _stored(centres: Streamed, dtype: str) -> Streamed:
+    def pieces() -> Iterator[np.ndarray]:
+        for piece in centres.pieces():
+            piece /= row_norms(piece)[:, None]
+            yield narrow_centres(piece, dtype)
+
+    return Streamed(centres.shape, np.dtype(dtype), pieces)
 
 
 def _name_parts(graph: onnx.GraphProto) -> None:

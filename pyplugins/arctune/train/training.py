@@ -104,8 +104,9 @@ class Training:
         return self.trainer.score(rows)
 
     def weights(self) -> dict[str, np.ndarray]:
+        """Not copies, as training is over."""
         trainer = self.trainer
-        return {name: trainer.runner.executor.read(name) for name in trainer.program.weights}
+        return {name: trainer.runner.executor.view(name) for name in trainer.program.weights}
 
     def _centres(self, fold: int) -> np.ndarray:
         fold = self._corpus.split.fold_count if fold == self._split.fold_count else fold
