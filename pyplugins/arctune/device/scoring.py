@@ -70,7 +70,7 @@ def _levelled(b: Graph, centres: str, inherited: str) -> str:
     layout, geometry = b.layout, b.layout.learnt.geometry
     if geometry is None or geometry.axis is None:
         return unit_rows(b, centres)
-    axis, usual = geometry.axis, np.float32(geometry.height(layout.centres))
+    axis, usual = geometry.axis, geometry.height(layout.centres)
     own = layout.first_weights[CENTRES] @ axis[:, None]
     heights = b.op("Where", b.by_centre(b.column(inherited)), own, usual)
     lengths = b.op("Sqrt", b.op("Relu", b.op("Sub", 1.0, b.op("Mul", heights, heights))))

@@ -70,7 +70,7 @@ class Learner:
         self._move_centres(rows[~counted], 1)
         self._remember(rows)
         self._corrections += guards + rows
-        self._refit(np.count_nonzero(~counted))
+        self._refit(int((~counted).sum()))
         self._set_factors(np.unique(rows.labels), empty)
         if len(self._corrections) > MOST_CORRECTIONS:
             self._evict(len(rows))
