@@ -72,7 +72,7 @@ def _levelled(b: Graph, centres: str, inherited: str) -> str:
         return unit_rows(b, centres)
     axis, usual = geometry.axis, geometry.height(layout.centres)
     own = layout.first_weights[CENTRES] @ axis[:, None]
-    heights = b.op("Where", b.by_centre(b.column(inherited)), own, usual)
+    heights = b.op("Where", b.by_centre(b.column(inherited)), own, np.array(usual, "f"))
     lengths = b.op("Sqrt", b.op("Relu", b.op("Sub", 1.0, b.op("Mul", heights, heights))))
     across = b.op("Sub", centres, b.op("Mul", b.op("MatMul", centres, axis[:, None]), axis))
     return b.op("Add", b.op("Mul", unit_rows(b, across), lengths), b.op("Mul", heights, axis))
