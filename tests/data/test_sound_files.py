@@ -26,6 +26,9 @@ def loaded(path, **more):
         ("a.wav", 44100, "PCM_24", [1.5, 0.5], 0.01),
         ("a.wav", 96000, "FLOAT", [1] * 6, 0.01),
         ("a.wav", 16000, "PCM_16", [1, -1], 0.01),
+        ("a.wav", 16000, "PCM_16", [1, -0.7], 0.01),
+        ("a.wav", 16000, "PCM_16", [0, 1], 0.01),
+        ("a.wav", 16000, "PCM_U8", [1], 0.2),
         ("a.WAV", 11025, "ULAW", [1], 0.03),
         ("a.flac", 22050, "PCM_16", [1, 1], 0.01),
         ("a.aiff", 32000, "PCM_16", [1], 0.01),
@@ -38,19 +41,58 @@ def test_any_format_rate_and_channels_give_the_same_clip(
     tmp_path, name, rate, subtype, gains, error
 ):
     wave, expected = (voice(0, 1, rate=each) * np.hanning(each) for each in (rate, RATE))
-    best = {"compression_level": 0} if error > 0.03 else {}
+    best = {"compression_level": 0} if error == 0.1 else {}
     soundfile.write(tmp_path / name, wave[:, None] * gains, rate, subtype, **best)
     assert np.linalg.norm(loaded(tmp_path / name)[0] - expected) < error * np.linalg.norm(expected)
 
 
-def test_headers_that_are_loose_but_whole_are_read(tmp_path):
-    soundfile.write(path := tmp_path / "a.wav", voice(0), RATE)
-    expected, raw = loaded(path)[0], path.read_bytes()
-    (renamed := tmp_path / "a.mp3").write_bytes(raw)
-    path.write_bytes(raw[:4] + b"\xff" * 4 + raw[8:40] + b"\xff" * 4 + raw[44:])  # from a pipe
-    assert np.array_equal(loaded(path)[0], expected) and np.array_equal(
-        loaded(renamed)[0], expected
-    )
+def test_opposite_channels_with_an_offset_keep_their_sound(tmp_path):
+    wave = voice(0)
+    soundfile.write(path := tmp_path / "a.wav", np.c_[wave, -wave] + 0.05, RATE, "FLOAT")
+    np.testing.assert_allclose(loaded(path)[0], wave + 0.05, atol=1e-6)
+
+
+def id3(size, footer=False):
+    """A tag that holds a cover."""
+    cover = b"\0image/jpeg\0\3\0\xff\xd8\xff\xe0" + np.random.default_rng(0).bytes(size)
+    sizes = [bytes((len(cover) + n) >> s & 127 for s in (21, 14, 7, 0)) for n in (0, 10)]
+    header = bytes([4, 0, 16 * footer]) + sizes[1]
+    return b"ID3" + header + b"APIC" + sizes[0] + b"\0\0" + cover + (b"3DI" + header) * footer
+
+
+def wav_sizes(riff, data):
+    return lambda raw: raw[:4] + riff.to_bytes(4, "little") + raw[8:40] + data * 4 + raw[44:]
+
+
+SAVED_AS = {
+    "wrong suffix.wav": lambda raw: raw,
+    "piped.wav": wav_sizes(2**32 - 1, b"\xff"),
+    "no sizes.wav": wav_sizes(0, b"\0"),
+    "never closed.wav": wav_sizes(36, b"\0"),
+    "tagged.wav": lambda raw: id3(300) + raw,
+    "piped.flac": lambda raw: raw[:22] + bytes(4) + raw[26:],
+    "cover.mp3": lambda raw: id3(99_000) + raw + b"TAG" + bytes(125),
+    "two tags and padding.mp3": lambda raw: id3(300) + id3(9) + bytes(5000) + raw,
+    "footer.mp3": lambda raw: id3(300, footer=True) + raw,
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_tags_and_loose_headers_change_nothing(tmp_path, name):
+    soundfile.write(clean := tmp_path / name, voice(0), RATE)
+    (saved := tmp_path / "saved.mp3").write_bytes(SAVED_AS[name](clean.read_bytes()))
+    assert np.array_equal(loaded(saved)[0], loaded(clean)[0])
+
+
+def test_the_tags_of_an_empty_wav_are_not_sound(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", np.zeros(0), RATE)
+    tag = id3(5000)
+    path.write_bytes(path.read_bytes() + b"id3 " + len(tag).to_bytes(4, "little") + tag)
+    with pytest.raises(InputError, match="clip is empty"):
+        loaded(path)
+
+
+def test_an_ogg_needs_no_mark_of_its_end(tmp_path):
     soundfile.write(path := tmp_path / "a.ogg", voice(0, 9), RATE)
     raw = path.read_bytes()
     path.write_bytes(raw[: raw.rindex(b"OggS")])  # whole pages, and no mark of the end

@@ -20,6 +20,9 @@ _MOST_VALUES = 2**27  # decoded at once, over all channels
 _LOUDEST = 16.0  # floats may pass full scale, which is 1, but not by this much
 _QUIET = 0.01  # of the energy of the loudest stretch, or channel
 _OPEN_ENDED = 0x7FFF0000  # from here up, a size is what programs write to a pipe
+_HEAD_BYTES = 4096
+# A WAV whose first chunk of data is said to be empty, and is followed by no tags.
+_UNSTATED_SIZE = re.compile(rb"(?s)\A(RIFF.{4}WAVE(?:(?!data).)*data)\0{4}(?!LIST|id3 |ID3 |\Z)")
 _STATED_SIZE = re.compile(r"^ ?(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
 
 
@@ -44,11 +47,12 @@ def _opened(file: str) -> Iterator[tuple[Any, bool]]:
     """The decoder, and whether its count of frames is exact."""
     soundfile = _library("soundfile")
     try:
-        with open_file(file) as raw:
-            counted = _has_frame_count(raw)
-            with soundfile.SoundFile(_Nameless(raw)) as sound:
-                _check_header(sound)
-                yield sound, counted or sound.format != "MP3"
+        with open_file(file) as raw, soundfile.SoundFile(stream := _Stream(raw)) as sound:
+            _check_header(sound)
+            # Else soundfile seeks after each read, which fails at the end of a FLAC from a pipe.
+            sound.seekable = lambda: False
+            # An MP3's length is an estimate, unless its first frame has a Xing or Info tag.
+            yield sound, sound.format != "MP3" or bool(re.search(b"Xing|Info", stream.head[:64]))
     except OSError as error:
         raise InputError(f"the sound cannot be read ({error.strerror or error})") from None
     except soundfile.SoundFileError:
@@ -57,22 +61,36 @@ def _opened(file: str) -> Iterator[tuple[Any, bool]]:
         ) from None
 
 
-class _Nameless:
-    """Makes soundfile go by the contents, and not by the suffix."""
+class _Stream:
+    """A file as libsndfile can read it: without ID3 tags, and with no size of 0 for "unknown".
+
+    It has no name, so that soundfile goes by the contents.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.read, self.seek, self.tell = file.read, file.seek, file.tell
+        self._file, self._start = file, 0
+        if not (head := file.read(_HEAD_BYTES)):
+            raise InputError("the file is empty")
+        while head.startswith(b"ID3") or (self._start and head.startswith((b"\0", b"3DI"))):
+            if head.startswith(b"ID3"):
+                self._start += 10 + sum(byte << 7 * (3 - i) for i, byte in enumerate(head[6:10]))
+            else:  # a tag's footer, or padding
+                self._start += 10 if head[0] else len(head) - len(head.lstrip(b"\0"))
+            self.seek(0)
+            head = file.read(_HEAD_BYTES)
+        self.head = _UNSTATED_SIZE.sub(b"\\1\xff\xff\xff\xff", head)
+        self.seek(0)
 
+    def read(self, size: int) -> bytes:
+        place, found = self.tell(), self._file.read(size)
+        head = self.head[place : place + len(found)]
+        return head + found[len(head) :]
 
-def _has_frame_count(raw: IO[bytes]) -> bool:
-    """An MP3's length is an estimate, unless its first frame has a Xing or Info tag."""
-    if not (head := raw.read(10)):
-        raise InputError("the file is empty")
-    tags = sum(byte << 7 * (3 - i) for i, byte in enumerate(head[6:]))
-    raw.seek(10 + tags if head.startswith(b"ID3") else 0)
-    first = raw.read(64)
-    raw.seek(0)
-    return b"Xing" in first or b"Info" in first
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset if whence else offset + self._start, whence) - self._start
+
+    def tell(self) -> int:
+        return self._file.tell() - self._start
 
 
 def _check_header(sound: Any) -> None:
@@ -107,7 +125,8 @@ def survey(file: str, seconds: float) -> Stretch:
         if min(most, sound.frames) * sound.channels > _MOST_VALUES:
             raise InputError(f"the part to use is past the limit of {_MOST_VALUES:,} samples")
         energies, frames, varies = [], 0, False
-        while len(block := sound.read(tenth * (most // tenth + 1), "float32", always_2d=True)):
+        step = tenth * (min(most, sound.frames) // tenth + 1)
+        while len(block := sound.read(step, "float32", always_2d=True)):
             if not (peak := np.abs(block).max()) <= _LOUDEST:
                 raise InputError(f"it has a sample of {peak:g}, and full scale is 1")
             varies |= bool((block != block[0]).any())
@@ -130,16 +149,25 @@ def survey(file: str, seconds: float) -> Stretch:
 
 
 def load_sound(file: str, stretch: Stretch, rate: int) -> np.ndarray:
-    """float32 samples within ±1: the mean of the channels, at `rate`."""
+    """float32 samples within ±1: one channel, at `rate`."""
     with _opened(file) as (sound, _):
         if stretch.start:
             sound.seek(stretch.start)
         channels = sound.read(stretch.frames, "float32", always_2d=True)
         if (len(channels), sound.samplerate) != (stretch.frames, stretch.rate):
             raise InputError("the file changed while it was in use")
-    mono, energies = channels.mean(1), np.square(channels).sum(0)
-    if np.square(mono).sum() * len(energies) ** 2 < _QUIET * energies.max():  # opposite polarity
-        mono = channels[:, np.argmax(2 * energies > energies.max())]
+    mono = _mixed(channels)
     if rate != stretch.rate:
         mono = _library("soxr").resample(mono, stretch.rate, rate)
     return np.resize(mono, stretch.samples(rate))
+
+
+def _mixed(channels: np.ndarray) -> np.ndarray:
+    """The mean of the channels that have sound, or one of them if they have opposite polarity."""
+    energies = channels.var(0)
+    live = energies >= _QUIET * energies.max()
+    mono = channels[:, live].mean(1)
+    # Unrelated channels add their energies. These have lost more than half of that.
+    if 2 * mono.var() * live.sum() ** 2 < energies[live].sum():
+        return channels[:, np.argmax(2 * energies > energies.max())]
+    return mono
