@@ -11,6 +11,7 @@ import arctune
 from arctune import Classifier, InputError
 from arctune.data import PreprocessOptions, open_dataset
 from arctune.data.modalities.audio import AudioPreprocessor
+from arctune.data.modalities.features import FeaturePreprocessor
 from arctune.graph.nodes import FIXED
 from arctune.model.cost import Costs
 from arctune.train import trainer
@@ -82,6 +83,22 @@ def test_exported_files_serve_as_backbones_and_take_very_short_clips(tmp_path, v
         found = inspect_backbone(file, file, None, 32, None)
         assert found["augments"] and "filter banks" in found["sound"]
         assert not any(weight["name"].startswith(FIXED) for weight in found["weights"])
+
+
+def test_an_imported_head_learns_shrinks_and_goes_to_a_device(tmp_path, voices):
+    np.save(tmp_path / "head.npy", -np.eye(2, 16, dtype="f"))
+    out, files = tmp_path / "m.onnx", sorted(voices[1].glob("*/*"))
+    arctune.import_head(tmp_path / "head.npy", out, backbone=backbone(tmp_path / "b.onnx"))
+    model = Classifier(out).learn(voices[0], out=out)
+    expected = model.predict(files)
+    assert [found.label for found in expected] == [file.parent.name for file in files]
+    arctune.quantize(out, tmp_path / "small.onnx", files)
+    arctune.bundle(out, tmp_path / "bundle")
+    small, learner = Classifier(tmp_path / "small.onnx"), arctune.Learner(tmp_path / "bundle")
+    for file, together in zip(files, expected, strict=True):
+        (alone,) = learner.predict(soundfile.read(file, dtype="float32")[0][None])
+        assert alone.label == together.label == small.predict(file)[0].label
+        np.testing.assert_allclose(alone.embedding, together.embedding, atol=1e-5)
 
 
 def test_crops_and_noise_follow_their_draws(voices):
@@ -167,6 +184,33 @@ def test_sequences_of_features_train_and_ignore_their_batch(tmp_path, axis, more
     np.savez(tmp_path / "padded.npz", x=padded, lengths=lengths)
     found = [each.embedding for each in model.predict(tmp_path / "padded.npz")]
     np.testing.assert_array_equal(found, together)
+
+
+def test_an_array_of_lengths_changes_nothing_unless_the_model_can_do_without_padding(tmp_path):
+    (rows, y), out, file = sequences(12, 1, 0), tmp_path / "out.onnx", tmp_path / "a.npz"
+    x = np.stack([np.pad(row, [(0, 24 - len(row)), (0, 0)]) for row in rows]).astype("f")
+    lengths = np.array(list(map(len, rows)))
+
+    def fed(shape, x, lengths, **more):
+        np.savez(file, x=x, y=y, length=lengths)
+        data = open_dataset(file).subset([5, 2])
+        takes = FeaturePreprocessor("x", "float32", shape, **more)
+        return takes.feeds(data, [0]), takes.noted(data).notes
+
+    feeds, (note,) = fed((None, 80), x, lengths)
+    assert np.array_equal(feeds["x"][0], x[5, : lengths[5]]) and "padding" in note
+    unrelated = [(x, 24), (x, lengths / 7), (x, lengths * 160), (x, lengths[:3]), (x, y)]
+    unrelated += [(x, np.full(12, 24)), (x[:, :8], y + 2), (x, lengths.astype(object))]
+    for values, other in unrelated:
+        feeds, notes = fed((None, 80), values, other)
+        assert np.array_equal(feeds["x"][0], values[5]) and not notes
+    feeds, _ = fed((24, 80), x, lengths, counts={"length": "int64"})
+    assert np.array_equal(feeds["x"][0], x[5]) and feeds["length"] == lengths[5]
+
+    arctune.finetune(file, out, tune="head", epochs=1)
+    assert json.loads(onnx.load(out).metadata_props[0].value)["shape"] == [24, 80]
+    np.savez(file, x=x, length=y)
+    assert np.array_equal(open_dataset(file).labels, y)
 
 
 def test_sequences_need_no_backbone_and_bad_ones_are_named(tmp_path):

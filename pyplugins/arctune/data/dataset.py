@@ -69,6 +69,9 @@ class Dataset:
     _table: TableColumns | None = None
     # Which of the columns that `_read` gives are features; None for all.
     _taken: Sequence[int] | None = None
+    # Where matrices are padded: each one's length, and the axes along which that may be.
+    _lengths: np.ndarray | None = None
+    _padded_axes: tuple[int, ...] = ()
     # Groups of paths. A group may be long, and is then kept on disk.
     _files: tuple[Iterable[str | Path], ...] = ()
     # Where this is one split of several: opens the one to evaluate on, like the data it is given.
@@ -129,6 +132,7 @@ class Dataset:
             self,
             labels=None if self.labels is None else self.labels[kept],
             _count=len(kept),
+            _lengths=None if self._lengths is None else self._lengths[kept],
             _read=lambda rows: read(kept[rows]),
             _place=lambda row: place(int(kept[row])),
             _read_soft=None if read_soft is None else lambda rows: read_soft(kept[rows]),
@@ -219,7 +223,8 @@ class Dataset:
         if not other.columns and data.row_shape != other.row_shape and data._taken is not None:
             data = data._taking(range(len(data._columns_read())))
         sizes = zip_longest(data.row_shape, other.row_shape, fillvalue=-1)
-        if data.kind != other.kind or any(a != b and a * b for a, b in sizes):
+        fixed = (pair for axis, pair in enumerate(sizes) if axis not in data._padded_axes)
+        if data.kind != other.kind or any(a != b and a * b for a, b in fixed):
             held = [
                 f"{d.kind} of shape {d.row_shape}" if d.row_shape else d.kind for d in (data, other)
             ]

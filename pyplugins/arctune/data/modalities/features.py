@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from arctune.data.labels import listed
 from arctune.data.model_inputs import is_companion, model_inputs, only_input
 from arctune.data.options import PreprocessOptions
 from arctune.data.preprocessor import Preprocessor
+from arctune.data.readers.sequences import without_padding
 from arctune.data.storage import chunk_slices
 from arctune.data.windows import fitted, usual_window
 from arctune.errors import InputError
@@ -101,7 +102,7 @@ class FeaturePreprocessor(Preprocessor):
         return tuple(self.columns)
 
     def lengths(self, data: Dataset) -> np.ndarray | None:
-        if 0 not in data.row_shape:
+        if 0 not in (data := self._unpadded(data)).row_shape:
             return None
         axis = data.row_shape.index(0)
         sizes = (row.shape[axis] for rows in _chunks(data) for row in data.inputs(rows))
@@ -113,7 +114,22 @@ class FeaturePreprocessor(Preprocessor):
     def most_rows(self, length: int) -> int:
         return _FORWARD_FRAMES // length
 
+    def data_notes(self, data: Dataset, lengths: np.ndarray | None) -> list[str]:
+        note = f"Each row of {data.source} was cut to its length, as the rest is padding."
+        return [note] * (self._unpadded(data) is not data)
+
+    def noted(self, data: Dataset) -> Dataset:
+        notes = tuple(dict.fromkeys([*data.notes, *self.data_notes(data, None)]))
+        return replace(data, notes=notes)
+
+    def _unpadded(self, data: Dataset) -> Dataset:
+        """Only a model that takes any number of frames does without the padding."""
+        shape = self.shape if self.shape and len(self.shape) == 2 else (1, 1)
+        axis = next((axis for axis in data._padded_axes if shape[axis] is None), None)
+        return data if axis is None else without_padding(data, axis)
+
     def _feeds(self, data: Dataset, rows: Rows, length: int | None) -> dict[str, np.ndarray]:
+        data = self._unpadded(data)
         values, lengths, axis = data.inputs(rows), None, None
         if 0 in data.row_shape:
             axis = data.row_shape.index(0)
@@ -125,6 +141,8 @@ class FeaturePreprocessor(Preprocessor):
             lengths = np.array([row.shape[axis] for row in values])
             size, zeros = length or int(lengths.min()), bool(self.masks or self.counts)
             values = np.stack([fitted(row, size, axis, zeros) for row in values])
+        elif data._lengths is not None:  # for a model of one length that has a mask
+            lengths, axis = data._lengths[row_indices(rows, len(data))], data._padded_axes[0]
         order = column_order(data.columns, tuple(self.columns), data.source)
         if order is not None:
             values = values.take(order, axis=1)

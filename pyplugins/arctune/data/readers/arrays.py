@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from arctune.data.limits import MAX_LABEL_CHARACTERS, check_shape
 from arctune.data.options import ReadOptions
 from arctune.data.readers import columns
 from arctune.data.readers.npy import npz_names, open_npz_array
-from arctune.data.readers.sequences import without_padding
+from arctune.data.readers.sequences import with_lengths
 from arctune.data.storage import DiskArray, chunk_slices
 from arctune.errors import InputError
 
@@ -206,8 +207,10 @@ def _with_soft_labels(data: Dataset, y: Array, names: Sequence[str] | None) -> D
 def read_npz(path: Path, labelled: bool, options: ReadOptions) -> Dataset:
     names, source = npz_names(path), str(path)
     class_array = next((n for n in names if column_key(n) in _CLASS_NAME_ARRAYS), None)
-    lengths = next((n for n in names if column_key(n) in _LENGTH_ARRAYS), None)
-    free = [i for i, name in enumerate(names) if name not in (class_array, lengths)]
+    free = [i for i, name in enumerate(names) if name != class_array]
+    lengths = next((i for i in free if column_key(names[i]) in _LENGTH_ARRAYS), None)
+    if lengths is not None and len(free) > 1 + labelled:  # else they are the inputs or the labels
+        free.remove(lengths)
 
     def choose(wanted: str | None, usual: Sequence[frozenset[str]], flag: str) -> int | None:
         if wanted is not None:
@@ -231,8 +234,9 @@ def read_npz(path: Path, labelled: bool, options: ReadOptions) -> Dataset:
             "Name other arrays with --input-column and --label-column."
         )
     data = features_dataset(open_npz_array(path, names[x], features=True), source)
-    if lengths and len(data.row_shape) == 2:
-        data = without_padding(data, open_npz_array(path, lengths)[:])
+    if lengths is not None and lengths not in (x, y) and len(data.row_shape) == 2:
+        with suppress(InputError):  # not an array with rows
+            data = with_lengths(data, open_npz_array(path, names[lengths])[:])
     if not labelled or y is None:
         return data
     class_names = open_npz_array(path, class_array)[:].ravel().tolist() if class_array else None

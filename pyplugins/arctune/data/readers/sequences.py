@@ -59,27 +59,27 @@ def sequences_dataset(given: Sequence[Any], source: str) -> Dataset:
     )
 
 
-def without_padding(data: Dataset, lengths: np.ndarray) -> Dataset:
-    """Rows that were padded at the end, each cut to its length."""
-    if lengths.shape != (len(data),) or lengths.dtype.kind not in "iu":
-        raise InputError(f"{data.source}: the lengths must be one integer for each row")
-    longest, shape, read = int(lengths.max()), data.row_shape, data._read
-    if lengths.min() < 1 or longest > max(shape):
-        row = int(lengths.argmin() if lengths.min() < 1 else lengths.argmax())
-        raise InputError(f"{data.place(row)}: the length is {lengths[row]}, in a row of {shape}")
-    axes = [i for i in (0, 1) if shape[i] >= longest]
-    if len(axes) == 2:  # the padding tells: it is one value
-        row = int(lengths.argmin())
-        tails = [np.split(data.inputs([row])[0], [lengths[row]], i)[1] for i in axes]
-        axes = [i for i in axes if (tails[i] == tails[i].ravel()[:1]).all()]
-        axes = sorted(axes or [i for i in (0, 1) if shape[i] == longest], key=shape.__getitem__)
-    if not axes:
-        raise InputError(f"{data.source}: neither axis of the rows, {shape}, shows the padding")
+def with_lengths(data: Dataset, lengths: np.ndarray) -> Dataset:
+    """Marks matrices as padded, if the shortest shows it. An array of that name may be anything."""
+    if lengths.size != len(data) or lengths.dtype.kind not in "iu" or lengths.min() < 1:
+        return data
+    lengths = lengths.ravel().astype(np.int64)
+    (row,), shape = data.inputs([lengths.argmin()]), data.row_shape
+    # The last two frames only, as features of padded sound settle a frame or two after its end.
+    ends = [np.moveaxis(row, axis, 0)[lengths.min() :][-2:] for axis in (0, 1)]
+    axes = [i for i, end in enumerate(ends) if len(end) and (end == end[0]).all()]
+    axes = [i for i in sorted(axes, key=shape.__getitem__) if shape[i] >= lengths.max()]
+    return replace(data, _lengths=lengths, _padded_axes=tuple(axes)) if axes else data
+
+
+def without_padding(data: Dataset, axis: int) -> Dataset:
+    """Padded matrices as sequences."""
+    lengths, read = data._lengths, data._read
+    assert lengths is not None
 
     def read_cut(rows: np.ndarray) -> list[np.ndarray]:
         pairs = zip(read(rows), lengths[rows].tolist(), strict=True)
-        return [values.take(range(length), axes[0]) for values, length in pairs]
+        return [values.take(range(length), axis) for values, length in pairs]
 
-    return replace(
-        data, row_shape=tuple(size * (i != axes[0]) for i, size in enumerate(shape)), _read=read_cut
-    )
+    shape = tuple(size * (i != axis) for i, size in enumerate(data.row_shape))
+    return replace(data, row_shape=shape, _read=read_cut)
