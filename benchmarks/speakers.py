@@ -36,7 +36,7 @@ def clips(folder: Path, digits: str, takes: int) -> Clips:
 
 
 def logistic_regression(
-    location: str, embedding: str | None, train: Clips, test: Clips
+    location: str, embedding: str, train: Clips, test: Clips
 ) -> dict[str, float]:
     """On the embeddings that `finetune` starts from."""
     given = (location, find_backbone(location), None, Settings(embedding=embedding), None, None)
@@ -57,12 +57,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--backbone", default="facebook/wav2vec2-base-960h", help="or 'small'")
     parser.add_argument("--takes", type=int, default=50, help="of each digit by each speaker")
-    parser.add_argument("--embedding", help="another tensor than the last layer's")
+    parser.add_argument("--embedding", help="a tensor, in the place of the one that is chosen")
+    parser.add_argument("--effort", type=float, default=1.0, help="0 trains no backbone weights")
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     train, test = (clips(args.folder, digits, args.takes) for digits in ("0-4", "5-9"))
     with tempfile.TemporaryDirectory() as folder, limited(args.threads):
-        backbone, settings = args.backbone, {"embedding": args.embedding}
+        backbone, settings = args.backbone, {"embedding": args.embedding, "effort": args.effort}
         if backbone == "small":  # the recipe's untrained network
             backbone, settings = str(Path(folder, "small.onnx")), RECIPE["FROM_SCRATCH"]
             onnx.save(RECIPE["small_tdnn"](0), backbone)
@@ -70,7 +71,7 @@ def main() -> None:
         report = arctune.finetune(train, out, backbone=backbone, eval=test, **settings)
         print(report.to_text(), f"\n{time.process_time() - started:.0f} s of CPU", flush=True)
         results = {"arctune": report.accuracy or np.nan}
-        results |= logistic_regression(backbone, args.embedding, train, test)
+        results |= logistic_regression(backbone, str(report.facts["embedding"]), train, test)
     for name, accuracy in results.items():
         print(f"{name:35}{accuracy:.1%}")
 

@@ -22,6 +22,7 @@ from arctune.model.embedding import tower
 from arctune.model.publisher import Publisher
 from arctune.model.raw_pixels import without_raw_pixels
 from arctune.train.former import former_options, former_tensor
+from arctune.train.layer_choice import choose_layer
 from arctune.train.settings import Settings
 from arctune.train.start import Start
 
@@ -72,5 +73,10 @@ def open_inputs(
     sample = inputs.sample()
     publisher = None if location is None else Publisher.of(location, preprocessor)
     backbone = open_backbone(model, tensor, mode, sample, publisher)
-    preprocessor.notes = (*preprocessor.notes, *inputs.notes())
+    notes = inputs.notes()
+    left_open = settings.tune == "auto" and not (tensor or mode or start or settings.tune_weights)
+    if left_open and data.kind == "audio":
+        backbone, chosen = choose_layer(backbone, inputs, settings.seed)
+        notes += chosen
+    preprocessor.notes = (*preprocessor.notes, *notes)
     return backbone, inputs, probe(backbone, sample).shape[1]
