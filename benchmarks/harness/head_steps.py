@@ -98,8 +98,8 @@ def _numpy_type(dtype: torch.dtype) -> np.dtype:
 def fused(problem: Problem) -> Step:
     b, rows, label = _Graph(problem, 1.0), None, "label"
     if problem.sample_rate < 1:
-        classes, device = len(problem.centres), problem.centres.device.type
-        rows, label = sample_classes(b, label, "seed", classes, problem.sample_rate, device)
+        classes, shuffle = len(problem.centres), problem.centres.is_cuda
+        rows, label = sample_classes(b, label, "seed", classes, problem.sample_rate, shuffle)
     attributes = {"scale": SCALE, "margin2": MARGIN, "products": ONNX_TYPES[problem.products]}
     inputs = ["embeddings", CENTRES, label, "d_loss", rows]
     loss, d_embeddings, log_sum = b.multi("MarginHead", inputs, 3, DOMAIN, **attributes)

@@ -5,22 +5,26 @@ import pytest
 
 from arctune import runtime
 from arctune.autodiff import Builder
+from arctune.data import open_dataset
 from arctune.model.backbone import identity_model
 from arctune.model.export import CENTRES
 from arctune.runtime.executor import NEXT, OrtExecutor
 from arctune.train import step
+from arctune.train.distributed.world import Shard
 from arctune.train.evaluation_graph import NORMS
 from arctune.train.fused_head import sample_classes
 from arctune.train.head import Head
 from arctune.train.program import build_program
+from arctune.train.recipe import resolve
 from arctune.train.runners import StepRunner
+from arctune.train.settings import Settings
 from support.training import adagrad_groups
 
 
-def sampler(batch, classes, rate, device, form=None):
+def sampler(batch, classes, rate, device, shuffle=False):
     b = Builder()
     inputs = b.input("labels", np.int64, [batch]), b.input("seed", np.int64, [1])
-    drawn = sample_classes(b, *inputs, classes, rate, form or device)
+    drawn = sample_classes(b, *inputs, classes, rate, shuffle or device != "cpu")
     session = runtime.create_session(b.to_model(drawn), device)
     return lambda labels, seed: session.run(None, {"labels": labels, "seed": np.array([seed])})
 
@@ -79,10 +83,10 @@ def test_a_large_head_draws_evenly_without_a_tensor_of_all_classes(device):
 def test_a_captured_graph_draws_from_a_million_classes_as_the_cpu_does():
     b, labels, classes = Builder(), np.arange(512) * 1953, 10**6
     inputs = b.input("labels", np.int64, [512]), b.input("seed", np.int64, [1])
-    b.op("Identity", sample_classes(b, *inputs, classes, 0.1, "cuda")[0], out="rows" + NEXT)
+    b.op("Identity", sample_classes(b, *inputs, classes, 0.1, shuffle=True)[0], out="rows" + NEXT)
     buffers = {"labels": labels, "seed": np.array([0]), "rows": np.zeros(100512, np.int32)}
     executor = OrtExecutor(b.to_model(["rows" + NEXT]), buffers, "cuda", capture=True)
-    on_cpu = sampler(512, classes, 0.1, "cpu", form="cuda")
+    on_cpu = sampler(512, classes, 0.1, "cpu", shuffle=True)
     for seed in (1, 2, 3):
         executor.write("seed", np.array([seed]))
         executor.run()
@@ -99,7 +103,7 @@ def test_a_sampled_step_moves_only_the_drawn_centres(device):
         network, Head(classes, 1.0), centres.shape, adagrad_groups({CENTRES: 1.0}), options
     )
     runner = StepRunner(graph, centres.copy(), device)
-    draw = sampler(16, classes, 0.1, "cpu", form=device)
+    draw = sampler(16, classes, 0.1, "cpu", shuffle=device != "cpu")
     assert runner.executor.captured == (device == "cuda")
     batch = {network.graph.input[0].name: x, step.LABELS: labels}
     batch |= {step.ROW_WEIGHTS: np.ones(16, "f"), step.CONTROLS: np.ones(3, "f")}
@@ -127,3 +131,14 @@ def test_a_gpus_graphs_shuffle_the_classes_and_break_ties_as_the_kernel_does():
         best, scores, _ = runtime.create_session(program.evaluation).run(None, feeds)
         assert best.tolist() == [[298], [299], [255], [301]]
         np.testing.assert_allclose(scores, 1, atol=1e-6)
+
+
+@pytest.mark.parametrize("rules", [1, 2])
+def test_a_run_of_the_first_rules_goes_on_shuffling(rules):
+    """So that it resumes to the model that it would have made."""
+    data = open_dataset((np.eye(2, dtype="f"), [0, 1]))
+    recipe = resolve(Settings(), data, 2, rules=rules)[0]
+    head, groups = Head.of(recipe, Shard(all_classes=20_000), False), adagrad_groups({CENTRES: 1.0})
+    options = step.StepOptions(16, sample_rate=0.1)
+    graph = step.build_step(identity_model((8,)), head, (20_000, 8), groups, options).model.graph
+    assert any(node.op_type == "Mod" for node in graph.node) == (rules > 1)

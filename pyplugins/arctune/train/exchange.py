@@ -20,11 +20,9 @@ class Exchange:
     def __init__(self, b: Builder, embedding: str) -> None:
         self.b, self.embeddings = b, embedding
 
-    def sample(
-        self, labels: str, seed: str, classes: int, rate: float, device: str = "cpu"
-    ) -> list[str]:
+    def sample(self, labels: str, seed: str, classes: int, rate: float, shuffle: bool) -> list[str]:
         """The centres that take part in a step, and labels into them."""
-        return sample_classes(self.b, labels, seed, classes, rate, device)
+        return sample_classes(self.b, labels, seed, classes, rate, shuffle)
 
     def gradients(
         self, seeds: Mapping[str, str], weights: Sequence[str], sparse: bool, device: str
@@ -53,16 +51,14 @@ class ShardedExchange(Exchange):
         placed = b.op("Pad", embedding, [self._start, 0, shard.ranks * count - self._end, 0])
         self.embeddings = b.op("Slice", self._sum(placed), [0], [batch_size], [0])
 
-    def sample(
-        self, labels: str, seed: str, classes: int, rate: float, device: str = "cpu"
-    ) -> list[str]:
+    def sample(self, labels: str, seed: str, classes: int, rate: float, shuffle: bool) -> list[str]:
         """Each rank draws from its own classes. A row whose class it lacks gets the label -1."""
         b, first = self.b, self._shard.classes.start
         own = b.op("Sub", labels, first)
         held = b.op("And", b.op("Greater", own, -1), b.op("Less", own, classes))
         # One more class stands for all the other ranks'.
         own, seed = b.op("Where", held, own, classes), b.op("Add", seed, self._shard.rank << 40)
-        rows, slots = sample_classes(b, own, seed, classes + 1, rate, device)
+        rows, slots = sample_classes(b, own, seed, classes + 1, rate, shuffle)
         none = b.const(-1, np.int32)
         rows = b.op("Where", b.op("Equal", rows, classes), none, rows)
         return [rows, b.op("Where", held, slots, none)]

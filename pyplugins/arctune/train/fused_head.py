@@ -16,7 +16,7 @@ _FEWEST_NUMBERS, _OFFSET_TERMS = 1024, 3
 
 
 def sample_classes(
-    b: Builder, labels: str, seed: str, classes: int, rate: float, device: str = "cpu"
+    b: Builder, labels: str, seed: str, classes: int, rate: float, shuffle: bool = False
 ) -> list[str]:
     """Partial FC. Returns the centres that take part, with -1 for none, and labels into them.
 
@@ -29,8 +29,7 @@ def sample_classes(
     places = np.arange(int(b.shape(labels)[0]), dtype=np.int32)
     none = np.full_like(places, -1)
     once = b.op("Where", b.op("Equal", b.cast(first, np.int32), places), own, none)
-    # Only the shuffle is known to survive a CUDA graph's replay.
-    draw = _stratified_others if device == "cpu" and classes > _MOST_SHUFFLED else _shuffled_others
+    draw = _shuffled_others if shuffle or classes <= _MOST_SHUFFLED else _stratified_others
     rows = b.op("ScatterElements", draw(b, own, seed, classes, rate), places, once)
     return [rows, b.cast(first, np.int32)]
 

@@ -30,12 +30,19 @@ class Head:
     soft_labels: bool = False
     shard: Shard = field(default_factory=Shard)  # `classes` counts only this rank's
     has_room: bool = False  # whether the graph takes SLOT_OFFSETS
+    shuffles: bool = False  # whether a sample is drawn from a shuffle of all classes, however many
 
     @classmethod
     def of(cls, recipe: Recipe, shard: Shard, soft_labels: bool) -> "Head":
         margins: dict[str, Any] = {MARGINS[recipe.loss][0]: recipe.margin}
+        classes, shuffles = len(shard.classes), recipe.rules == 1
         return cls(
-            len(shard.classes), recipe.scale, soft_labels=soft_labels, shard=shard, **margins
+            classes,
+            recipe.scale,
+            soft_labels=soft_labels,
+            shard=shard,
+            shuffles=shuffles,
+            **margins,
         )
 
     @property

@@ -146,8 +146,9 @@ def _add_training(
     if fuse:
         rows, labels = None, LABELS
         if options.sample_rate < 1:
-            rate = options.sample_rate
-            rows, labels = exchange.sample(LABELS, SEED, head.classes, rate, options.device)
+            # Only the shuffle has been run in a CUDA graph.
+            share, shuffle = options.sample_rate, head.shuffles or options.device != "cpu"
+            rows, labels = exchange.sample(LABELS, SEED, head.classes, share, shuffle)
         batch = (embedding, labels, d_loss)
         fused = FusedHead(b, head, batch, rows, options.half, with_norm=bool(options.clip))
         losses, seeds, squares = fused.losses, fused.seeds, list(fused.squares)
