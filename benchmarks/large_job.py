@@ -1,6 +1,7 @@
 """A whole `finetune --eval` on many classes: time against its steps, memory against its centres.
 
 Linux only. `--set epochs=1 batch_size=512 precision=float16` passes settings to `finetune`.
+Under `mpiexec` on one host, the job is sharded, and each rank's memory is given.
 """
 
 import argparse
@@ -20,6 +21,8 @@ import numpy as np
 
 import arctune
 from arctune.runtime.gallery import Gallery
+from arctune.train.distributed.mpi_world import launched_ranks
+from arctune.train.distributed.world import SINGLE_PROCESS
 from arctune.train.runners import EvaluationRunner, StepRunner
 
 BLOCK = 10_000
@@ -97,11 +100,16 @@ def main() -> None:
     timing(StepRunner, "run", seconds, "steps")
     timing(EvaluationRunner, "score", seconds, "scoring")
     timing(Gallery, "search", seconds, "scoring")
-    with data_folder(args) as folder:
+    with contextlib.ExitStack() as stack:
+        team = stack.enter_context(arctune.sharded()) if launched_ranks() > 1 else SINGLE_PROCESS
+        folder = team.on_root(lambda: stack.enter_context(data_folder(args)), "for the data")
         train, held, out = (folder / name for name in ("train.npz", "eval.npz", "model.onnx"))
         before, cpu, started = peak_bytes(), time.process_time(), time.perf_counter()
-        report = arctune.finetune(train, out, eval=held, device=args.device, **settings)
+        report = arctune.finetune(train, out, eval=held, device=args.device, team=team, **settings)
         whole, cpu = time.perf_counter() - started, time.process_time() - cpu
+        peaks = team.all_gather((before, peak_bytes()), "at the end")
+    if team.rank:
+        return
     steps, centres = seconds["steps"], 4 * args.classes * args.width
     print(f"Accuracy {report.classification.accuracy:.1%}; {report.baselines}")
     print(
@@ -109,10 +117,11 @@ def main() -> None:
         f"the rest {whole - seconds.total():.1f}"
         + (f"; {whole / steps:.2f} x the steps" if steps else "")
     )
-    print(
-        f"Peak memory {peak_bytes() / 2**20:,.0f} MiB, from {before / 2**20:,.0f} at the start: "
-        f"{(peak_bytes() - before) / centres:.1f} x the centres more"
-    )
+    for before, peak in peaks:
+        print(
+            f"Peak memory {peak / 2**20:,.0f} MiB, from {before / 2**20:,.0f} at the start: "
+            f"{(peak - before) / centres:.2f} x the centres more"
+        )
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ from arctune.cli import main
 from arctune.graph import storage
 from arctune.inference import scorer
 from arctune.inference.snapshot import Snapshot
-from arctune.model.export import CENTRES
+from arctune.model.export import CENTRES, Thresholds
 from arctune.model.learnt import Learnt, Rows
+from arctune.model.parity import check_parity
 from arctune.report.similarity import unit_rows
 from arctune.runtime import gallery
 from arctune.utils import wire_format
@@ -78,6 +79,27 @@ def test_predictions(models, form, library, monkeypatch, tmp_path):
     *best, searched = predicted(models / f"{form}.onnx")
     assert searched == library
     assert_best(*best, models / f"{form}.onnx")
+
+
+@pytest.mark.parametrize("form", ["int8", "corrections"])
+def test_each_class_keeps_its_threshold(models, form, monkeypatch, tmp_path):
+    source, path = Snapshot(models / f"{form}.onnx", "cpu"), tmp_path / "own.onnx"
+    parts, names = source.parts(), source.header.classes
+    parts.save(path, parts.centres, names, Thresholds(0.7, dict.fromkeys(names[::2], 0.5)))
+    searched = [(p.classes, p.accepted) for p in arctune.Classifier(path).predict(X)]
+    monkeypatch.setattr(gallery, "has_kernel", lambda: False)
+    assert searched == [(p.classes, p.accepted) for p in arctune.Classifier(path).predict(X)]
+    assert {int(classes[0]) % 2 for classes, accepted in searched if not accepted} == {1}
+
+
+@pytest.mark.parametrize("form", ["plain", "sub-centres", "corrections", "external"])
+def test_the_exports_check_reads_the_centres_in_pieces(models, form, monkeypatch):
+    monkeypatch.setattr(storage, "_PIECE_BYTES", 1000)
+    path = models / f"{form}.onnx"
+    (embeddings, scores), name = run(path), onnx.load(path).graph.input[0].name
+    assert check_parity(path, {name: X}, embeddings, scores.max(1), 1e-5, whole=False) < 1e-5
+    with pytest.raises(arctune.ArctuneError, match="differs"):
+        check_parity(path, {name: X}, embeddings, np.sort(scores)[:, -2], 1e-5, whole=False)
 
 
 def test_an_edited_head_is_run_as_it_is(models, tmp_path):

@@ -3,8 +3,10 @@
 import itertools
 import os
 import signal
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 from mpi4py import MPI
 
@@ -20,6 +22,11 @@ def bad_row():
     raise InputError("Row 7 cannot be read.")
 
 
+def cut_link():
+    subprocess.run(["ip", "link", "set", "link0", "down"], check=True)  # see support/hosts.py
+    Path("cut").touch()
+
+
 def sending(number):
     return lambda: os.kill(os.getpid(), number)
 
@@ -27,6 +34,7 @@ def sending(number):
 # Each strikes in a call of a method. The loss's gather lies in the middle of a step.
 FAULTS = {
     "killed": (MpiCollectives, "_gather", sending(signal.SIGKILL)),
+    "cut_off": (MpiCollectives, "_gather", cut_link),
     "killed_saving": (Checkpoint, "save", sending(signal.SIGKILL)),
     "frozen": (MpiCollectives, "_gather", sending(signal.SIGSTOP)),
     "stuck": (StepRunner, "load", lambda: time.sleep(100)),

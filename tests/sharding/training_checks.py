@@ -13,7 +13,10 @@ import pytest
 from mpi4py import MPI
 
 import arctune
-from arctune.train import step
+from arctune.data import storage as data_storage
+from arctune.graph import storage
+from arctune.train import exporting, step
+from arctune.train.distributed.centres import OwnCentres
 from support import training
 
 DEVICE, FOLDER = sys.argv[1], Path(sys.argv[2])
@@ -76,6 +79,43 @@ def accuracy(name, out, **more):
     return arctune.finetune(data, FOLDER / out, **options).to_dict()["accuracy"]
 
 
+def check_export_and_evaluation(team):
+    """Untrained, the ranks have the centres that one would, so all else must be the same."""
+    x, labels = training.blobs(900, classes=301, noise=1.5)
+    known = np.isin(labels, np.unique(labels)[11:])
+    for name, largest, settings in [
+        ("inline", storage.LARGEST_BYTES, {"tune": "head"}),
+        ("narrowed", storage.LARGEST_BYTES, {"width": 5}),
+        ("external", 10**4, {"tune": "head"}),
+    ]:
+        options = USUAL | settings | {"epochs": 0, "eval": (x, labels), "validation": 0}
+        data, folders = (x[known], labels[known]), [FOLDER / f"{name}.{k}" for k in (RANK, "one")]
+        folders[0].mkdir()
+        with (
+            mock.patch.object(storage, "LARGEST_BYTES", largest),
+            mock.patch.object(data_storage, "CHUNK_BYTES", 2000),
+            mock.patch.object(exporting, "_MOST_LOADED_BYTES", 0),
+        ):
+            report = arctune.finetune(data, folders[0] / "out.onnx", team=team, **options)
+            if RANK:
+                assert not list(folders[0].iterdir())
+                continue
+            folders[1].mkdir()
+            alone = arctune.finetune(data, folders[1] / "out.onnx", **options)
+        ours, theirs = ({path.name: path.read_bytes() for path in f.iterdir()} for f in folders)
+        assert ours == theirs and len(ours) == 1 + (name == "external"), name
+        assert 0 < report.classification.accuracy < 1
+        assert (report.classification, report.baselines) == (alone.classification, alone.baselines)
+        assert report.verification == alone.verification is not None
+
+
+def check_that_an_error_in_the_export_reaches_all(team):
+    failure = mock.patch.object(OwnCentres, "take", side_effect=arctune.InputError("no centres"))
+    with failure if RANK == 1 else nullcontext():
+        assert_refused(team, "no centres", tune="head", epochs=0)
+    assert not (FOLDER / "refused.onnx").exists()
+
+
 def assert_refused(team, message, data=BLOBS, **settings):
     with pytest.raises(arctune.InputError, match=message):
         arctune.finetune(data, FOLDER / "refused.onnx", team=team, **USUAL | settings)
@@ -85,6 +125,8 @@ with arctune.sharded(timeout=60 if DEVICE == "cpu" else 25) as team:
     reports = {name: train(name, f"{name}.onnx", team=team) for name in VARIANTS}
     accuracies = {name: accuracy(name, f"{name}.onnx", team=team) for name in DRAWN_APART}
     if DEVICE == "cpu":
+        check_export_and_evaluation(team)
+        check_that_an_error_in_the_export_reaches_all(team)
         x, labels = BLOBS
         assert_refused(team, "seed is 0 on rank 0 and 1 on rank 2", seed=RANK // 2)
         assert_refused(team, "width is 12 on rank 0 and 11 on rank 1", (x[:, RANK:], labels))

@@ -38,16 +38,21 @@ _AS_HOST = 'NCCL_HOSTID="rank$PMI_RANK$OMPI_COMM_WORLD_RANK" exec "$@"'
 
 def run_ranks(count, *arguments, seconds=120):
     """Runs `python arguments` on each rank, and ends the job if it outlasts `seconds`."""
+    return launch(["-n", count, "sh", "-c", _AS_HOST, "sh"], arguments, seconds)
+
+
+def launch(options, arguments, seconds, prefix=(), variables=None):
+    """Runs `prefix mpiexec options python arguments`."""
     places = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     launcher = shutil.which("mpiexec", path=places)
     if not launcher or not importlib.util.find_spec("mpi4py"):
         pytest.skip("needs mpiexec and mpi4py: install the extra 'mpi'")
     paths = [str(REPOSITORY / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {**os.environ, **_LOCAL, **_SMALL, "PYTHONPATH": os.pathsep.join(paths)}
-    command = [launcher, "-n", count, "sh", "-c", _AS_HOST, "sh", sys.executable, *arguments]
+    command = [*prefix, launcher, *options, sys.executable, *arguments]
     with subprocess.Popen(
         list(map(str, command)),
-        env=environment,
+        env=environment | (variables or {}),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import onnx
 
 from arctune import runtime
 from arctune.data import DiskArray
@@ -29,11 +30,15 @@ class Scored(NamedTuple):
     embeddings: np.ndarray
 
 
+class Searchable(Protocol):
+    def search(self, rows: np.ndarray, top: int) -> Best: ...
+
+
 class Searcher(NamedTuple):
     """An exported model with a search for its head. `session` runs `SplitHead.front`."""
 
     session: Any
-    gallery: Gallery
+    gallery: Searchable
 
 
 def open_searcher(
@@ -43,14 +48,15 @@ def open_searcher(
     head = split_head(path) if centres >= FEWEST_SEARCHED and on_kernel(device) else None
     if head is None or head.front.ByteSize() > LARGEST_BYTES:
         return None
+    gallery = Gallery(head.centres, device, unit=head.centres.dtype == np.float32, threads=threads)
+    return Searcher(open_front(head.front, device, threads), gallery)
+
+
+def open_front(front: onnx.ModelProto, device: str, threads: int | None = None) -> Any:
     options = runtime.import_onnxruntime().SessionOptions()
     # Threads that spin after the embedder's run would take the search's cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = runtime.create_session(
-        head.front, device, kernels=False, threads=threads, options=options
-    )
-    unit = head.centres.dtype == np.float32
-    return Searcher(session, Gallery(head.centres, device, unit=unit, threads=threads))
+    return runtime.create_session(front, device, kernels=False, threads=threads, options=options)
 
 
 def _with_corrections(best: Best, corrections: Best) -> Best:

@@ -32,14 +32,17 @@ def check_parity(
     embeddings: np.ndarray,
     best_scores: np.ndarray,
     tolerance: float,
+    slopes: np.ndarray | float = 1.0,
     whole: bool = True,
 ) -> float:
     """Runs the file on the CPU in stock ONNX Runtime, and returns the largest difference.
 
+    Scores are compared as cosines: `slopes` is above 1 for a row whose score is a correction's.
     Unless `whole`, its head is checked for its form, and its centres are scored in pieces.
     """
     embedding, scores = (_run_whole if whole else _run_in_pieces)(path, feeds)
-    return _largest(np.c_[embedding - embeddings, scores.max(1) - best_scores], tolerance)
+    cosines = (scores.max(1) - best_scores) / slopes
+    return _largest(np.c_[embedding - embeddings, cosines], tolerance)
 
 
 def _run_whole(path: Path, feeds: Mapping[str, np.ndarray]) -> Sequence[np.ndarray]:

@@ -177,10 +177,12 @@ def baselines(
     predicted: np.ndarray | None = None,
     *,
     device: str = "cpu",
+    most_classes: int | None = None,
 ) -> Baselines | None:
     """Classify by cosine alone, over the evaluation rows of classes that were trained on.
 
-    With a model's `predicted` classes for the evaluation rows, also measure its gain.
+    With a model's `predicted` classes for the evaluation rows, also measure its gain. At most
+    `most_classes` means are in memory at once.
     """
     present, compact = np.unique(train_labels, return_inverse=True)
     rows = np.flatnonzero(eval_labels <= present[-1])
@@ -200,7 +202,8 @@ def baselines(
             closest = np.concatenate([indices for indices, _ in found])
             return np.asarray(gallery_labels[closest] == eval_labels[rows])
 
-        by_mean = is_right(class_means(train_embeddings, compact, len(present)), present)
+        means = class_means(train_embeddings, compact, len(present), most_classes)
+        by_mean = is_right(means, present)
         by_neighbour = is_right(train_embeddings, train_labels)
     gain = None
     if predicted is not None:

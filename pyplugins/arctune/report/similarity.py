@@ -103,10 +103,13 @@ def mean_directions(
     return sums.astype(np.float32, copy=False)
 
 
-def class_means(embeddings: Embeddings, labels: np.ndarray, class_count: int) -> DiskArray:
+def class_means(
+    embeddings: Embeddings, labels: np.ndarray, class_count: int, at_once: int | None = None
+) -> DiskArray:
     """Return the mean direction of each class as a unit row; zeros for a class with no rows."""
     width, labels = embeddings.shape[1], np.asarray(labels, np.int64)
     means, step = DiskArray(np.float32, (width,)), max(1, _MOST_SUMS // width)
+    step = min(step, at_once or step)
     for first in range(0, class_count, step):
         shape = (min(step, class_count - first), width)
         means.append(mean_directions(embeddings, labels - first, shape))

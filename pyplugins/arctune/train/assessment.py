@@ -8,13 +8,17 @@ import numpy as np
 from arctune import report, runtime
 from arctune.data import DiskArray
 from arctune.data.inputs import Inputs
-from arctune.graph.storage import LARGEST_BYTES
-from arctune.inference.scorer import gather, open_searcher, score_inputs
-from arctune.model.export import Thresholds
+from arctune.inference.scorer import Searcher, gather, open_front, open_searcher, score_inputs
+from arctune.model.export import Thresholds, row_norms
+from arctune.model.top_head import streamed_head
 from arctune.report.examples import worst_mistakes
 from arctune.report.threshold import relative_scores
+from arctune.train.distributed.centres import AllCentres, OwnCentres
 from arctune.train.examples import embed_rows
 from arctune.train.preparation import Job
+
+# Each row's best class and its score, and the embeddings of the rows of unseen classes.
+_Scores = tuple[np.ndarray, np.ndarray, DiskArray]
 
 
 def embed_untrained(job: Job) -> DiskArray | None:
@@ -32,17 +36,52 @@ def embed_untrained(job: Job) -> DiskArray | None:
 
 
 def assess(
-    job: Job, path: Path, train: DiskArray, before: DiskArray | None, thresholds: Thresholds
+    job: Job,
+    path: Path,
+    own_centres: np.ndarray | None,
+    train: DiskArray,
+    before: DiskArray | None,
+    thresholds: Thresholds,
 ) -> dict[str, Any]:
     """The parts of a `Report` that come from evaluation data.
 
-    `train` and `before` are the untrained backbone's embeddings of the two data sets.
+    Args:
+        own_centres: In a sharded job, those that this rank gave the file. They are changed.
+        train, before: The untrained backbone's embeddings of the two data sets.
     """
     if job.eval is None:
         return {}
-    return job.world.on_root(
-        lambda: _measure(job, path, train, before, thresholds), "for the evaluation"
-    )
+    if own_centres is None:
+        return _measure(job, _score(job, _open_whole(job, path)), train, before, thresholds)
+
+    def measure(centres: AllCentres) -> dict[str, Any]:
+        scored = _score(job, _open_sharded(job, path, centres))
+        return _measure(job, scored, train, before, thresholds)
+
+    own_centres /= row_norms(own_centres)[:, None]  # as in the file, to the bit
+    own = OwnCentres(own_centres, job.shard, job.session_device)
+    return own.lend(job.world, measure, "for the evaluation")
+
+
+def _open_whole(job: Job, path: Path) -> Any:
+    searcher = open_searcher(path, _centre_count(job), job.session_device)
+    return searcher or runtime.create_session(path, job.session_device, kernels=False)
+
+
+def _open_sharded(job: Job, path: Path, centres: AllCentres) -> Searcher:
+    with streamed_head(path) as (front, _):
+        return Searcher(open_front(front, job.session_device), centres)
+
+
+def _centre_count(job: Job) -> int:
+    return len(job.inputs.data.classes) * job.recipe.sub_centres
+
+
+def _score(job: Job, session: Any) -> _Scores:
+    inputs, centres = _inputs(job), _centre_count(job)
+    assert inputs.data.labels is not None
+    blocks = score_inputs(session, inputs, centres, progress=job.show_progress, title="Evaluating")
+    return gather(blocks, job.exported_width, inputs.data.labels >= len(job.inputs.data.classes))
 
 
 def _inputs(job: Job) -> Inputs:
@@ -51,20 +90,12 @@ def _inputs(job: Job) -> Inputs:
 
 
 def _measure(
-    job: Job, path: Path, train: DiskArray, before: DiskArray | None, thresholds: Thresholds
+    job: Job, scored: _Scores, train: DiskArray, before: DiskArray | None, thresholds: Thresholds
 ) -> dict[str, Any]:
     inputs, classes, train_labels = _inputs(job), job.inputs.data.classes, job.inputs.data.labels
-    labels, centres = inputs.data.labels, len(classes) * job.recipe.sub_centres
+    labels, (predicted, scores, after) = inputs.data.labels, scored
     assert labels is not None and train_labels is not None and before is not None
-    # Centres that were sharded may not fit on one GPU.
-    too_large = job.world.size > 1 and 4 * centres * job.width > LARGEST_BYTES
-    device = "cpu" if too_large else job.session_device
-    session = open_searcher(path, centres, device)
-    session = session or runtime.create_session(path, device, kernels=False)
     unseen = labels >= len(classes)
-    blocks = score_inputs(session, inputs, centres, progress=job.show_progress, title="Evaluating")
-    predicted, scores, after = gather(blocks, job.exported_width, keep=unseen)
-    del session, blocks
 
     results: dict[str, Any] = {}
     if not unseen.all():
@@ -81,6 +112,7 @@ def _measure(
                 labels,
                 predicted,
                 device=job.session_device,
+                most_classes=len(job.shard.classes),
             )
     if unseen.any():
         results["verification"] = report.verification(after, labels[unseen])

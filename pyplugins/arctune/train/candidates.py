@@ -1,6 +1,7 @@
 """The candidates that need no training, for a fold or for all rows."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from arctune.model.projection import linear_projection
 from arctune.report.similarity import unit_rows
 from arctune.train.calibration import class_sizes
 from arctune.train.corpus import Corpus
+from arctune.train.distributed.centres import OwnCentres
 from arctune.train.head import starting_centres
 from arctune.train.selection import Outcome
 from arctune.train.training import first_centres
@@ -30,8 +32,8 @@ def untrained_heads(corpus: Corpus, fold: int) -> Iterator[tuple[str, UntrainedH
     rows = corpus.split.training_rows(fold, len(labels))
     centres, projection = starting_centres(corpus.means(None, rows, own), 1, recipe.seed), None
     if width != job.width:
-        everyones = job.world.gather_rows(centres) if width < job.width else centres
-        matrix = job.world.on_root(lambda: resizing(everyones, width, recipe.seed), "for the head")
+        fit = partial(resizing, width=width, seed=recipe.seed)
+        matrix = OwnCentres(centres, job.shard).lend(job.world, fit, "for the head")
         centres, projection = centres @ matrix, linear_projection(matrix)
     yield CLASS_MEANS, UntrainedHead(projection, centres.repeat(each, 0) if each > 1 else centres)
 

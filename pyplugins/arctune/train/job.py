@@ -119,11 +119,11 @@ def run(request: Request, world: World) -> Report:
         alone = request.embedding_out and drafts.enter_context(writing(request.embedding_out))
         parity = _export_and_save(corpus, fitted, fitting.training, draft, alone)
         report = describe(request, job, corpus, fitting, fitted)
-        thresholds = fitted.thresholds
+        thresholds, own_centres = fitted.thresholds, fitted.centres if world.size > 1 else None
         del fitting, fitted  # the evaluation needs the device's memory
 
         try:
-            results = assess(job, draft, untrained, before, thresholds)
+            results = assess(job, draft, own_centres, untrained, before, thresholds)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"--resume goes on from {job.checkpointer.path}") from None
         if job.start and not request.backbone and takes_raw_pixels(job.start.embedder):

@@ -9,6 +9,7 @@ from arctune.data import DiskArray
 from arctune.data.storage import chunk_slices
 from arctune.model.projection import Projection
 from arctune.report.similarity import add_by_class, unit_rows
+from arctune.train.distributed.centres import AllCentres
 from arctune.train.head import starting_centres
 
 # How far the covariance within classes is drawn towards the identity, beyond what its noise asks.
@@ -34,12 +35,12 @@ def labels_of(labels: np.ndarray, rows: np.ndarray, first_class: int = 0) -> np.
     return own
 
 
-def resizing(centres: np.ndarray, width: int, seed: int) -> np.ndarray:
+def resizing(centres: np.ndarray | AllCentres, width: int, seed: int) -> np.ndarray:
     """A matrix [size, width] that keeps the products with `centres`, as far as `width` allows."""
     size, random = centres.shape[1], np.random.default_rng(seed)
     if width >= size:
         return np.eye(size, width, dtype=np.float32)
-    sample = centres[random.permutation(len(centres))[:_BASIS_CLASSES]]
+    sample = centres[random.permutation(centres.shape[0])[:_BASIS_CLASSES]]
     basis = np.linalg.svd(sample, full_matrices=False)[2][:width].T
     rest = random.standard_normal((size, width - basis.shape[1]), np.float32) / size**0.5
     return np.hstack([basis, rest - basis @ (basis.T @ rest)]).astype(np.float32)

@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from arctune.data.storage import chunk_slices
 from arctune.errors import ArctuneError, InputError, SetupError
 from arctune.runtime import ProcessGroup, devices
 from arctune.runtime.collectives import import_mpi, wait
 from arctune.train.distributed.watchdog import Watchdog, abort
-from arctune.train.distributed.world import RING_ID, SINGLE_PROCESS, T, U, World
+from arctune.train.distributed.world import RING_ID, SINGLE_PROCESS, Ask, T, U, World
 from arctune.utils import threads
 
 TIMEOUT = 300.0
@@ -114,21 +113,31 @@ class MpiWorld(World):
             wait(self._world.Iallreduce(self._mpi.IN_PLACE, counts))
         return (counts > 0).tolist()
 
-    def on_root(self, function: Callable[[], T], where: str) -> T:
+    def serve(self, function: Callable[[Ask], T], answer: Callable[[Any], Any], where: str) -> T:
+        def announce(ended: bool = False, value: Any = None) -> tuple[bool, Any]:
+            with self._watchdog.waiting(where, patient=self.rank > 0):
+                wait(self._world.Ibarrier())
+                return self._world.bcast((ended, value))
+
+        def reply(question: Any) -> list[Any]:
+            own = _result_or_error(answer, question)
+            with self.waiting(where):
+                wait(self._world.Ibarrier())
+                return self._world.gather(own)
+
+        def ask(question: Any) -> list[Any]:
+            announce(False, question)
+            return list(map(_unless_error, reply(question)))
+
         self.all_gather(None, where)
-        result: Any = None
         if self.rank == 0:
-            try:
-                result = function()
-            except ArctuneError as error:
-                result = error
-        with self._watchdog.waiting(where, patient=self.rank > 0):
-            wait(self._world.Ibarrier())
-            shared = self._world.bcast(result)
-        result = shared if self.rank else result
-        if isinstance(result, ArctuneError):
-            raise result
-        return result
+            announce(True, value := _result_or_error(function, ask))
+            return _unless_error(value)
+        while True:
+            ended, value = announce()
+            if ended:
+                return _unless_error(value)
+            reply(value)
 
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[tuple[T, U]]:
         remaining = iter(items)
@@ -136,22 +145,6 @@ class MpiWorld(World):
             own = function(turn[self.rank]) if self.rank < len(turn) else None
             results: list[Any] = self.all_gather(own, "while the backbone reads the data")
             yield from zip(turn, results, strict=False)
-
-    def gather_rows(self, rows: np.ndarray) -> np.ndarray:
-        where = "to collect the centres"
-        counts = self.all_gather(len(rows), where)
-        whole = np.empty((0 if self.rank else sum(counts), *rows.shape[1:]), rows.dtype)
-        for rank, (count, end) in enumerate(zip(counts, np.cumsum(counts), strict=True)):
-            for chunk in chunk_slices(count, rows[:1].nbytes):
-                with self.waiting(where):
-                    if self.rank == rank == 0:
-                        whole[chunk] = rows[chunk]
-                    elif self.rank == rank:
-                        wait(self._world.Isend(rows[chunk], 0))
-                    elif self.rank == 0:
-                        wait(self._world.Irecv(whole[end - count : end][chunk], rank))
-                    wait(self._world.Ibarrier())
-        return whole
 
     def fail(self, error: BaseException) -> BaseException:
         """Returns the error to raise if all ranks have failed. Otherwise it aborts the job."""
@@ -177,6 +170,19 @@ class MpiWorld(World):
         self._watchdog.stop()
         self._world.Free()
         self._failures.Free()
+
+
+def _result_or_error(function: Callable[[T], U], argument: T) -> U | ArctuneError:
+    try:
+        return function(argument)
+    except ArctuneError as error:
+        return error
+
+
+def _unless_error(value: T | ArctuneError) -> T:
+    if isinstance(value, ArctuneError):
+        raise value
+    return value
 
 
 def _describe(error: BaseException) -> str:

@@ -11,6 +11,7 @@ from arctune.errors import InputError
 
 T = TypeVar("T")
 U = TypeVar("U")
+Ask = Callable[[Any], list[Any]]
 
 RING_ID = 2**30  # out of the way of users' own groups
 
@@ -73,15 +74,19 @@ class World:
 
     def on_root(self, function: Callable[[], T], where: str) -> T:
         """Runs on rank 0, for as long as it takes. All get its result, or its ArctuneError."""
-        return function()
+        return self.serve(lambda _: function(), lambda _: None, where)
+
+    def serve(self, function: Callable[[Ask], T], answer: Callable[[Any], Any], where: str) -> T:
+        """As `on_root`, but `function` is given a way to have every rank `answer` a question."""
+        return function(lambda question: [answer(question)])
 
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[tuple[T, U]]:
         """Yields each item with its result, which only one rank computes."""
         return ((item, function(item)) for item in items)
 
     def gather_rows(self, rows: np.ndarray) -> np.ndarray:
-        """On rank 0, all ranks' rows in order. The others get none."""
-        return rows
+        """All ranks' rows in order. For a sample: every rank gets them all."""
+        return np.concatenate(self.all_gather(rows, "to collect rows"))
 
     def best_classes(
         self, shard: Shard, classes: np.ndarray, scores: np.ndarray
