@@ -117,8 +117,8 @@ def test_a_head_on_positive_features_takes_a_new_class(worlds):
 
 
 def test_the_steepest_corrections_pass_the_check_of_an_export(worlds):
-    world = worlds["means in a cone"]
-    x, y = world.draw(world.known, 2, 4)
+    world = worlds["sphere"]
+    x, y = world.draw(world.known, 6, 4)
     without_geometry(world.model).learn((x[:18], y[:18]), out="out.onnx")
     finetune((x[:18], y[:18]), "out.onnx", start_from="out.onnx", epochs=0)
     assert [found.label for found in Classifier("out.onnx").predict(x[:18])] == list(y[:18])
