@@ -8,8 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from arctune.report.similarity import unit_rows
-
 GEOMETRY_KEY = "geometry"
 SAME_ROW = 1 - 1e-5  # the cosine from which two rows are one
 MEASURED_ROWS = 256
@@ -60,8 +58,8 @@ class Geometry:
 def levelled(rows: np.ndarray, axis: np.ndarray, heights: np.ndarray | float) -> np.ndarray:
     """Unit `rows` [..., width] at the cosines `heights` to `axis`. Zero rows stay zero."""
     along = np.asarray(heights, np.float32)[..., None].clip(-1, 1)
-    across = unit_rows((rows - (rows @ axis)[..., None] * axis).reshape(-1, len(axis)))
-    turned = along * axis + np.sqrt(1 - along**2) * across.reshape(rows.shape)
+    across = _unit(rows - (rows @ axis)[..., None] * axis)
+    turned = along * axis + np.sqrt(1 - along**2) * across
     return turned * rows.any(-1, keepdims=True)
 
 
@@ -91,8 +89,13 @@ def guess_geometry(rows: np.ndarray, centres: np.ndarray) -> Geometry:
 
 def _axis(mean: np.ndarray, means: np.ndarray, centres: np.ndarray) -> np.ndarray | None:
     """The direction of the `mean` row, if that scores higher on `means` than on `centres`."""
-    bias = (unit_rows(means) @ mean).mean() - (unit_rows(centres) @ mean).mean()
-    return unit_rows(mean[None])[0] if bias > _LEAST_BIAS * max(1 - mean @ mean, 1e-4) else None
+    bias = (_unit(means) @ mean).mean() - (_unit(centres) @ mean).mean()
+    return _unit(mean) if bias > _LEAST_BIAS * max(1 - mean @ mean, 1e-4) else None
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    """Along the last axis. Zero stays zero."""
+    return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)
 
 
 def read_geometry(metadata: Mapping[str, str], width: int) -> Geometry | None:
