@@ -75,6 +75,7 @@ def test_what_is_plainly_no_feature_is_left_out(tmp_path, name, values, rows):
         ({"v": ROW // 5}, ROW),
         ({"time": GAPS / 7}, ROW),
         ({"v": 45000 + GAPS / 999}, ROW),
+        ({"day": 45000 + GAPS / 999}, SHUFFLED),
         ({"v": 1_700_000_000 + GAPS}, SHUFFLED),
         ({"v": RNG.integers(10**8, 10**9, N)}, ROW),
         ({"legs": np.array([2, 4, 8])[Y]}, SHUFFLED),

@@ -38,6 +38,16 @@ def test_a_merged_label_counts_for_each_of_its_rows(tmp_path):
     assert read(path) == [TABLE[1], ["hello", "greet"], TABLE[2]]
 
 
+def test_a_header_may_take_two_rows(tmp_path):
+    def merge(book):
+        book["S"].merge_cells("B2:C2")
+        book["S"].merge_cells("D2:D3")
+
+    rows = [["Survey"], [None, "Input", None, "label"], [None, "text", "language"]]
+    rows += [[None, text, "en", label] for text, label in TABLE[1:]]
+    assert read(workbook_of(tmp_path / "t.xlsx", {"S": rows}, merge)) == TABLE[1:]
+
+
 def test_a_formula_counts_by_its_saved_value(tmp_path):
     rows = [["a", "double", "label"], [1.5, "=A2*2", "x"], [2.5, "=A3*2", "y"]]
     path = workbook_of(tmp_path / "t.xlsx", {"S": rows})

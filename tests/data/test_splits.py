@@ -15,30 +15,70 @@ from support.saving import csv_bytes, folder_of, parquet_bytes, png, zip_of
 
 @pytest.mark.parametrize("zipped", [False, True])
 @pytest.mark.parametrize(
-    ("folders", "train", "held", "predicted"),
+    ("folders", "train", "held"),
     [
-        ("test/a train/a dev/a", "train", "test", "test"),
-        ("training_set/a valid/a", "training_set", "valid", "valid"),
-        (
-            "seg_train/seg_train/a seg_test/a seg_pred",
-            "seg_train/seg_train",
-            "seg_test",
-            "seg_pred",
-        ),
-        ("pets/Train/a pets/Test/a", "pets/Train", "pets/Test", "pets/Test"),
-        ("train2017/a val2017/a extra/a more", "train2017", "val2017", "val2017"),
-        ("train/a val/a test", "train", "val", "test"),
-        ("train/a test/unknown", "train", None, "test"),
-        ("train/a", "train", None, "train"),
+        ("test/a train/a dev/a", "train", "test"),
+        ("training_set/a valid/a", "training_set", "valid"),
+        ("seg_train/seg_train/a seg_test/a seg_pred", "seg_train/seg_train", "seg_test"),
+        ("pets/Train/a pets/Test/a", "pets/Train", "pets/Test"),
+        ("train2017/a val2017/a extra/a more", "train2017", "val2017"),
+        ("train/a val/a test", "train", "val"),
+        ("train/a test/unknown", "train", None),
+        ("train/a", "train", None),
     ],
 )
-def test_each_use_has_its_folder(tmp_path, zipped, folders, train, held, predicted):
+def test_each_use_has_its_folder(tmp_path, zipped, folders, train, held):
     files = {f"{folder}/1.png": png(0) for folder in folders.split()}
     source = zip_of(tmp_path / "root.zip", files) if zipped else folder_of(tmp_path / "root", files)
     data = open_dataset(source)
     assert (data.source, data.classes) == (f"{source}/{train}", ["a"])
     assert getattr(data._held_out(), "source", None) == (held and f"{source}/{held}")
-    assert open_dataset(source, labelled=False).source == f"{source}/{predicted}"
+    assert len(open_dataset(source, labelled=False)) == len(files)
+    assert len(open_dataset(source, labelled=False, options=ReadOptions(split="train"))) == 1
+
+
+@pytest.mark.parametrize("classes", ["cat dog", "bus car train", "invalid valid"])
+def test_class_folders_come_before_tables_that_lie_beside_them(tmp_path, classes):
+    files = {f"{name}/1.png": png(0) for name in classes.split()}
+    tables = dict.fromkeys(("train.csv", "test.csv"), b"text,label\nhi,a\n")
+    folder_of(tmp_path, files | tables)
+    assert open_dataset(tmp_path).classes == classes.split()
+    assert len(open_dataset(tmp_path, labelled=False)) == len(files)
+    assert open_dataset(tmp_path, kind="text").classes == ["a"]
+
+
+def test_a_table_that_contradicts_the_folders_is_refused(tmp_path):
+    files = dict.fromkeys(("day1/a.png", "day1/b.png", "day2/c.png"), png(0))
+    table = b"file_name,label\nday1/a.png,cat\nday2/c.png,dog\nday1/b.png,"
+    folder_of(tmp_path, files | {"metadata.csv": table + b"cat", "broken.xlsx": b"?"})
+    assert open_dataset(tmp_path).classes == ["day1", "day2"]
+    with pytest.raises(InputError, match=r"metadata\.csv gives several labels to .* 'day1'"):
+        open_dataset(folder_of(tmp_path, {"metadata.csv": table + b"dog"}))
+
+
+@pytest.mark.parametrize(
+    ("names", "outcome"),
+    [
+        ("data.parquet test.parquet", "several tables"),
+        ("metadata.csv reviews.csv", "several tables"),
+        ("train_100.csv train_500.csv test.csv", "more than one split fits"),
+        ("en/train.parquet de/train.parquet", r"tables in folders \('de', 'en'\)"),
+        ("X_train.csv y_train.csv X_test.csv y_test.csv", r"labels apart, in y_train\.csv"),
+        ("part.0.parquet part.1.parquet", 2),
+        ("part-00000-9f1c-ab-c000.snappy.parquet part-00001-9f1c-ab-c000.snappy.parquet", 2),
+        ("train_000.csv train_001.csv test.csv", 2),
+        ("banner.png data/train-00000-of-00001.parquet data/test-00000-of-00001.parquet", 1),
+    ],
+)
+def test_only_shards_of_one_table_are_joined(tmp_path, names, outcome):
+    contents = {".csv": b"text,label\nhi,a\n", ".png": png(0)}
+    contents[".parquet"] = parquet_bytes({"text": ["hi"], "label": ["a"]})
+    folder_of(tmp_path, {name: contents[name[name.rindex(".") :]] for name in names.split()})
+    if isinstance(outcome, int):
+        assert len(open_dataset(tmp_path)) == outcome
+    else:
+        with pytest.raises(InputError, match=outcome):
+            open_dataset(tmp_path)
 
 
 def test_a_test_split_without_labels_is_not_evaluated(tmp_path):

@@ -37,6 +37,7 @@ _RECORD_WORDS = frozenset(
 )
 _DATE_WORDS = frozenset({"timestamp", "datetime", "date", "unixtime"})
 _TIME_WORDS = _DATE_WORDS | {"time", "ts", "epoch", "at", "created", "updated", "elapsed"}
+_DAY_WORDS = frozenset({"date", "day", "dob", "when", "datum", "fecha", "jour"})
 _CODE_WORDS = frozenset({"label", "class", "category", "target", "code", "encoded", "enc", "y"})
 
 # What the columns are, whether that is certain, and which columns.
@@ -160,7 +161,8 @@ def _times(s: _Sample) -> Iterator[Finding]:
     dated = s.named(lambda words: words[-1] in _DATE_WORDS or words[0] == "timestamp")
     yield "a timestamp", True, dated | (stamps & s.ordered) | (timed & (stamps | spreadsheet_days))
     timed |= s.named(lambda words: words == ["t"])
-    yield "a timestamp", False, s.ordered & (timed | spreadsheet_days)
+    daily = spreadsheet_days & s.named(lambda words: _DAY_WORDS.intersection(words))
+    yield "a timestamp", False, daily | (s.ordered & (timed | spreadsheet_days))
 
 
 def _copies(s: _Sample, label_column: str, class_names: Sequence[str]) -> Iterator[Finding]:

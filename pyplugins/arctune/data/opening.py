@@ -40,7 +40,7 @@ def open_dataset(
     Args:
         source: A file, a folder or a zip; `(inputs, labels)` or inputs alone, where the inputs
             are an array of features or a list of strings; or a dataset. Of splits, the training
-            split is read; but with `like` or without labels, the test split.
+            split is read; but with `like` the test split, and without labels that or every file.
         kind: What the inputs must be. By default it is found from the data.
         labelled: False reads the inputs alone, for prediction.
         options: Settles what the file leaves open.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Literal
+from pathlib import Path, PureWindowsPath
+from typing import Literal, cast
 
 import numpy as np
 
@@ -21,14 +22,14 @@ from arctune.data.readers.folders import children, read_files, visible_files
 from arctune.data.readers.formats import Part, open_table, stem_and_format
 from arctune.data.readers.layout import Split
 from arctune.data.readers.lines import find_encoding, numbered_lines
-from arctune.data.readers.media import kind_of_file
+from arctune.data.readers.media import MEDIA, kind_of_file
 from arctune.data.readers.npy import open_npy
 from arctune.data.readers.roles import find_roles
 from arctune.data.readers.sheets import WORKBOOK_SUFFIXES, Sheet, choose_sheet, open_sheets
 from arctune.data.readers.splits import PREDICTION, TEST, TRAINING, VALIDATION
 from arctune.data.readers.table import Table
 from arctune.data.readers.tabular import table_dataset
-from arctune.errors import InputError
+from arctune.errors import ArctuneError, InputError
 
 # What the rows are for, which decides the split that is read.
 Use = Literal["train", "validation", "test"]
@@ -68,7 +69,9 @@ class PathReader:
         """The data, and whether it is one of several splits."""
         notes: list[str] = []
         whole, splits = self._opened(path, notes)
-        if splits:
+        if splits and self._takes_every_file(whole, splits, use):
+            data, splits = self._read([whole], notes), []
+        elif splits:
             split = self._choose(splits, path, use)
             data = self._read(split.parts, notes, is_split=True)
             data = replace(data, _files=(*data._files, _FilesOf(self._on_disk(splits))))
@@ -92,6 +95,17 @@ class PathReader:
         found = self._fitting(others, _ROLES["test"], trained)
         return layout.only_split(found, path).name if found else None
 
+    @property
+    def _may_be_media(self) -> bool:
+        return self.kind is None or self.kind in MEDIA
+
+    def _takes_every_file(self, whole: Part, splits: Sequence[Split], use: Use) -> bool:
+        """A folder of images or sound is predicted whole, whatever its subfolders are named."""
+        if self.labelled or use == "train" or self.options.split is not None:
+            return False
+        is_folder = self._may_be_media and not isinstance(whole, Sheet) and whole.is_dir()
+        return is_folder and layout.lie_as_files(cast(Entry, whole), splits)
+
     def _opened(self, path: Path, notes: list[str]) -> tuple[Part, list[Split]]:
         if not path.is_dir() and path.exists() and not path.is_file():
             raise InputError(f"{path} is a pipe or a device; save the data to a file first")
@@ -101,7 +115,7 @@ class PathReader:
         if suffix_of(path) == ".zip" and not path.is_dir():
             whole = self._zip(path, notes)
         if whole.is_dir():
-            return whole, layout.find_splits(whole)
+            return whole, layout.find_splits(whole, self._may_be_media)
         if stem_and_format(path)[1] in WORKBOOK_SUFFIXES:
             sheets = open_sheets(path, self.options)
             if splits := layout.sheet_splits(sheets):
@@ -185,6 +199,8 @@ class PathReader:
         given, parts = parts[0], self._resolved(parts, notes, is_split)
         part, options = parts[0], self.options
         if not isinstance(part, Sheet) and (part.is_dir() or kind_of_file(part.name)):
+            if self.labelled and part.is_dir():
+                self._check_folders_against_tables(part)
             return read_files(part, self.kind, self.labelled, options)
         if is_split or part is not given:
             notes += layout.shard_notes(parts)
@@ -194,6 +210,8 @@ class PathReader:
             data = self._read_array(part)
         else:
             labelled = self.labelled and options.labels_file is None
+            if is_split and labelled and options.label_column is None:
+                _refuse_labels_apart(part)
             tables = self._tables(parts, labelled)
             data = table_dataset(tables, self.kind, labelled, options, self.features)
             if len(parts) > 1:
@@ -202,6 +220,20 @@ class PathReader:
                 data = _with_labels_file(data, Path(options.labels_file).expanduser(), options)
         files = [each.absolute() for each in parts if isinstance(each, Path)]
         return with_single_labels(replace(data, _files=(files, *data._files)), options)
+
+    def _check_folders_against_tables(self, folder: Entry) -> None:
+        """A subfolder is no class if a table beside it gives its files several labels."""
+        for file in filter(layout.is_table, children(folder).files):
+            try:
+                with open_table(file, self.kind, True, ReadOptions()) as table:
+                    mixed = _folder_of_several_labels(table)
+            except ArctuneError:  # then it is just another file
+                continue
+            if mixed:
+                raise InputError(
+                    f"{file} gives several labels to the files in {shown(mixed)}. Give that table; "
+                    "or if the folders are the classes, move it out."
+                )
 
     def _tables(self, parts: Sequence[Part], labelled: bool) -> Iterator[Table]:
         for part in parts:
@@ -225,6 +257,29 @@ class PathReader:
         return _with_labels_file(data, labels, self.options)
 
 
+def _folder_of_several_labels(table: Table) -> str | None:
+    labels = [i for i, n in enumerate(table.names) if columns.is_named(n, columns.LABEL_NAMES[:2])]
+    found: dict[str, set[tuple[int, str]]] = defaultdict(set)
+    for row in table.sample:
+        for name in (cell for cell in row if isinstance(cell, str) and kind_of_file(cell)):
+            folder = PureWindowsPath(name).parent.as_posix()
+            found[folder].update((i, str(row[i])) for i in labels if row[i] != "")
+    return next((f for f, given in found.items() if f != "." and len(given) > len(labels)), None)
+
+
+def _refuse_labels_apart(part: Part) -> None:
+    """A column of `X_train.csv` would be guessed to hold the labels."""
+    if isinstance(part, Sheet):
+        return
+    stem = stem_and_format(part)[0]
+    for other in (part.parent / part.name.replace(stem, name, 1) for name in _label_stems(stem)):
+        if other.exists():
+            raise InputError(
+                f"{part} has its labels apart, in {other.name}; give this file, and that one with "
+                "--labels-file"
+            )
+
+
 def _is_filled(table: Table, name: str) -> bool:
     """Whether it has labels under this name, or under another usual one. -1 marks none."""
     same = [i for i, each in enumerate(table.names) if column_key(each) == column_key(name)]
@@ -241,12 +296,17 @@ def _is_array(entry: Entry) -> bool:
         return suffix_of(entry) in (".npz", ".npy") or file.read(len(_NPY)) == _NPY
 
 
-def _labels_beside(path: Path) -> Path | None:
-    names = [f"{path.stem}_labels.npy", f"{path.stem}_labels.txt"]
-    parts = path.stem.split("_")
+def _label_stems(stem: str) -> Iterator[str]:
+    """`X_train` gives `y_train`."""
+    parts = stem.split("_")
     for inputs, labels in (("x", "y"), ("X", "y"), ("X", "Y"), ("features", "labels")):
         if inputs in parts:
-            names.append("_".join(labels if p == inputs else p for p in parts) + ".npy")
+            yield "_".join(labels if p == inputs else p for p in parts)
+
+
+def _labels_beside(path: Path) -> Path | None:
+    names = [f"{path.stem}_labels.npy", f"{path.stem}_labels.txt"]
+    names += [f"{stem}.npy" for stem in _label_stems(path.stem)]
     return next((file for file in map(path.with_name, names) if file.is_file()), None)
 
 

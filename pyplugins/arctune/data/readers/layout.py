@@ -16,7 +16,10 @@ from arctune.data.readers.sheets import Sheet
 from arctune.data.readers.splits import PREDICTION, TRAINING, is_filler, parse_split
 from arctune.errors import InputError
 
-_SHARD = re.compile(r"[-_.](?:(\d+)-of-(\d+)(?:-[0-9a-f]+)?|(?:part|shard)?[-_]?\d{3,})$")
+# A bare number must be padded: `train_100` and `train_500` may be samples of one table.
+_SHARD = re.compile(r"[-_.](?:(\d+)-of-(\d+)(?:-[0-9a-f]+)?|(?:part|shard)[-_]?\d+|0\d{2,})$")
+# The counters and hashes by which Spark, Dask, Arrow and DuckDB name the parts of a table.
+_SERIAL = re.compile(r"[0-9a-f-]*\d[0-9a-f-]*")
 # What describes a data set, and is no table of examples.
 _PAPERWORK = re.compile(
     r"dataset.?(infos?|dict|metadata)|state|croissant|(sample.?)?submission|pred(iction)?s?",
@@ -45,8 +48,16 @@ def _tables(listing: Listing, others: Sequence[str] = ()) -> list[Entry]:
     return [file for file in listing.files if is_table(file, others)]
 
 
+def _has_table(folder: Entry) -> bool:
+    return any(map(is_table, visible_files(folder)))
+
+
 def _has_media(listing: Listing) -> bool:
     return any(kind_of_file(file.name) for file in listing.files)
+
+
+def _holds_media(folder: Entry) -> bool:
+    return any(kind_of_file(file.name) for file in visible_files(folder))
 
 
 def _has_depth(folder: Entry) -> bool:
@@ -103,12 +114,22 @@ def sheet_splits(sheets: Sequence[Sheet]) -> list[Split]:
     return splits if main_group(splits) else []
 
 
-def _splits_in(listing: Listing) -> list[Split]:
+def _are_classes(folders: Sequence[Entry], tables: Sequence[Split]) -> bool:
+    """Whether several folders of files lie beside the tables, and are not named for them."""
+    taken = {split.role for split in tables}
+    roles = {f: (parse_split(f.name) or [None])[0] for f in folders if not is_filler(f.name)}
+    found = [role for f, role in roles.items() if role not in taken and _holds_media(f)]
+    return len(found) > 1 and None in found
+
+
+def _splits_in(listing: Listing, media: bool) -> list[Split]:
     files: dict[str, list[Part]] = defaultdict(list)
     for file in _tables(listing, (".txt", ".npz", ".npy", ".zip")):
         stem, suffix = stem_and_format(file)
         files[_SHARD.sub("", stem) + suffix].append(file)
     tables = _splits_of(files)
+    if media and tables and _are_classes(listing.folders, tables):
+        tables = []
     folders = _splits_of({folder.name: [folder] for folder in listing.folders})
     # A table comes before a folder of its name, and that before a list of paths or a zip.
     weak = [split for split in tables if split.name.endswith((".txt", ".zip"))]
@@ -132,16 +153,25 @@ def _splits_in(listing: Listing) -> list[Split]:
     return splits if is_split and not _has_media(listing) else []
 
 
-def find_splits(folder: Entry) -> list[Split]:
-    """The splits in a folder, or in the folders that it wraps. Empty if it holds none."""
+def find_splits(folder: Entry, media: bool) -> list[Split]:
+    """The splits in a folder, or in the folders that it wraps. Empty if it holds none.
+
+    `media` says whether the inputs may be images or sound.
+    """
     for _ in range(_DEEPEST):
         listing = children(folder)
-        if splits := _splits_in(listing):
+        if splits := _splits_in(listing, media):
             return splits
-        if (inner := _wrapped(listing)) is None:
+        if len(listing.folders) != 1 or _tables(listing):
             break
-        folder = inner
+        folder = listing.folders[0]
     return []
+
+
+def lie_as_files(folder: Entry, splits: Sequence[Split]) -> bool:
+    """Whether the splits' images or sound are files of the folder, and not packed in others."""
+    packed = (*PARQUET_SUFFIXES, ".zip")
+    return not any(split.name.endswith(packed) for split in splits) and _holds_media(folder)
 
 
 def split_named(splits: Sequence[Split], wanted: str, source: object) -> Split:
@@ -168,7 +198,7 @@ def only_split(found: Sequence[Split], source: object) -> Split:
 def tables_in(folder: Entry, labelled: bool) -> list[Entry]:
     """The table that a folder stands for, or its shards. Empty if its files go by their folders."""
     listing = children(folder)
-    has_media = any(kind_of_file(file.name) for file in visible_files(folder))
+    has_media = _holds_media(folder)
     if not has_media and (inner := _wrapped(listing)) is not None:
         return tables_in(inner, labelled)
     if not has_media and listing.folders and all("=" in inner.name for inner in listing.folders):
@@ -178,12 +208,15 @@ def tables_in(folder: Entry, labelled: bool) -> list[Entry]:
     tables = _tables(listing, () if has_media else (".txt",) * (not _tables(listing)))
     if has_media and (has_classes or not labelled):
         return []
+    if has_media:
+        tables = [t for t in tables if stem_and_format(t)[0] in ("_classes", "metadata")] or tables
+    elif not tables and (inside := [f.name for f in listing.folders if _has_table(f)]):
+        raise InputError(f"{folder} has its tables in folders ({listed(inside)}); give one of them")
     named = [stem_and_format(table) for table in tables]
-    tables = [t for t in tables if stem_and_format(t)[0] in ("_classes", "metadata")] or tables
     if all(suffix == ".txt" for _, suffix in named) and (listing.folders or len(named) > 1):
         return []
-    are_shards = len({(_SHARD.sub("", stem), suffix) for stem, suffix in named}) == 1
-    if len(tables) > 1 and not (are_shards or all(s in PARQUET_SUFFIXES for _, s in named)):
+    wholes = {((_SERIAL if s in PARQUET_SUFFIXES else _SHARD).sub("", n), s) for n, s in named}
+    if len(wholes) > 1:
         names = listed([table.name for table in tables])
         raise InputError(f"{folder} holds several tables ({names}); give one of them")
     return tables

@@ -102,27 +102,47 @@ class _Finder:
         numeric, vectors = set(self.numeric()), self.holding(_is_vector)
         if len(left) > 2 and len(numeric.intersection(left)) >= len(left) - 1:
             return next((i for i in left if i not in numeric and i not in vectors), None)
-        samples = {i: list(map(str, self.table.column(i))) for i in left}
-        repeating = [i for i, cells in samples.items() if len(set(cells)) < 0.8 * len(cells)]
+        repeating = list(filter(self.repeats, left))
         return repeating[0] if len(repeating) == 1 and len(left) > 1 else None
 
-    def class_columns(self, given: int | None) -> list[int]:
-        """The columns of 0 and 1 that are all there is beside the files or the texts."""
+    def class_columns(self, given: int | None, labelled: bool) -> list[int]:
+        """The columns of 0 and 1 beside the files or the texts, if no other may hold the labels."""
         table = self.table
         marks = self.holding(lambda cell: mark_of(cell) is not None) if table.has_header else []
         marks = [i for i in marks if table.names[i]]
-        rest = [i for i in set(self.free).difference(marks) if not self.is_id(i)]
-        if len(marks) < 2 or len(rest) != (given is None):
+        if len(marks) < 2:
             return []
-        if rest and not (
-            self.medium() or columns.is_named(table.names[rest[0]], columns.TEXT_NAMES)
-        ):
+        rest = [i for i in sorted(set(self.free).difference(marks)) if not self.is_id(i)]
+        numeric = set(self.numeric())
+        if given is None:
+            inputs = [i for kind in MEDIA for i in self.holding(partial(_is_file, kind))]
+            words = [i for i in rest if i not in numeric]
+            inputs = inputs or self.named_like(words, columns.TEXT_NAMES)
+            if not inputs:
+                return []
+            rest = [i for i in rest if i not in inputs]
+        single = sum(sum(bool(mark_of(row[i])) for i in marks) == 1 for row in table.sample)
+        is_one_hot = single >= 0.9 * len(table.sample)
+        if self.named_like(marks, columns.LABEL_NAMES[:2]) and (len(marks) == 2 or not is_one_hot):
+            return []  # a label of 0 or 1, beside other such facts
+        if rest and (not is_one_hot or self.named_like(rest, columns.LABEL_NAMES)):
             return []
-        if any(columns.is_named(table.names[i], columns.LABEL_NAMES[:2]) for i in marks):
-            single = sum(sum(bool(mark_of(row[i])) for i in marks) == 1 for row in table.sample)
-            if len(marks) == 2 or single < 0.9 * len(table.sample):
-                return []  # a label of 0 or 1, beside other such facts
+        sizes = [i for i in rest if i in numeric and len(set(map(str, table.column(i)))) == 1]
+        rivals = [table.names[i] for i in rest if self.repeats(i) and i not in sizes]
+        if labelled and rivals:
+            raise InputError(
+                f"{table.source}: the labels may be in {listed(rivals)}, or marked in "
+                f"{listed([table.names[i] for i in marks])}. Name one of the former with "
+                "--label-column, or leave them out with --ignore-columns."
+            )
         return marks
+
+    def named_like(self, among: Sequence[int], usual: Sequence[frozenset[str]]) -> list[int]:
+        return [i for i in among if columns.is_named(self.table.names[i], usual)]
+
+    def repeats(self, index: int) -> bool:
+        cells = list(map(str, self.table.column(index)))
+        return len(set(cells)) < 0.8 * len(cells)
 
     def unclear(self, what: str, flag: str) -> InputError:
         return InputError(
@@ -143,7 +163,7 @@ class _Finder:
         }
         if kind is None:
             numbers = sum(not self.is_id(i) for i in numeric)
-            named = any(columns.is_named(self.table.names[i], columns.TEXT_NAMES) for i in words)
+            named = self.named_like(words, columns.TEXT_NAMES)
             wide = not files and numbers > (2 * len(words) if named or self.medium() else 0)
             kind = self.medium() or "text"
             kind = "features" if wide or choices["features"][0] else kind
@@ -187,15 +207,17 @@ def find_roles(
     offered = set(finder.free)
     if given is not None and given == label:
         raise InputError(f"{table.source}: the inputs and the labels cannot be the same column")
-    marks = finder.class_columns(given) if label is None and kind != "features" else []
+    marks = finder.class_columns(given, labelled) if label is None and kind != "features" else []
     if marks and not known:
         finder.free = sorted(set(finder.free).difference(marks))
         classes = listed([names[i] for i in marks])
         table.notes += [f"{table.source}: took the columns {classes} as the classes."] * labelled
-        roles = _single_column(finder, finder.single_input(kind) if given is None else given, kind)
+        if given is None:
+            given = finder.single_input(kind or finder.medium() or "text")
+        roles = _single_column(finder, given, kind)
         return replace(roles, class_columns=marks if labelled else ())
     if label is None:
-        usual = [i for i in finder.free if columns.is_named(names[i], columns.LABEL_NAMES)]
+        usual = finder.named_like(finder.free, columns.LABEL_NAMES)
         usual = [i for i in usual if i not in finder.kept]
         if {"x", "y"} <= {column_key(names[i]) for i in finder.numeric()}:
             usual = [i for i in usual if column_key(names[i]) != "y"]  # a coordinate
@@ -209,7 +231,7 @@ def find_roles(
         for index in usual:
             finder.take(index)
     if label is None and labelled:
-        texts = [i for i in finder.free if columns.is_named(names[i], columns.TEXT_NAMES[:1])]
+        texts = finder.named_like(finder.free, columns.TEXT_NAMES[:1])
         label = finder.take(finder.guess_label(given is not None or bool(known)))
         if label is None and len(texts) == 1 and len(finder.free) == 2:
             label = finder.take(next(i for i in finder.free if i not in texts))

@@ -30,14 +30,24 @@ def _print_rows(sheet: Any) -> None:
         return
     used = sorted({i for row in sheet.iter_rows() for i, cell in enumerate(row) if cell != ""})
     merges: dict[int, list[tuple[int, int]]] = {}
-    for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, right) in (ranges := sheet.merged_cell_ranges or ()):
         if left == right and left - sheet.start[1] in used:
             merges.setdefault(top, []).append((used.index(left - sheet.start[1]), bottom))
+    across = {(top, left) for (top, left), (bottom, _) in ranges if top == bottom}
     above: dict[int, tuple[int, str | float]] = {}
+    in_table = False
     for index, row in enumerate(sheet.iter_rows()):
         cells = [_cell(row[i]) for i in used]
         above.update({i: (bottom, cells[i]) for i, bottom in merges.get(index, ())})
-        if any(cell != "" for cell in cells):
+        filled = [i for i, cell in enumerate(cells) if cell != ""]
+        if not in_table and len(filled) > 1:
+            in_table = True
+            # The top of a header of two rows: each cell spans a group of columns, or both rows.
+            groups = [i for i in filled if i not in above]
+            spans = all((index, used[i] + sheet.start[1]) in across for i in groups)
+            if spans and 0 < len(groups) < len(filled):
+                continue
+        if filled:
             for i, (bottom, value) in above.items():
                 cells[i] = value if index <= bottom else cells[i]
             print(json.dumps([index + 1, cells]))
