@@ -21,6 +21,7 @@ from arctune.data.checksums import data_checksum
 from arctune.data.members import file_bytes, open_file
 from arctune.data.overlap import overlap_notes
 from arctune.errors import InputError, SetupError
+from arctune.utils import threads
 from support import training
 from support.saving import csv_bytes, folder_of, parquet_bytes, png, rows_of, workbook_of, zip_of
 
@@ -225,8 +226,8 @@ def test_shards_name_their_rows_and_must_agree(tmp_path):
     assert rows_of(data) == [["a", "good"], ["b", "bad"]] * 2
     assert data.place(2).endswith("00001-of-00003.parquet, row 1")
     assert "read 2 of the 3 shards" in data.notes[0] and all(map(data.reads, tmp_path.iterdir()))
-    folder_of(tmp_path, {"other.parquet": parquet_bytes({"text": ["a"]})})
-    with pytest.raises(InputError, match=r"other\.parquet has the columns 'text', but"):
+    folder_of(tmp_path, {"all-00002-of-00003.parquet": parquet_bytes({"text": ["a"]})})
+    with pytest.raises(InputError, match=r"3\.parquet has the columns 'text', but"):
         open_dataset(tmp_path)
 
 
@@ -274,6 +275,31 @@ def test_other_columns_of_0_and_1_are_not_classes(tmp_path):
     folder_of(tmp_path, tables | {"1.png": png(0)})
     assert open_dataset(tmp_path / "a.csv").classes == ["0", "1"]
     assert rows_of(open_dataset(tmp_path / "b.csv")) == [[[1, 0], "cat"], [[0, 1], "owl"]]
+
+
+def test_a_table_of_0_and_1_may_have_other_columns(tmp_path):
+    def opened(name, values, **options):
+        rows = [["1.png", value, i % 2, 1 - i % 2] for i, value in enumerate(values)]
+        table = csv_bytes([["filename", name, "cat", "dog"], *rows])
+        folder_of(tmp_path, {"1.png": png(0), "t.csv": table})
+        return open_dataset(tmp_path / "t.csv", options=ReadOptions(**options))
+
+    assert opened("width", [640] * 4).classes == opened("url", "abcd").classes == ["cat", "dog"]
+    assert opened("label", "aabb").classes == ["a", "b"]
+    with pytest.raises(InputError, match="may be in 'site', or marked in 'cat', 'dog'"):
+        opened("site", "aabb")
+    assert opened("site", "aabb", ignore_columns=["site"]).classes == ["cat", "dog"]
+
+
+def test_a_limit_on_threads_reaches_the_decoders(monkeypatch):
+    import pi_heif
+    from PIL import AvifImagePlugin
+
+    monkeypatch.setattr(pi_heif.options, "DECODE_THREADS", 4)
+    monkeypatch.setattr(AvifImagePlugin, "DEFAULT_MAX_THREADS", 0)
+    with threads.limited(2):
+        decoding.load_image(HEIC, "RGB")
+    assert pi_heif.options.DECODE_THREADS == AvifImagePlugin.DEFAULT_MAX_THREADS == 1
 
 
 def test_a_heic_photo_is_upright_and_a_broken_one_is_named(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ import numpy as np
 from arctune.data.limits import MAX_IMAGE_PIXELS
 from arctune.data.members import open_file
 from arctune.errors import InputError, SetupError
+from arctune.utils import threads
 from arctune.utils.extras import import_extra
 
 # Pillow reads more, among them EPS, for which it runs another program.
@@ -52,6 +54,14 @@ def _register_heic() -> None:
         import_extra("pi_heif", "image", "Reading HEIC photos").register_heif_opener()
 
 
+def _limit_decoders() -> None:
+    """Each of these starts threads of its own, though images are already decoded side by side."""
+    if avif := sys.modules.get("PIL.AvifImagePlugin"):
+        vars(avif)["DEFAULT_MAX_THREADS"] = 1
+    if heif := sys.modules.get("pi_heif"):
+        heif.options.DECODE_THREADS = 1
+
+
 @contextmanager
 def _opened(path: Path | str) -> Iterator[Any]:
     library = pillow()
@@ -61,6 +71,8 @@ def _opened(path: Path | str) -> Iterator[Any]:
         with open_file(path) as file:
             if is_heic := _is_heic(file.read(32)):
                 _register_heic()
+            if threads.limit:
+                _limit_decoders()
             formats = [name for name in _FORMATS if name in library.OPEN]
             with library.open(file, formats=formats) as image:
                 if image.width * image.height > MAX_IMAGE_PIXELS:

@@ -27,6 +27,7 @@ from arctune.train.selection import Outcome
 from arctune.train.split import Split
 from arctune.train.step import DROPOUT, ROW_WEIGHTS, WINDOW
 from arctune.train.trainer_state import TrainerState
+from arctune.utils import threads
 from arctune.utils.interrupts import deferred_interrupt
 from arctune.utils.progress import progress_bar
 
@@ -221,7 +222,10 @@ class Trainer:
 
 
 def _ahead(items: Iterator[dict[str, np.ndarray]]) -> Generator[dict[str, np.ndarray]]:
-    """Reads the next window while the present one trains."""
+    """Reads the next window while the present one trains, if it may have a thread."""
+    if threads.limit == 1:
+        yield from items
+        return
     with ThreadPoolExecutor(1) as pool:
         upcoming = pool.submit(next, items, None)
         while (item := upcoming.result()) is not None:
