@@ -1,6 +1,7 @@
 """Rows that are fetched from memory and from files, in every pattern."""
 
 import os
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -39,6 +40,17 @@ def test_a_file_that_shrinks(tmp_path, pattern):
     os.truncate(tmp_path / "x.npy", X.nbytes * 9 // 10)
     with pytest.raises(InputError, match="cut short"):
         array[rows]
+
+
+def test_repeats_are_found_in_a_few_bytes_for_each_row(monkeypatch):
+    monkeypatch.setattr(storage, "CHUNK_BYTES", 2**14)
+    x = np.arange(100_000, dtype=np.float32)[:, None]
+    held, train = (open_dataset((rows, np.zeros(len(rows), int))) for rows in (x[-500:], x))
+    tracemalloc.start()
+    notes = overlap_notes(held, train)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert notes[0].startswith("500 of the 500") and peak < 8 * len(x)
 
 
 def test_rows_that_differ_in_any_one_feature_do_not_overlap():

@@ -15,7 +15,9 @@ _SKETCH_FEATURES = 16
 
 def overlap_notes(held: Dataset, train: Dataset) -> list[str]:
     if held.kind == train.kind == "features" and all((*held.row_shape, *train.row_shape)):
-        alike = np.flatnonzero(np.isin(_sketches(train), _sketches(held)))
+        known = np.sort(np.concatenate(list(_sketches(held))))
+        found = [known.take(known.searchsorted(s), mode="clip") == s for s in _sketches(train)]
+        alike = np.flatnonzero(np.concatenate(found))
         if not len(alike):
             return []
         train = train.subset(alike)
@@ -30,14 +32,14 @@ def overlap_notes(held: Dataset, train: Dataset) -> list[str]:
     ]
 
 
-def _sketches(data: Dataset) -> np.ndarray:
+def _sketches(data: Dataset) -> Iterator[np.ndarray]:
     """A hash of a few features of each row, which rules out most rows without a digest."""
     width = math.prod(data.row_shape)
     columns = np.unique(np.linspace(0, width - 1, _SKETCH_FEATURES).astype(np.int64))
     factors = np.random.default_rng(0).integers(2**64, size=len(columns), dtype=np.uint64)
     parts = chunk_slices(len(data), 4 * width, "Finding repeats")
     chunks = (data.inputs(rows).reshape(-1, width) for rows in parts)
-    return np.concatenate([chunk.view(np.uint32)[:, columns] @ factors for chunk in chunks])
+    return (chunk.view(np.uint32)[:, columns] @ factors for chunk in chunks)
 
 
 def _digests(data: Dataset) -> Iterator[bytes]:

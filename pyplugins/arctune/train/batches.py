@@ -32,8 +32,10 @@ def class_weights(data: Dataset, rows: np.ndarray, balanced: bool) -> np.ndarray
 
 def trusted_among(rows: np.ndarray, labels: np.ndarray, trusted: np.ndarray) -> np.ndarray:
     """A class none of whose `rows` is trusted keeps them all."""
-    kept = np.bincount(labels[rows], trusted[rows])[labels[rows]]
-    return rows[trusted[rows] | (kept == 0)]
+    if trusted.all():
+        return rows
+    has_none = np.bincount(labels[rows], trusted[rows]) == 0
+    return rows[trusted[rows] | has_none[labels[rows]]]
 
 
 def rate_factor(update: int, updates: int, warmup: float, decay: str) -> float:
@@ -73,12 +75,16 @@ class Batches:
         return math.ceil(len(self.rows) / self.recipe.batch_size)
 
     @cached_property
-    def _row_weights(self) -> np.ndarray:
+    def _weights(self) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each row of the data counts, and what a row of each class weighs."""
         data = self.examples.inputs.data
         assert data.labels is not None
-        rows, weights = trusted_among(self.rows, data.labels, self.trusted), np.zeros(len(data))
-        weights[rows] = class_weights(data, rows, self.recipe.balanced)[data.labels[rows]]
-        return weights
+        rows, counts = (
+            trusted_among(self.rows, data.labels, self.trusted),
+            np.zeros(len(data), bool),
+        )
+        counts[rows] = True
+        return counts, class_weights(data, rows, self.recipe.balanced)
 
     def windows(self, start: int, stop: int, slots: int) -> Iterator[dict[str, np.ndarray]]:
         """Yields steps `start` to `stop` in windows, none of which crosses an epoch's end."""
@@ -112,7 +118,8 @@ class Batches:
 
         # A short last update weighs each row as any other does.
         update_rows = min(self.recipe.batch_size * recipe.accumulate, len(order))
-        weights = self._row_weights[rows].reshape(places.shape)
+        counts, by_class = self._weights
+        weights = (counts[rows] * by_class[data.labels[rows]]).reshape(places.shape)
         window[ROW_WEIGHTS] = ((places < len(order)) * weights / update_rows).astype(np.float32)
         per_epoch = math.ceil(self.per_epoch / recipe.accumulate)
         updates, controls = per_epoch * recipe.epochs, []
