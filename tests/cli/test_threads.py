@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -58,6 +59,13 @@ def test_one_thread_everywhere_gives_the_same_model(tmp_path):
     assert set(sessions) == set(pools) == {1}
     arctune.finetune(rows, three, epochs=2, threads=3)
     assert one.read_bytes() == three.read_bytes()
+
+
+def test_one_thread_does_not_read_ahead_in_another(tmp_path, monkeypatch):
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda t: (started.append(t.name), start(t)))
+    arctune.finetune(_rows(tmp_path), tmp_path / "m.onnx", epochs=1, threads=1, progress=False)
+    assert not [name for name in started if name.startswith("ThreadPool")]
 
 
 def test_the_limit_ends_with_the_call():
