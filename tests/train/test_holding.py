@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from arctune import Classifier, InputError, finetune
+from arctune import Classifier, finetune
 from arctune.model.export import CENTRES
 from support import training
 
@@ -61,14 +61,16 @@ def test_a_long_tailed_start_ends_with_the_thresholds_of_its_new_rows(classes):
     assert accepted("on.onnx", STRANGERS.repeat(40)) < accepted("start.onnx", STRANGERS.repeat(40))
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{"tune": "projection"}, {"tune": "last"}, {"tune_weights": ["*"]}, {"dropout": 0.1}],
-)
-def test_what_would_move_the_absent_classes_is_refused(settings):
+@pytest.mark.parametrize("settings", [{"tune": "projection"}, {"dropout": 0.1}])
+def test_a_projection_trains_if_asked_and_the_absent_centres_stay(settings):
     finetune(draw(KNOWN.repeat(5), 1), "start.onnx", epochs=0)
-    with pytest.raises(InputError, match=r"2 of the classes .* no rows \(.c00., .c01.\)"):
-        finetune(draw(KNOWN[2:].repeat(5), 2), "on.onnx", start_from="start.onnx", **settings)
+    rows = draw(KNOWN[2:].repeat(5), 2)
+    report = finetune(rows, "on.onnx", start_from="start.onnx", validation=0, **settings)
+    assert report.facts["kept"] == "projection"
+    assert any("moves the embedding" in note for note in report.notes)
+    before, after = (training.weights(f"{n}.onnx")[CENTRES] for n in ("start", "on"))
+    np.testing.assert_allclose(after[:2], before[:2], atol=1e-6)
+    assert np.abs(after[2:] - before[2:]).max() > 1e-3
 
 
 @pytest.mark.parametrize(

@@ -137,15 +137,15 @@ def prepare(request: Request, world: World) -> Job:
             request.preprocess,
             rules == 1,
         )
-    data = inputs.data
+    data, warnings = inputs.data, list[str]()
     if start:
         start.require_width(width)
         asked = start.settings(asked, data.has_soft_labels)
-        asked = start.holding(asked, data) if rules > 1 else asked
+        asked, warnings = start.holding(asked, data) if rules > 1 else (asked, [])
     if data.has_soft_labels and world.size > 1:
         raise InputError("Soft labels cannot be sharded. Train on one rank, or with hard labels.")
     recipe, notes = resolve(asked, data, width, (backbone.fixed_batch or 0) * world.size, rules)
-    notes = [*data.notes, *inputs.preprocessor.notes, *notes]
+    notes = [*data.notes, *inputs.preprocessor.notes, *warnings, *notes]
     # A resumed run keeps its plan, on any device.
     for_gpu = resumed.identity.get(_FOR_GPU) is True if resumed else device != "cpu"
     with diagnosing(file, request.start_from):

@@ -68,20 +68,16 @@ class Start:
     def _has_all(self, labels: np.ndarray) -> bool:
         return bool(np.bincount(labels, minlength=len(self.classes))[: len(self.classes)].all())
 
-    def holding(self, asked: Settings, data: Dataset) -> Settings:
-        """Only the head trains if classes lack rows, as any other layer would move them."""
+    def holding(self, asked: Settings, data: Dataset) -> tuple[Settings, list[str]]:
+        """If classes lack rows, only the head trains unasked: any other layer would move them."""
         if not self.lacks_rows(data):
-            return asked
+            return asked, []
         if asked.trains_backbone or asked.tune == "projection" or asked.dropout:
-            assert data.labels is not None
-            absent = np.setdiff1d(np.arange(len(self.classes)), data.labels)
-            raise InputError(
-                f"{len(absent):,} of the classes of {self.path} have no rows "
-                f"({listed([self.classes[c] for c in absent.tolist()], 3)}), and training more "
-                "than the head would move the embedding from under them. Use --tune head without "
-                "--dropout, add rows of those classes, or drop them with `arctune enroll --remove`."
-            )
-        return replace(asked, tune="head")
+            return asked, [
+                "Training more than the head moves the embedding from under the classes that have "
+                "no rows, and held-out rows cannot show that. --tune head keeps their scores."
+            ]
+        return replace(asked, tune="head"), []
 
     def geometry(self, embeddings: DiskArray) -> Geometry:
         """`embeddings` are the run's, before any training."""
