@@ -156,10 +156,12 @@ def _label_name(value: Any, names: Sequence[str] | None) -> str:
 
 def _with_hard_labels(data: Dataset, y: Array, names: Sequence[str] | None) -> Dataset:
     if y.dtype.kind in "iu" and names is None:  # numbers need no cleaning, and come sorted
-        values, codes = np.unique(y[:].ravel(), return_inverse=True)
+        values = np.unique(np.concatenate([np.unique(chunk) for _, chunk in _chunks(y)]))
         if max(-int(values[0]), int(values[-1])) < _LARGEST_NUMBER:
-            classes = list(map(str, values.tolist()))
-            return replace(data, classes=classes, labels=codes.astype(np.int64, copy=False))
+            codes = np.empty(len(y), np.int64)
+            for start, chunk in _chunks(y):
+                codes[start : start + len(chunk)] = values.searchsorted(chunk.ravel())
+            return replace(data, classes=list(map(str, values.tolist())), labels=codes)
     collector = LabelCollector()
     for start, chunk in _chunks(y):
         _check_characters(chunk, data.source)
