@@ -18,7 +18,7 @@ import pytest
 
 from arctune import ArctuneError, InputError, SetupError
 from arctune.cli import main
-from arctune.data import conversions, find_backbone
+from arctune.data import conversions, find_backbone, pretrained
 from arctune.data.backbones import ModelFiles
 from arctune.data.modalities.text import tokenizer_file
 from arctune.model.sources import backbone_files, check_not_backbone
@@ -198,6 +198,19 @@ def test_concurrent_callers_share_one_conversion(folder, worker):
         found = list(pool.map(files, range(3)))
     assert found == [["conversion.json", "model.onnx", "tokenizer.json"]] * 3
     assert worker.runs() == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "message"),
+    [
+        (pretrained.REFUSED, InputError, "cannot be converted: why"),
+        (pretrained.BROKEN_SETUP, SetupError, "why. .*pip install"),
+    ],
+)
+def test_a_workers_failure_is_passed_on(folder, worker, status, error, message):
+    worker.does(f"print('why'); sys.exit({status})")
+    with pytest.raises(error, match=message):
+        find_backbone(folder)
 
 
 def test_a_worker_that_dies_leaves_nothing(folder, worker):

@@ -272,3 +272,32 @@ def test_an_input_with_no_shape_is_named(encoder, out):
     model.graph.input[0].type.tensor_type.ClearField("shape")
     with pytest.raises(arctune.InputError, match=r"'input_ids' .* states no axes"):
         arctune.finetune(sentences(), out, backbone=saved(model, encoder))
+
+
+def test_positions_train_through_a_cubic_resize(tmp_path, out):
+    """As in DINOv2, whose positions are kept channels-last, and for a larger image."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        net (float[n, 3, 8, 8] x) => (float[n, 6] embedding)
+        <int64[4] sizes = {1, 6, 4, 4}, int64[2] sides = {1, 2}> {
+            patches = Conv<strides = [2, 2]>(x, filters)
+            tokens = Transpose<perm = [0, 2, 3, 1]>(patches)
+            planes = Transpose<perm = [0, 3, 1, 2]>(positions)
+            resized = Resize<mode = "cubic">(planes, , , sizes)
+            places = Transpose<perm = [0, 2, 3, 1]>(resized)
+            placed = Add(tokens, places)
+            states = Tanh(placed)
+            embedding = ReduceMean<keepdims = 0>(states, sides)
+        }""")
+    for name, shape in {"filters": (6, 3, 2, 2), "positions": (1, 7, 7, 6)}.items():
+        values = np.random.default_rng(0).standard_normal(shape, np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    backbone = saved(model, tmp_path / "vit.onnx")
+    arctune.finetune(stripes(24), out, backbone=backbone, tune="all", epochs=2, validation=0)
+    assert changed(backbone, out) == {"filters", "positions"}
+
+
+def test_the_result_may_not_take_the_backbones_place_in_its_folder(tmp_path):
+    saved(cnn(), tmp_path / "encoder.onnx")
+    with pytest.raises(arctune.InputError, match="would take it for the backbone"):
+        arctune.finetune(stripes(), tmp_path / "model.onnx", backbone=tmp_path)
