@@ -56,8 +56,9 @@ def assert_outputs(case, results, expected=None, atol=None, note=""):
     """Checks types, shapes and values, by default against the float64 reference."""
     expected = case.reference() if expected is None else expected
     rows = zip(case.output_names, case.output_layouts(), results, expected, strict=True)
+    described = f"{case} {note}"
     for name, layout, actual, wanted in rows:
-        what = f"{name} of {case} {note}"
+        what = f"{name} of {described}"
         assert (actual.shape, actual.dtype) == layout, what
         if case.op.startswith("Shuffle"):
             assert_same_bits([actual], [wanted], what)
