@@ -80,7 +80,7 @@ def test_the_sheet_is_found_or_asked_for(tmp_path):
 
 def test_sheets_may_be_splits(tmp_path):
     data = open_dataset(workbook_of(tmp_path / "t.xlsx", {"Test": TABLE[:2], "Train": TABLE}))
-    assert rows_of(data) == TABLE[1:] and rows_of(data._held_out()) == TABLE[1:2]
+    assert rows_of(data) == TABLE[1:] and rows_of(data.held_out()) == TABLE[1:2]
 
 
 def test_a_cell_in_the_far_corner_is_refused(tmp_path):

@@ -32,7 +32,7 @@ def test_each_use_has_its_folder(tmp_path, zipped, folders, train, held):
     source = zip_of(tmp_path / "root.zip", files) if zipped else folder_of(tmp_path / "root", files)
     data = open_dataset(source)
     assert (data.source, data.classes) == (f"{source}/{train}", ["a"])
-    assert getattr(data._held_out(), "source", None) == (held and f"{source}/{held}")
+    assert getattr(data.held_out(), "source", None) == (held and f"{source}/{held}")
     assert len(open_dataset(source, labelled=False)) == len(files)
     assert len(open_dataset(source, labelled=False, options=ReadOptions(split="train"))) == 1
 
@@ -94,10 +94,10 @@ def test_a_test_split_without_labels_is_not_evaluated(tmp_path):
         "contest/sample_submission.csv": b"id,target\n3,0\n",
     }
     folder_of(tmp_path, files)
-    assert open_dataset(tmp_path / "hub")._held_out().inputs([0]) == ["b"]
+    assert open_dataset(tmp_path / "hub").held_out().inputs([0]) == ["b"]
     assert open_dataset(tmp_path / "hub", labelled=False).inputs([0]) == ["c"]
     data = open_dataset(tmp_path / "contest", kind="text")
-    assert data._held_out() is None
+    assert data.held_out() is None
     with pytest.raises(InputError, match="none is a labelled test or validation split"):
         open_dataset(tmp_path / "contest", like=data)
 
@@ -106,20 +106,20 @@ def test_tables_name_the_files_in_their_folders_and_arrays_find_their_labels(tmp
     table = b"image,label\n1.png,cat\n"
     files = {"train.csv": table, "test.csv": table, "train/1.png": png(0), "test/1.png": png(1)}
     data = open_dataset(folder_of(tmp_path / "a", files))
-    assert data.inputs([0]) + data._held_out().inputs([0]) == [
+    assert data.inputs([0]) + data.held_out().inputs([0]) == [
         f"{tmp_path}/a/{name}/1.png" for name in ("train", "test")
     ]
     for name, count in (("train", 3), ("test", 2)):
         np.save(tmp_path / f"X_{name}.npy", np.ones((count, 2)))
         np.save(tmp_path / f"y_{name}.npy", np.arange(count))
     data = open_dataset(tmp_path)
-    assert (len(data), len(data._held_out())) == (3, 2)
+    assert (len(data), len(data.held_out())) == (3, 2)
 
 
 def test_a_damaged_test_split_matters_only_if_it_is_evaluated(tmp_path):
     data = open_dataset(folder_of(tmp_path, {"train.csv": b"text,label\nhi,a\n", "test.csv": b""}))
     with pytest.raises(InputError, match=r"test\.csv is empty"):
-        data._held_out()
+        data.held_out()
 
 
 def test_an_unclear_split_is_asked_for(tmp_path):

@@ -113,7 +113,7 @@ class Dataset:
         wanted = _identity(path)
         return wanted is not None and wanted in map(_identity, chain(*self._files))
 
-    def _held_out(self) -> Dataset | None:
+    def held_out(self) -> Dataset | None:
         """The labelled test or validation split that came with this one, if any."""
         return None if self._open_held_out is None else self._open_held_out(self)
 

@@ -170,7 +170,7 @@ def prepare(request: Request, world: World) -> Job:
             "Validation and prediction use none."
         )
     if request.eval is None:
-        held = data._held_out()
+        held = data.held_out()
     else:
         options = replace(request.read or ReadOptions(), labels_file=request.eval_labels_file)
         held = open_dataset(request.eval, options=replace(options, split=None), like=data)
