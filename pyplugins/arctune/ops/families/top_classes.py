@@ -84,9 +84,9 @@ def top_classes_body(
     scores = b.Gemm(embedding, centres.to(TensorProto.FLOAT), transB=1) * scale
     scores = b.Where(b.IsNaN(scores), np.float32(np.inf), scores)
     scores = b.ReduceMax(scores.reshape(rows, count, each), [2], keepdims=0)
-    # Padding after the classes loses every tie.
-    padding = b.Expand(np.float32(-np.inf), b.Concat(rows, k, axis=0))
-    best, places = b.ops("TopK", [b.Concat(scores, padding, axis=1), k], 2, axis=1)
+    # Padding after the classes loses every tie. A row more, as ONNX Runtime 1.23 crashes on none.
+    padded = b.Pad(scores, b.Concat([0, 0, 1], k, axis=0), np.float32(-np.inf))
+    best, places = (b.Slice(x, [0], rows, [0]) for x in b.ops("TopK", [padded, k], 2, axis=1))
     return [best, b.Where(places < count, places + b.integer_attribute("first_class"), -1)]
 
 
