@@ -1,9 +1,9 @@
 // Fast products with a bound on their error rule out most classes. The rest are scored, one by
 // one and always by the same sum. So no result depends on the batch, the threads or the codes.
 #include <limits>
+#include <memory>
 #include <mutex>
 #include <new>
-#include <optional>
 #include <utility>
 
 #include "cpu/dispatch.h"
@@ -47,9 +47,10 @@ struct Search {
         codes((own_codes ? centres : call.in[kCodes]).as<int8_t>()),
         steps(own_codes ? nullptr : call.in[kSteps].as<float>()) {
     if (codes && width <= IntegerQueries::kWidest) {
-      integers.emplace(x, rows, width, panel, own_codes ? 0 : kCodeError);
+      integers =
+          std::make_unique<IntegerQueries>(x, rows, width, panel, own_codes ? 0 : kCodeError);
     }
-    if (panel > 1 && !own_codes) floats.emplace(x, rows, width, panel);
+    if (panel > 1 && !own_codes) floats = std::make_unique<FloatQueries>(x, rows, width, panel);
   }
 
   float scale(int64_t centre) const { return scales.as<float>()[scales.shape.rank ? centre : 0]; }
@@ -79,8 +80,8 @@ struct Search {
   const bool own_codes;
   const int8_t* const codes;
   const float* const steps;
-  std::optional<IntegerQueries> integers;
-  std::optional<FloatQueries> floats;
+  std::unique_ptr<IntegerQueries> integers;
+  std::unique_ptr<FloatQueries> floats;
 };
 
 // The best classes of all the ranges that one thread has taken.
