@@ -65,7 +65,7 @@ def images(folder):
 )
 def test_three_drivers_reach_the_same_weights(page, folder, tmp_path, case, tune):
     model, inputs, labels = case(tmp_path)
-    labels[-3:] = ["\ufeffnew é"] * 3
+    labels[-3:] = ["new é"] * 3
     bundle(model, folder, tune=tune, room=2, examples=36, prior_rows=1)
     python = Learner(folder, tmp_path / "python")
     python.add(inputs, labels)
@@ -96,6 +96,16 @@ def test_three_drivers_reach_the_same_weights(page, folder, tmp_path, case, tune
             np.testing.assert_allclose(got[name], value, rtol=0, atol=1e-5, err_msg=name)
     found = [Prediction(tuple(p["classes"]), p["scores"], p["accepted"], None) for p in found]
     assert_same(found, python.predict(inputs, top=9), 1e-4)
+
+
+def test_a_name_keeps_its_byte_order_mark_across_a_save(page, folder, tmp_path):
+    model, inputs, labels = vectors(tmp_path)
+    bundle(model, folder, room=2)
+    script = """
+    const first = await open();
+    await first.add(inputs, given.labels);
+    return (await (await open(first.save())).predict(inputs, 1))[0].classes[0];"""
+    assert run(page, folder, inputs, script, labels=["\ufeffnew", *labels[1:]]) == "\ufeffnew"
 
 
 def test_a_refused_or_cancelled_change_changes_nothing(page, folder, tmp_path):
