@@ -13,6 +13,8 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find cmake plugins -type f -not -name '*.pyc')
 export PATH := $(abspath $(BIN)):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
+# pip compiles nothing here, so the first process that imports a module must be able to.
+unexport PYTHONDONTWRITEBYTECODE
 ifeq ($(RUNTIME),cpu)
 export CMAKE_CUDA_ARCHITECTURES ?= OFF
 endif
