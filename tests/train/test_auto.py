@@ -100,10 +100,10 @@ def test_resuming_with_another_training_of_the_backbone_is_refused(encoder, out,
 
 @pytest.mark.parametrize(
     ("size", "won", "lost", "kept"),
-    [(5, 0, 0, True), (5, 3, 3, True), (5, 3, 4, False), (2, 3, 4, True), (2, 0, 6, False)],
+    [(8, 0, 0, True), (8, 3, 3, True), (8, 3, 4, False), (5, 3, 4, True), (2, 0, 6, False)],
 )
 def test_a_trained_backbone_stays_unless_the_held_out_rows_speak_against_it(size, won, lost, kept):
-    """One row of each class is held out. Classes of two cannot show a small loss."""
+    """One row of each class is held out. Small classes cannot show a small loss."""
     labels, rows = np.tile(np.arange(40), size), np.arange(40)
     weights, unused = np.full(40, 1 / 40), np.empty((0, 2), int)
     split = Split(rows, 0 * rows, rows, weights, unused, np.ones(40), np.array([True]))
@@ -111,6 +111,20 @@ def test_a_trained_backbone_stays_unless_the_held_out_rows_speak_against_it(size
         selection.Outcome(rows + wrong, np.ones(40)) for wrong in (rows < won, rows >= 40 - lost)
     )
     assert selection.holds_up(trained, frozen, frozen, split, labels, False, True) == kept
+
+
+def test_a_few_large_classes_do_not_hide_that_the_others_are_small():
+    """Two classes of 200 have most of the held-out rows, and a twentieth of their weight."""
+    labels = np.r_[np.tile(np.arange(38), 3), np.tile([38, 39], 200)]
+    rows = np.r_[0:38, 114:194]
+    weights = 1 / 40 / np.bincount(labels[rows])[labels[rows]]
+    unused = np.empty((0, 2), int)
+    split = Split(rows, 0 * rows, rows, weights, unused, np.ones(40), np.array([True]))
+    frozen, trained = (
+        selection.Outcome(labels[rows] + wrong, np.ones(len(rows)))
+        for wrong in (rows < 3, (rows >= 3) & (rows < 7))
+    )
+    assert selection.holds_up(trained, frozen, frozen, split, labels, False, True)
 
 
 @pytest.mark.parametrize("tune", ["norms", "lora:2", "last", "all"])

@@ -10,6 +10,7 @@ from arctune.train.split import Split
 
 _NEGLIGIBLE = 0.005  # of accuracy
 _USUAL_TIE = 0.01
+_SMALL_CLASS = 5  # rows
 # What training is taken to cost a class that no held-out row speaks for.
 _UNMEASURED_LOSS = 0.15
 
@@ -113,7 +114,8 @@ def holds_up(
         return over_baseline.mean >= -1e-9
     if asked_for:
         return lead >= -1e-9 and (not faces_the_best or over_best.mean >= -over_best.error)
-    # A fold leaves a class of two with one row, or with its name alone, and so understates a gain.
-    slack = over_baseline.error if np.median(np.bincount(labels)[labels[split.rows]]) <= 2 else 0
+    # A fold scores one row of a small class, and trains on too few to show what all would gain.
+    small = np.bincount(labels)[labels[split.rows]] <= _SMALL_CLASS
+    slack = over_baseline.error if np.average(small, weights=split.weights) >= 0.5 else 0
     no_loss = min(lead + 1e-9, over_baseline.as_rows_come + _NEGLIGIBLE) >= -slack
     return no_loss and over_best.mean >= -over_best.error
