@@ -12,8 +12,7 @@ from autodiff.cases import Values
 
 
 def session(model, device="cpu", **options):
-    exact = {"use_tf32": False} if device == "cuda" else {}
-    return runtime.create_session(model, device, threads=1, provider_options=exact, **options)
+    return runtime.create_session(model, device, threads=1, tf32=False, **options)
 
 
 def run(model, feeds, device="cpu"):

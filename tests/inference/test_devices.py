@@ -113,8 +113,8 @@ def test_integer_products_that_were_made_for_a_cpu_run_there(tmp_path, device):
 def test_a_gpu_is_asked_for_float32_only_where_corrections_are(tmp_path, head, monkeypatch):
     (path, x), asked, create = texts(tmp_path), [], runtime.create_session
 
-    def on_the_cpu(model, device, *, provider_options, **options):
-        asked.append(provider_options)
+    def on_the_cpu(model, device, *, tf32, **options):
+        asked.append(tf32)
         return create(model, **options)
 
     gallery = scorer.Gallery
@@ -124,4 +124,4 @@ def test_a_gpu_is_asked_for_float32_only_where_corrections_are(tmp_path, head, m
     model = Classifier(path, "cuda")
     model.predict(x)
     model.learn((x[:1], ["new"]), out=path).predict(x)
-    assert asked == [None, {"use_tf32": False}, {"use_tf32": False}]
+    assert asked == [True, False, False]

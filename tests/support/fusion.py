@@ -20,8 +20,7 @@ def ours(model):
 
 def run(model, feeds, device="cpu"):
     """In stock ONNX Runtime."""
-    options = {"use_tf32": False} if device != "cpu" else None
-    session = create_session(model, device, kernels=False, threads=1, provider_options=options)
+    session = create_session(model, device, kernels=False, threads=1, tf32=False)
     return session.run(None, feeds)
 
 
@@ -30,8 +29,7 @@ def run_kernels(model, feeds, device="cpu"):
     bare = onnx.ModelProto()
     bare.CopyFrom(model)
     del bare.functions[:]
-    options = {"use_tf32": False} if device != "cpu" else None
-    return create_session(bare, device, threads=1, provider_options=options).run(None, feeds)
+    return create_session(bare, device, threads=1, tf32=False).run(None, feeds)
 
 
 def assert_close(got, expected, tolerance=2e-5):

@@ -41,9 +41,8 @@ class Graphs:
             options.add_session_config_entry("session.force_spinning_stop", "1")
             own, count = (device, threads) if name in _HEAVY else ("cpu", 1)
             # TF32 keeps 10 bits, and would lead to other weights than a CPU's.
-            exact = None if own == "cpu" else {"use_tf32": False}
             self.sessions[name] = runtime.create_session(
-                model, own, kernels=kernels, threads=count, options=options, provider_options=exact
+                model, own, kernels=kernels, threads=count, tf32=False, options=options
             )
 
     def run(self, pool: Tensors, *graphs: str) -> Tensors:

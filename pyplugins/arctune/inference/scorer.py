@@ -73,9 +73,8 @@ def open_session(
     options: Any = None,
 ) -> Any:
     """Corrections need `exact`: their slope multiplies the rounding of a GPU's TF32 products."""
-    settings = {"use_tf32": False} if exact and device != "cpu" else None
     return runtime.create_session(
-        model, device, kernels=False, threads=threads, options=options, provider_options=settings
+        model, device, kernels=False, threads=threads, tf32=not exact, options=options
     )
 
 

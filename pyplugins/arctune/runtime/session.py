@@ -42,6 +42,7 @@ def create_session(
     kernels: bool = True,
     threads: int | None = None,
     cuda_graph: bool = False,
+    tf32: bool = True,
     profile: str | os.PathLike[str] | None = None,
     options: SessionOptions | None = None,
     provider_options: Mapping[str, Any] | None = None,
@@ -52,9 +53,10 @@ def create_session(
         kernels: Register the arctune library. False gives stock ONNX Runtime.
         threads: The CPU threads of one run; by default one for each core.
         cuda_graph: Capture the run in a CUDA graph. The first run then executes three times.
+        tf32: Let a GPU round the factors of float32 products to 10 bits, which is faster.
         profile: Record a profile in a file with this prefix; `end_profiling()` returns its name.
         options: Session options to start from. They are changed in place.
-        provider_options: More options for the device's provider, such as `use_tf32`.
+        provider_options: More options for the device's provider.
     """
     ort = import_onnxruntime()
     index = cuda_index(device)
@@ -84,6 +86,8 @@ def create_session(
         settings["device_id"] = index
         if cuda_graph:
             settings["enable_cuda_graph"] = True
+        if not tf32:
+            settings["use_tf32"] = False
     # ONNX Runtime reads "1" and "0" in every version, "True" and "False" only in some.
     settings = {k: str(int(v) if isinstance(v, bool) else v) for k, v in settings.items()}
 
