@@ -112,10 +112,12 @@ def holds_up(
     lead = _over_all_classes(over_baseline.mean, split, labels, spared=0.05)
     if held:
         return over_baseline.mean >= -1e-9
-    if asked_for:
-        return lead >= -1e-9 and (not faces_the_best or over_best.mean >= -over_best.error)
+    if asked_for and not faces_the_best:
+        return lead >= -1e-9
     # A fold scores one row of a small class, and trains on too few to show what all would gain.
-    small = np.bincount(labels)[labels[split.rows]] <= _SMALL_CLASS
-    slack = over_baseline.error if np.average(small, weights=split.weights) >= 0.5 else 0
-    no_loss = min(lead + 1e-9, over_baseline.as_rows_come + _NEGLIGIBLE) >= -slack
-    return no_loss and over_best.mean >= -over_best.error
+    sizes = np.bincount(labels)[labels[split.rows]]
+    doubt = int(np.average(sizes <= _SMALL_CLASS, weights=split.weights) >= 0.5)  # standard errors
+    if not asked_for:
+        lead = min(lead, over_baseline.as_rows_come + _NEGLIGIBLE)
+    no_loss = lead + 1e-9 >= -doubt * over_baseline.error
+    return no_loss and over_best.mean >= -(1 + doubt) * over_best.error
