@@ -102,7 +102,10 @@ def test_resuming_with_another_training_of_the_backbone_is_refused(encoder, out,
     ("size", "won", "lost", "kept"),
     [(8, 0, 0, True), (8, 3, 3, True), (8, 3, 4, False), (5, 3, 4, True), (2, 0, 6, False)],
 )
-def test_a_trained_backbone_stays_unless_the_held_out_rows_speak_against_it(size, won, lost, kept):
+@pytest.mark.parametrize("asked_for", [False, True])
+def test_a_trained_backbone_stays_unless_the_held_out_rows_speak_against_it(
+    size, won, lost, kept, asked_for
+):
     """One row of each class is held out. Small classes cannot show a small loss."""
     labels, rows = np.tile(np.arange(40), size), np.arange(40)
     weights, unused = np.full(40, 1 / 40), np.empty((0, 2), int)
@@ -110,7 +113,17 @@ def test_a_trained_backbone_stays_unless_the_held_out_rows_speak_against_it(size
     frozen, trained = (
         selection.Outcome(rows + wrong, np.ones(40)) for wrong in (rows < won, rows >= 40 - lost)
     )
-    assert selection.holds_up(trained, frozen, frozen, split, labels, False, True) == kept
+    assert selection.holds_up(trained, frozen, frozen, split, labels, asked_for, True) == kept
+
+
+@pytest.mark.parametrize(("size", "lost", "kept"), [(8, 1, True), (8, 3, False), (5, 3, True)])
+def test_with_small_classes_it_may_be_further_below_the_best(size, lost, kept):
+    """Three rows of 40 are 1.5 standard errors."""
+    labels, rows = np.tile(np.arange(40), size), np.arange(40)
+    weights, unused = np.full(40, 1 / 40), np.empty((0, 2), int)
+    split = Split(rows, 0 * rows, rows, weights, unused, np.ones(40), np.array([True]))
+    trained, means, best = (selection.Outcome(rows + (rows < n), np.ones(40)) for n in (lost, 9, 0))
+    assert selection.holds_up(trained, means, best, split, labels, False, True) == kept
 
 
 def test_a_few_large_classes_do_not_hide_that_the_others_are_small():
