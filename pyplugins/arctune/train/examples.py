@@ -15,7 +15,8 @@ from arctune.model.backbone import Backbone
 from arctune.runtime.rows import run_rows
 from arctune.train.distributed.world import SINGLE_PROCESS, World
 from arctune.train.frozen import TOKENS, Partition, partition
-from arctune.train.sequences import Feeds, WholeRows, Windows
+from arctune.train.sequences import WholeRows
+from arctune.train.views import Feeds, Views
 from arctune.utils import threads
 from arctune.utils.progress import progress_bar
 
@@ -43,7 +44,7 @@ class Examples:
         self._whole: WholeRows | None = None
         if inputs.window and not augmenter:
             windows = Examples(inputs.in_windows(), parts, device, show_progress, world)
-            self.augmenter = Windows(windows.feeds)
+            self.augmenter = Views([windows.feeds])
         if parts.frozen is not None and inputs.window:
             session = runtime.create_session(parts.frozen, device)
             self._whole = WholeRows(session, inputs.feeds, len(inputs.data))

@@ -22,6 +22,7 @@ from arctune.train.optimisers.adamw import AdamW
 from arctune.train.plan import Trial
 from arctune.train.rate_probe import BACKBONE_RATE
 from arctune.train.step import DROPOUT
+from arctune.train.views import VariedInputs, Views
 
 _OPTIMISERS = {"adagrad": Adagrad, "adamw": AdamW}
 
@@ -68,16 +69,21 @@ class Network:
 
 
 def build_network(corpus: Corpus, trial: Trial) -> Network:
-    """Caches the frozen part's results. With augmentation, that part runs in each step instead."""
+    """Caches the frozen part's results. With fresh augmentation, it runs in each step instead."""
     job, recipe = corpus.job, trial.recipe
     backbone, augmenter = job.backbone, None
     if recipe.augment:
         augmenter = choose_augmenter(job, corpus.untrained)
         job.notes.extend({augmenter.describe()}.difference(job.notes))
-    parts = partition(backbone, [] if augmenter else trial.weights, job.inputs, job.width)
-    examples = Examples(
-        job.inputs, parts, job.session_device, job.show_progress, job.world, augmenter
-    )
+    cached = recipe.views or not augmenter
+    parts = partition(backbone, trial.weights if cached else [], job.inputs, job.width)
+    running = (parts, job.session_device, job.show_progress, job.world)
+    examples = Examples(job.inputs, *running, augmenter)
+    if augmenter and recipe.views:
+        seeds = ([recipe.seed, view, 2] for view in range(1, recipe.views))
+        varied = [Examples(VariedInputs(job.inputs, augmenter, seed), *running) for seed in seeds]
+        examples.augmenter = Views([view.feeds for view in (examples, *varied)])
+        job.notes.extend({examples.augmenter.describe()}.difference(job.notes))
     model, backbone_weights = trial.adaptation.apply(parts.trainable)
     if not trial.weights and not augmenter:
         examples.keep_only(backbone.output, corpus.untrained)

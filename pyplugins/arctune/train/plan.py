@@ -8,7 +8,7 @@ import numpy as np
 from arctune.data.inputs import Inputs
 from arctune.errors import InputError
 from arctune.model.backbone import Backbone
-from arctune.model.blocks import choose_adaptation
+from arctune.model.blocks import choose_adaptation, has_attention
 from arctune.model.cost import Cost, Costs
 from arctune.model.transforms import Transform, Unfreeze
 from arctune.train.recipe import Recipe, resolve
@@ -29,6 +29,7 @@ class _Processor:
 _CPU = _Processor(9e12, 1e8, 2.2e10)  # the speed is one core's
 _GPU = _Processor(1.5e15, 3e11, 2.5e13)
 _FEWEST_EPOCHS = {False: 6, True: 10}  # by whether the rows are augmented
+_FEWEST_VIEWS, _MOST_VIEWS = 4, 8
 _GPU_BATCH, _ROWS_FOR_GPU_BATCH = 64, 2000
 
 
@@ -115,6 +116,10 @@ def make_plan(
     return Plan(trials, untried, seconds)
 
 
+def is_vision_transformer(backbone: Backbone, inputs: Inputs) -> bool:
+    return inputs.data.kind in ("images", "features") and has_attention(backbone.pooled)
+
+
 def _costs(backbone: Backbone, inputs: Inputs) -> Costs:
     if inputs.lengths is not None:
         mean = math.ceil(inputs.lengths.mean())
@@ -132,7 +137,8 @@ def _adapting_trial(
     whole: Costs,
     processor: _Processor,
 ) -> tuple[Trial | None, str | None]:
-    """The most that the budget buys: augmentation if half of the blocks can train, then blocks."""
+    """The most blocks that the budget buys, in the best way: fresh augmentation for half of them
+    or more, stored views, or plain rows."""
     data, by_blocks = inputs.data, costs.by_blocks("all")
     scored = whole.by_blocks("all") if inputs.window else None
     options = [(count, cost) for count, cost in enumerate(by_blocks, 1) if cost.step][::-1]
@@ -142,27 +148,42 @@ def _adapting_trial(
     if processor is _GPU:
         batch_size = _GPU_BATCH if len(data) >= _ROWS_FOR_GPU_BATCH else None
         settings = replace(settings, batch_size=batch_size, precision=asked.precision or "float16")
-    augments = resolve(settings, data, width)[0].augment
-    for augment in dict.fromkeys([augments, bool(asked.augment)]):
-        recipe = resolve(replace(settings, augment=augment), data, width)[0]
-        for count, cost in options:
-            held = scored[count - 1] if scored else None
-            fitted = _within_budget(recipe, cost, held, len(data), processor)
-            if fitted is None or (augment and not asked.augment and 2 * count < len(by_blocks)):
-                continue
-            epochs, folds, work = fitted
-            try:
-                weights, how = choose_adaptation(backbone.pooled, f"last:{count}", (), recipe.seed)
-            except InputError:
-                continue
-            tune = "all" if count == len(by_blocks) else f"last:{count}"
-            own = replace(recipe, tune=tune, epochs=epochs)
-            left = ["the earlier blocks"] * (tune != "all") + ["augmentation"] * (
-                augment < augments
-            )
-            trial = Trial(f"backbone {tune}", own, weights, how, folds, work=work)
-            return trial, " and ".join(left) or None
+    usual = resolve(settings, data, width)[0]
+    # A vision transformer's last blocks learn nearly as much as all, where a CNN's do not. A GPU's
+    # budget would fill the disk with views.
+    stores = processor is _CPU and is_vision_transformer(backbone, inputs)
+    ways = [(usual, count, cost) for count, cost in options]
+    if usual.augment:
+        fresh = [way for way in ways if 2 * way[1] >= len(by_blocks)]
+        stored = [
+            (replace(usual, views=views), count, cost)
+            for count, cost in options
+            if stores and (views := _count_views(usual, cost, len(data), processor))
+        ]
+        last = usual if asked.augment else resolve(replace(settings, augment=False), data, width)[0]
+        ways = [*fresh, *stored, *((last, count, cost) for count, cost in options)]
+    for recipe, count, cost in ways:
+        held = scored[count - 1] if scored else None
+        if (fitted := _within_budget(recipe, cost, held, len(data), processor)) is None:
+            continue
+        epochs, folds, work = fitted
+        try:
+            weights, how = choose_adaptation(backbone.pooled, f"last:{count}", (), recipe.seed)
+        except InputError:
+            continue
+        tune = "all" if count == len(by_blocks) else f"last:{count}"
+        own = replace(recipe, tune=tune, epochs=epochs)
+        left = ["the earlier blocks"] * (tune != "all")
+        left += ["augmentation"] * (usual.augment and not recipe.augment)
+        trial = Trial(f"backbone {tune}", own, weights, how, folds, work=work)
+        return trial, " and ".join(left) or None
     return None, "training the backbone"
+
+
+def _count_views(recipe: Recipe, cost: Cost, rows: int, processor: _Processor) -> int:
+    """As many as half of the budget buys, or 0 if those are too few to help."""
+    views = cost.frozen and math.floor(processor.budget * recipe.effort / 2 / (rows * cost.frozen))
+    return min(views, _MOST_VIEWS) if views >= _FEWEST_VIEWS else 0
 
 
 def _within_budget(
@@ -172,14 +193,15 @@ def _within_budget(
 
     `held` is the cost of a held-out row, where that is not the window that trains.
     """
-    again, once = (cost.frozen, 0) if recipe.augment else (0, cost.frozen)
-    once += held.frozen if held and not recipe.augment else 0
+    fresh = recipe.augment and not recipe.views
+    again, once = (cost.frozen, 0) if fresh else (0, cost.frozen * max(recipe.views, 1))
+    once += held.frozen if held and not fresh else 0
     held = held or cost
     passes = 5 / 3 if recipe.adversarial else 1  # the first needs no gradients of weights
     epoch = rows * max(
         passes * cost.step + again, passes * processor.least_step / recipe.batch_size
     )
-    fold = 0.8 * epoch + 0.2 * rows * (held.forward + held.frozen * recipe.augment)
+    fold = 0.8 * epoch + 0.2 * rows * (held.forward + held.frozen * fresh)
     budget = processor.budget * recipe.effort - rows * once
     wanted = round(recipe.epochs * max(1, recipe.effort) ** 0.5)
     epochs = min(wanted, math.floor(budget / (fold + epoch)))

@@ -256,7 +256,7 @@ def _adapting_record(asked: Settings, plan: Plan) -> dict[str, Any]:
     if not trial.is_speculative:
         return {}
     found = {name: getattr(asked, name) for name in ("augment", "dropout", "precision")}
-    found["adversarial"] = trial.recipe.adversarial or None
+    found |= {name: getattr(trial.recipe, name) or None for name in ("adversarial", "views")}
     return {f"{name} for the backbone": value for name, value in found.items()}
 
 

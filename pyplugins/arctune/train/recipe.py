@@ -34,6 +34,7 @@ class Recipe:
         cross_validates: `validation` is the share of one fold, and there may be several.
         refit: None leaves it to the split, which knows what was held out.
         scarcity: From 0 to 1, how far the rows are so few that training would learn them by heart.
+        views: The forms of each row that are stored, its own included. With 0, each step makes new.
     """
 
     tune: str
@@ -74,10 +75,11 @@ class Recipe:
     balanced: bool
     scarcity: float
     trains_backbone: bool
+    views: int = 0
 
     def record(self) -> dict[str, Any]:
         """What must be the same to resume."""
-        derived = ("balanced", "scarcity", "trains_backbone", "memory")  # the last is the export's
+        derived = ("balanced", "scarcity", "trains_backbone", "views", "memory")  # or the export's
         unused = () if self.adversarial else ("adversarial",)  # which older records lack
         return {key: value for key, value in asdict(self).items() if key not in derived + unused}
 

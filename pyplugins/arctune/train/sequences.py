@@ -4,43 +4,15 @@ A step needs rows of one length, and so trains on a window of each. Held-out row
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from arctune.data import Dataset, DiskArray
-from arctune.data.augmenter import Augmenter
-from arctune.graph.builder import Builder
-from arctune.graph.symbolic import Dim
+from arctune.data import DiskArray
 from arctune.runtime.rows import run_rows
-
-Feeds = Callable[[np.ndarray], dict[str, np.ndarray]]
+from arctune.train.views import Feeds
 
 _PAGE = 1024  # bytes
-
-
-@dataclass(frozen=True)
-class Windows(Augmenter):
-    """Gives the step the same window of a row each time."""
-
-    draws = 0
-
-    source: Feeds
-
-    def add_to(self, b: Builder, batch: Dim, takes_bytes: bool) -> None:
-        for name, value in self.source(np.arange(1)).items():
-            b.input(name, value.dtype, [batch, *value.shape[1:]])
-
-    def feeds(self, data: Dataset, rows: np.ndarray, draws: np.ndarray) -> dict[str, np.ndarray]:
-        return self.source(rows)
-
-    def made_safe(self, retention: Callable[[Augmenter], float]) -> Augmenter:
-        return self
-
-    def describe(self) -> str:
-        return "Training rows were cut or repeated to one length."
 
 
 class WholeRows:
