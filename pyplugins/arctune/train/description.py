@@ -19,7 +19,7 @@ def describe(
 ) -> dict[str, Any]:
     """The curves are those of the trial that was kept, or else of the last that ran."""
     data, number = job.inputs.data, job.state.current
-    if job.state.trials[number].failed:
+    if job.state.trials[number].failed and not job.state.trials[number].result:
         number -= 1
     trial, state, split = (
         job.plan.trials[number],

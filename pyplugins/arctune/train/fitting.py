@@ -57,12 +57,13 @@ class Fitting:
         self.training: Training | None = None
 
     def fit(self) -> Fitted:
+        """A trial whose refit fails is struck off, and the others are compared again."""
         run, names = self._run, [trial.name for trial in self._trials]
-        if run.trials[run.current].refitting:
-            return self._trained_model(run.current)
+        if run.trials[run.current].refitting and not run.trials[run.current].failed:
+            return self._trained_model(run.current) or self.fit()
         chosen = self._compare() if self._corpus.split.fold_count else self._choose_unchecked()
         if chosen in names:
-            return self._trained_model(names.index(chosen))
+            return self._trained_model(names.index(chosen)) or self.fit()
         heads = untrained_heads(self._corpus, self._corpus.split.fold_count)
         return self._closed_form(chosen, next(head for name, head in heads if name == chosen))
 
@@ -154,7 +155,7 @@ class Fitting:
         """A trial that nobody asked for may fail, and cost nothing but its time."""
         trial, state = self._trials[number], self._run.trials[number]
         if state.result or state.failed:
-            return state.result
+            return None if state.failed else state.result
         try:
             with explaining_exhaustion():
                 training = self._open(number)
@@ -188,14 +189,17 @@ class Fitting:
         saved.clear()
         return self.training
 
-    def _trained_model(self, number: int) -> Fitted:
+    def _trained_model(self, number: int) -> Fitted | None:
         training, split, run = self._open(number), self.split_of(number), self._run
+        name = self._trials[number].name
         if split.fold_count and split.refit[0]:
-            training.refit()
+            if (found := training.refit()) is None:
+                run.trials[number].failed, self.training = True, None
+                run.notes.append(f"Training on all rows diverged, so {name} was given up.")
+                return None
             if run.calibration and self._job.recipe.rules > 1:
-                scores = training.score(split.rows).scores
-                run.calibration = run.calibration.lowered_to(scores, split)
-        weights, name = training.trainer.final_weights(), self._trials[number].name
+                run.calibration = run.calibration.lowered_to(found.scores, split)
+        weights = training.trainer.final_weights()
         if self._holds(self._trials[number]):
             centres = levelled_centres(self._corpus, weights[CENTRES])
             if centres is not None:  # so the held-out rows' scores no longer hold

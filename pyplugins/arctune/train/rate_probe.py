@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from arctune.model.blocks import has_attention
+from arctune.model.blocks import has_attention, lora_rank
+from arctune.train.plan import Trial, is_vision_transformer
 from arctune.train.preparation import Job
-from arctune.train.recipe import Recipe
 from arctune.train.runners import StepRunner
 from arctune.train.step import CONTROLS
 
@@ -20,19 +20,44 @@ BACKBONE_RATE = "arctune.backbone_rate"
 _PROBED_DRIFT = 1e-3  # small enough to grow with the square, and far above rounding
 _FIRST_RATE, _LEAST_RATE, _MOST_RATE = 1e-5, 1e-7, 2e-2
 _PROBES, _OVERFLOWS = 5, 16
+_LONG_RUN = 1000  # updates
+_LORA_GROWTH = 0.08  # about twice the elements of a new factor
 _STILL = 1e-6  # the schedule's factor, at which the head's weights stay where they are
 
 
-def wanted_drift(job: Job, recipe: Recipe, untrained_error: float | None) -> float:
+def wanted_drift(job: Job, trial: Trial, untrained_error: float | None) -> float:
     """More rows, varied rows, and an embedding that suits the task less, all bear larger steps.
 
-    A vision transformer forgets what it knew at such steps, so only the last counts for it.
+    A vision transformer forgets what it knew at such steps, so only the last counts for it. Its
+    last blocks alone have little to forget, and a short run has to move them fast.
     """
-    data = min(max(math.sqrt(len(job.inputs.data) / 500), 0.5), 3) * (1 + recipe.augment)
-    if job.inputs.data.kind in ("images", "features") and has_attention(job.backbone.pooled):
-        data = 0.5
+    data = min(max(math.sqrt(len(job.inputs.data) / 500), 0.5), 3) * (1 + trial.recipe.augment)
+    if is_vision_transformer(job.backbone, job.inputs):
+        haste = min(1 / _trained_share(job, trial), _LONG_RUN / _updates(job, trial))
+        data = 0.5 * max(haste, 1) ** 1.5
     misfit = 1.0 if untrained_error is None else min(max((untrained_error / 0.25) ** 2, 0.7), 10)
     return min(0.02 * data * misfit, 1.0)
+
+
+def highest_rate(job: Job, trial: Trial) -> float:
+    """A first step says little about LoRA, whose factors grow as rate * sqrt(updates) and multiply
+    each other's steps. Attention then saturates, and does not recover."""
+    if lora_rank(trial.recipe.tune) and has_attention(job.backbone.pooled):
+        return _LORA_GROWTH / math.sqrt(_updates(job, trial))
+    return math.inf
+
+
+def _updates(job: Job, trial: Trial) -> int:
+    recipe = trial.recipe
+    return recipe.epochs * math.ceil(len(job.inputs.data) / (recipe.batch_size * recipe.accumulate))
+
+
+def _trained_share(job: Job, trial: Trial) -> float:
+    """Of the weights, by the blocks that train."""
+    if not trial.recipe.tune.startswith("last"):
+        return 1.0
+    sizes = {t.name: math.prod(t.dims) for t in job.backbone.pooled.graph.initializer}
+    return sum(sizes[name] for name in trial.weights) / sum(sizes.values())
 
 
 def probe_rate(

@@ -73,6 +73,12 @@ def _gain(outcome: Outcome, rival: Outcome, split: Split, labels: np.ndarray) ->
     )
 
 
+def diverged(refit: Outcome, folds: Outcome, split: Split, labels: np.ndarray) -> bool:
+    """Whether a model is clearly worse on rows that it trained on than its folds were without."""
+    gain = _gain(refit, folds, split, labels)
+    return gain.mean < -2 * gain.error - _NEGLIGIBLE
+
+
 def _over_all_classes(gain: float, split: Split, labels: np.ndarray, spared: float = 0.0) -> float:
     """Where the embedding trains, a class without rows may lose everything."""
     unmeasured = max(0.0, 1 - split.weights.sum() - spared)

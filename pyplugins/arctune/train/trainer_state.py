@@ -20,7 +20,8 @@ class TrainerState:
 
     Attributes:
         curves: For each fold that has begun, each epoch's mean loss and held-out accuracy.
-        backbone_rate: As it was probed.
+        backbone_rate: As it was probed, unless it was `slowed` for a second try at the refit.
+        failed: The trial is no candidate. With a `result`, it was the refit that failed.
         losses: Of each step of those folds.
         outcomes: For each fold of a cross-validation, what each epoch made of its rows.
         result: What the best epoch made of all of them, once the folds have run.
@@ -32,6 +33,7 @@ class TrainerState:
     curves: list[list[tuple[float, float | None]]] = field(default_factory=lambda: [[]])
     best_epoch: int | None = None
     backbone_rate: float | None = None
+    slowed: bool = False
     failed: bool = False
     losses: array = field(default_factory=lambda: array("f"))
     outcomes: list[list[Outcome]] = field(default_factory=list)

@@ -14,7 +14,7 @@ from arctune.train.holding import hold_centres
 from arctune.train.network import build_network
 from arctune.train.plan import Trial
 from arctune.train.program import build_program
-from arctune.train.rate_probe import BACKBONE_RATE, probe_rate, wanted_drift
+from arctune.train.rate_probe import BACKBONE_RATE, highest_rate, probe_rate, wanted_drift
 from arctune.train.runners import EvaluationRunner, StepRunner
 from arctune.train.selection import Outcome
 from arctune.train.split import Split
@@ -23,6 +23,7 @@ from arctune.train.trainer import Trainer
 from arctune.train.trainer_state import TrainerState
 
 _PROBED_ROWS = 32
+_SLOWER = 3
 
 
 class Training:
@@ -81,10 +82,10 @@ class Training:
             job.checkpointer,
         )
         if probes and state.backbone_rate is None:
-            drift = wanted_drift(job, recipe, untrained_error)
-            state.backbone_rate = self._probe(centres, drift)
+            drift = wanted_drift(job, trial, untrained_error)
+            state.backbone_rate = min(self._probe(centres, drift), highest_rate(job, trial))
         if probes:
-            runner.executor.write(BACKBONE_RATE, np.full(1, state.backbone_rate, np.float32))
+            self._write_rate()
         if saved:
             self.trainer.restore(saved)
 
@@ -100,11 +101,25 @@ class Training:
         state.best_epoch = selection.best_epoch([a or 0 for _, a in state.history(split)], split)
         return Outcome.joined(epochs[state.best_epoch - 1] for epochs in state.outcomes)
 
-    def refit(self) -> None:
-        """Trains on all rows, up to the best epoch."""
-        if not self._state.refitting:
-            self.trainer.next_fold(self._centres(self._split.fold_count))
-        self.trainer.run(self._corpus.job.show_progress)
+    def refit(self) -> Outcome | None:
+        """Trains on all rows, up to the best epoch. Returns what that makes of the held-out ones.
+
+        A refit may diverge where its folds did not. It gets one more try if its rate was probed,
+        and then gives None.
+        """
+        state, split, corpus = self._state, self._split, self._corpus
+        if not state.refitting:
+            self.trainer.next_fold(self._centres(split.fold_count))
+        self.trainer.run(corpus.job.show_progress)
+        found = Outcome(*self.score(split.rows)[:2])
+        if not (state.result and selection.diverged(found, state.result, split, corpus.labels)):
+            return found
+        if state.backbone_rate is None or state.slowed:
+            return None
+        state.backbone_rate, state.slowed, state.step = state.backbone_rate / _SLOWER, True, 0
+        self.trainer.runner.restart(self._centres(split.fold_count))
+        self._write_rate()
+        return self.refit()
 
     def score(self, rows: np.ndarray) -> Scored:
         return self.trainer.score(rows)
@@ -113,6 +128,10 @@ class Training:
         """Not copies, as training is over."""
         trainer = self.trainer
         return {name: trainer.runner.executor.view(name) for name in trainer.program.weights}
+
+    def _write_rate(self) -> None:
+        rate = np.full(1, self._state.backbone_rate, np.float32)
+        self.trainer.runner.executor.write(BACKBONE_RATE, rate)
 
     def _centres(self, fold: int) -> np.ndarray:
         fold = self._corpus.split.fold_count if fold == self._split.fold_count else fold

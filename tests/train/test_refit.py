@@ -1,0 +1,110 @@
+"""The model that is exported is the refit, which no comparison saw. So it is checked too."""
+
+import math
+
+import numpy as np
+import pytest
+
+import arctune
+from arctune.model.export import CENTRES
+from arctune.train.trainer import Trainer
+from arctune.train.training import Training
+from support import training
+from support.training import changed, sentences
+from train.test_checkpoints import interrupt
+
+pytest.importorskip("tokenizers")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.onnx"
+
+
+@pytest.fixture
+def encoder(tmp_path):
+    return training.transformer(tmp_path)
+
+
+def spoil_refits(monkeypatch, when):
+    """Each class ends with another's centre. Returns the rate of each refit that ran."""
+    run, rates = Trainer.run, []
+
+    def spoilt(self, show_progress):
+        run(self, show_progress)
+        if self.state.refitting:
+            rates.append(self.state.backbone_rate)
+            if when(self):
+                executor = self.runner.executor
+                executor.write(CENTRES, np.roll(executor.read(CENTRES), 1, 0))
+
+    monkeypatch.setattr(Trainer, "run", spoilt)
+    return rates
+
+
+def at_first(trainer):
+    return not trainer.state.slowed
+
+
+def in_the_backbone(trainer):
+    return trainer.recipe.trains_backbone
+
+
+def finetune(encoder, out, **settings):
+    return arctune.finetune(
+        sentences(150), out, backbone=encoder, eval=sentences(300, 1), **settings
+    )
+
+
+@pytest.mark.parametrize("tune", ["auto", "all"])
+def test_a_refit_that_diverges_runs_again_at_a_lower_rate(encoder, out, monkeypatch, tune):
+    rates = spoil_refits(monkeypatch, at_first)
+    report = finetune(encoder, out, tune=tune)
+    assert rates == pytest.approx([3 * report.facts["backbone_rate"], rates[0] / 3])
+    assert report.facts["kept"] == "backbone all" and changed(encoder, out)
+    assert report.accuracy > finetune(encoder, out, tune="head", refit=False).accuracy
+
+
+@pytest.mark.parametrize("settings", [{}, {"tune": "all"}], ids=["auto", "all"])
+def test_one_that_diverges_twice_gives_way_to_the_frozen_model(encoder, out, monkeypatch, settings):
+    frozen = finetune(encoder, out, effort=0)
+    spoil_refits(monkeypatch, in_the_backbone)
+    report = finetune(encoder, out, **settings)
+    assert "Training on all rows diverged, so backbone all was given up." in report.notes
+    assert not changed(encoder, out) and report.accuracy > frozen.accuracy - 0.05
+    assert [each.name for each in report.recipes.tried if each.kept] == [report.facts["kept"]]
+    assert report.rejection.known_accepted > 0.85
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"tune": "head", "epochs": 50}, {"tune": "all", "backbone_rate": 0.03}]
+)
+def test_the_class_means_remain_if_every_refit_diverges(encoder, out, monkeypatch, settings):
+    rates = spoil_refits(monkeypatch, lambda _: True)
+    report = finetune(encoder, out, **settings)
+    assert rates and report.facts["kept"].endswith("class means") and report.accuracy > 0.5
+    assert report.best_epoch is None and report.history
+
+
+@pytest.mark.parametrize("when", [at_first, in_the_backbone])
+def test_resuming_after_a_divergence_gives_the_same_bits(encoder, out, monkeypatch, when):
+    spoil_refits(monkeypatch, when)
+    steps, record = [], Trainer._record
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_record", lambda *a: steps.extend(a[1]) or record(*a))
+        arctune.finetune(sentences(150), out, backbone=encoder)
+    unbroken = out.read_bytes()
+    interrupt(monkeypatch, len(steps) - 3, sentences(150), out, backbone=encoder)
+    arctune.finetune(sentences(150), out, backbone=encoder, resume=True)
+    assert out.read_bytes() == unbroken
+
+
+@pytest.mark.parametrize(
+    ("tune", "epochs", "rate"),
+    [("lora:2", 1, 0.01), ("lora:2", 50, 0.08 / math.sqrt(150)), ("norms", 50, 0.01)],
+)
+def test_a_long_run_of_lora_has_a_lower_rate(encoder, out, monkeypatch, tune, epochs, rate):
+    monkeypatch.setattr(Training, "_probe", lambda *_: 0.01)
+    settings = {"tune": tune, "epochs": epochs, "batch_size": 32, "validation": 0}
+    report = arctune.finetune(sentences(96), out, backbone=encoder, **settings)
+    assert report.facts["backbone_rate"] == pytest.approx(rate, rel=1e-3)
