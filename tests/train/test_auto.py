@@ -126,6 +126,18 @@ def test_with_small_classes_it_may_be_further_below_the_best(size, lost, kept):
     assert selection.holds_up(trained, means, best, split, labels, False, True) == kept
 
 
+@pytest.mark.parametrize(("lone", "distinct"), [(60, 1.0), (0, 0.5)])
+def test_classes_of_one_row_and_classes_of_copies_are_small_too(lone, distinct):
+    labels, rows = np.r_[np.tile(np.arange(40), 8), 40 : 40 + lone], np.arange(40)
+    weights, unused = np.full(40, 1 / 40), np.empty((0, 2), int)
+    shares = np.full(40 + lone, distinct)
+    split = Split(rows, 0 * rows, rows, weights, unused, shares, np.array([True]))
+    frozen, trained = (
+        selection.Outcome(rows + wrong, np.ones(40)) for wrong in (rows < 3, rows >= 36)
+    )
+    assert selection.holds_up(trained, frozen, frozen, split, labels, False, True)
+
+
 def test_a_few_large_classes_do_not_hide_that_the_others_are_small():
     """Two classes of 200 have most of the held-out rows, and a twentieth of their weight."""
     labels = np.r_[np.tile(np.arange(38), 3), np.tile([38, 39], 200)]

@@ -7,6 +7,7 @@ import pytest
 
 import arctune
 from arctune.model.export import CENTRES
+from arctune.train import selection, split
 from arctune.train.trainer import Trainer
 from arctune.train.training import Training
 from support import training
@@ -62,6 +63,7 @@ def test_a_refit_that_diverges_runs_again_at_a_lower_rate(encoder, out, monkeypa
     report = finetune(encoder, out, tune=tune)
     assert rates == pytest.approx([3 * report.facts["backbone_rate"], rates[0] / 3])
     assert report.facts["kept"] == "backbone all" and changed(encoder, out)
+    assert "Training on all rows diverged, and ran again more slowly." in report.notes
     assert report.accuracy > finetune(encoder, out, tune="head", refit=False).accuracy
 
 
@@ -84,6 +86,38 @@ def test_the_class_means_remain_if_every_refit_diverges(encoder, out, monkeypatc
     report = finetune(encoder, out, **settings)
     assert rates and report.facts["kept"].endswith("class means") and report.accuracy > 0.5
     assert report.best_epoch is None and report.history
+
+
+def test_a_refit_that_keeps_most_of_its_lead_stays(out, monkeypatch):
+    """Class means cannot tell a band from the two beside it. The refit loses one class of six."""
+    run = Trainer.run
+
+    def spoilt(self, show_progress):
+        run(self, show_progress)
+        if self.state.refitting:
+            centres = self.runner.executor.read(CENTRES).copy()
+            centres[0] = centres[1]
+            self.runner.executor.write(CENTRES, centres)
+
+    monkeypatch.setattr(Trainer, "run", spoilt)
+    x = np.random.default_rng(0).uniform(-1, 1, (3000, 2)).astype(np.float32)
+    data = x, (6 * abs(x[:, 0])).astype(int)
+    report = arctune.finetune(data, out, eval=data, hidden=(64,), epochs=30)
+    held_out = {each.name: each.accuracy for each in report.recipes.tried}
+    assert report.facts["kept"] == "projection"
+    assert held_out["class means"] + 0.3 < report.accuracy < held_out["projection"] - 0.08
+
+
+def test_a_backbone_that_wins_the_second_comparison_is_trained_again(encoder, out, monkeypatch):
+    """On many rows its fold's model would be exported, but the projection's refit dropped that."""
+    monkeypatch.setattr(split, "_MOST_REFITTED", 100)
+    verdicts = iter([False, True])
+    monkeypatch.setattr(selection, "holds_up", lambda *_: next(verdicts))
+    monkeypatch.setattr(selection, "select", lambda found, *_: list(found)[-1])
+    spoil_refits(monkeypatch, lambda trainer: not in_the_backbone(trainer))
+    report = arctune.finetune(sentences(2000), out, backbone=encoder, tune="all")
+    assert "Training on all rows diverged, so projection was given up." in report.notes
+    assert report.facts["kept"] == "backbone all" and changed(encoder, out)
 
 
 @pytest.mark.parametrize("when", [at_first, in_the_backbone])

@@ -1,5 +1,8 @@
 """Augmentation where the CPU cannot run a vision transformer's frozen part in every step."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -91,8 +94,24 @@ def test_the_budget_decides_how_many_views_are_stored(
     monkeypatch.setattr(Examples, "_fill", lambda *a: filled.append(1) or fill(*a))
     report = arctune.finetune(photos, tmp_path / "out.onnx", **settings, **more)
     assert report.facts.get("untried") == untried
-    assert (f"Each training row had {views} fixed views." in report.notes) == bool(views)
+    assert any(f" {views} fixed views" in note for note in report.notes) == bool(views)
     assert len(filled) == (views or bool(untried))
+
+
+def test_the_views_files_go_when_the_run_ends(photos, tmp_path, monkeypatch, settings):
+    stores, fill = [], Examples._fill
+
+    def watched(self, *arguments):
+        fill(self, *arguments)
+        stores.extend(map(weakref.ref, self._stores.values()))
+
+    monkeypatch.setattr(Examples, "_fill", watched)
+    gc.disable()
+    try:
+        arctune.finetune(photos, tmp_path / "out.onnx", **settings)
+        assert len(stores) == 8 and not any(store() for store in stores)
+    finally:
+        gc.enable()
 
 
 def test_a_network_without_attention_trains_more_blocks_instead(photos, tmp_path, settings):

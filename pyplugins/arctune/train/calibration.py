@@ -55,10 +55,6 @@ class Calibration:
         return replace(self, overall=level, ceiling=self.ceiling - excess)
 
 
-def class_sizes(labels: np.ndarray, split: Split) -> np.ndarray:
-    return np.bincount(labels, minlength=len(split.distinct)) * split.distinct
-
-
 def calibrate(
     outcome: Outcome, split: Split, labels: np.ndarray, on_all_rows: bool
 ) -> Calibration | None:
@@ -69,10 +65,10 @@ def calibrate(
     # Of each row's best class and of its own, as they were in its fold.
     classes, sizes = np.stack([outcome.classes, labels[split.rows]]), np.empty((2, len(weights)))
     for fold in range(split.fold_count):
-        own = class_sizes(labels[split.training_rows(fold, len(labels))], split)
+        own = split.class_sizes(labels[split.training_rows(fold, len(labels))])
         sizes[:, split.places(fold)] = own[classes[:, split.places(fold)]]
     cosine = _true_cosine(*(_quantile(x, weights, 0.5) for x in (outcome.scores, sizes[0])))
-    in_fold, final_sizes = _shortfall(sizes, cosine), class_sizes(labels, split)[classes]
+    in_fold, final_sizes = _shortfall(sizes, cosine), split.class_sizes(labels)[classes]
     z, right = _z(outcome.scores), classes[0] == classes[1]
     # The classes' own thresholds serve rows that come as the training rows did, too.
     mixed = weights + weights * final_sizes[1] / (weights @ final_sizes[1])

@@ -8,7 +8,6 @@ import numpy as np
 from arctune.inference.scorer import Scored, score_embeddings
 from arctune.model.projection import linear_projection
 from arctune.report.similarity import unit_rows
-from arctune.train.calibration import class_sizes
 from arctune.train.corpus import Corpus
 from arctune.train.distributed.centres import OwnCentres
 from arctune.train.head import starting_centres
@@ -39,7 +38,7 @@ def untrained_heads(corpus: Corpus, fold: int) -> Iterator[tuple[str, UntrainedH
 
     if recipe.tune != "head" and not job.start:
         rows = corpus.trusted_rows(fold)
-        sizes = class_sizes(labels[rows], corpus.split)
+        sizes = corpus.split.class_sizes(labels[rows])
         given = (corpus.untrained, labels, rows, sizes, corpus.gain, width, recipe.seed)
         for name, head in job.world.on_root(lambda: list(whitened_heads(*given)), "for the head"):
             yield (

@@ -14,7 +14,7 @@ from arctune.model.projection import Projection
 from arctune.report.results import Candidate, Recipes
 from arctune.runtime.executor import explaining_exhaustion
 from arctune.train import selection
-from arctune.train.calibration import Calibration, calibrate, class_sizes
+from arctune.train.calibration import Calibration, calibrate
 from arctune.train.candidates import (
     CLASS_MEANS,
     STARTING_MODEL,
@@ -75,10 +75,12 @@ class Fitting:
         )
 
     def split_of(self, number: int) -> Split:
-        """Only the last trial's weights are at hand when all have run. The others are refitted."""
+        """Only the last trial's weights are at hand when all have run, and only until another's
+        refit is tried. The others are refitted."""
         trial, split = self._trials[number], self._corpus.split
         own = split.first(trial.most_folds)
         must = trial.is_speculative or number + 1 < len(self._trials) or own is not split
+        must |= any(state.failed for state in self._run.trials[:number])
         return own.refitted() if must and own.fold_count else own
 
     def recipes(self, kept: str) -> Recipes | None:
@@ -193,10 +195,14 @@ class Fitting:
         training, split, run = self._open(number), self.split_of(number), self._run
         name = self._trials[number].name
         if split.fold_count and split.refit[0]:
-            if (found := training.refit()) is None:
+            shares = dict(run.candidates)
+            lead = shares.pop(name, 0.0) - max(shares.values(), default=0.0)
+            if (found := training.refit(lead)) is None:
                 run.trials[number].failed, self.training = True, None
                 run.notes.append(f"Training on all rows diverged, so {name} was given up.")
                 return None
+            if run.trials[number].slowed:
+                self._job.notes.append("Training on all rows diverged, and ran again more slowly.")
             if run.calibration and self._job.recipe.rules > 1:
                 run.calibration = run.calibration.lowered_to(found.scores, split)
         weights = training.trainer.final_weights()
@@ -229,7 +235,7 @@ class Fitting:
 
     def _thresholds(self, chosen: str) -> Thresholds:
         job, corpus, calibration = self._job, self._corpus, self._run.calibration
-        sizes = class_sizes(corpus.labels, corpus.split)
+        sizes = corpus.split.class_sizes(corpus.labels)
         if job.start and chosen != CLASS_MEANS:
             data, moved = job.inputs.data, chosen != STARTING_MODEL
             thresholds = job.start.calibrated(calibration, sizes, moved, self._is_held(chosen))

@@ -5,14 +5,11 @@ Adagrad divides each step by the root of its moment, so a moment that starts hig
 a centre can go, in the fused head and on every rank alike.
 """
 
-import math
-
 import numpy as np
 
 from arctune.model.export import CENTRES
 from arctune.model.geometry import levelled
 from arctune.report.similarity import unit_rows
-from arctune.train.calibration import class_sizes
 from arctune.train.corpus import Corpus
 from arctune.train.optimisers import ParameterGroup
 from arctune.train.optimisers.adagrad import MOMENT
@@ -29,12 +26,12 @@ def hold_centres(step: Step, corpus: Corpus, recipe: Recipe, group: ParameterGro
     job, start = corpus.job, corpus.job.start
     if start is None or recipe.rules == 1 or not job.lacks_rows:
         return
-    rows, old = class_sizes(corpus.labels, corpus.split), len(start.classes)
+    rows, old = corpus.split.class_sizes(corpus.labels), len(start.classes)
     # A few rows may move a centre as far as they would move the mean of its old rows.
     reach = np.full(len(rows), np.inf)
     reach[:old] = rows[:old] / np.maximum(start.sizes, 1) + (rows[:old] / _TELLING_ROWS) ** 3
     # The farthest that plain gradient descent could take it, at half the rate on average.
-    updates = recipe.epochs * math.ceil(len(corpus.labels) / recipe.batch_size / recipe.accumulate)
+    updates = recipe.updates(len(corpus.labels))
     farthest = float(group.rate) * updates / 2 * recipe.scale / np.count_nonzero(rows)
     moments = np.where(rows > 0, (farthest / np.maximum(reach, 1e-9)) ** 2, _IMMOVABLE)
     own = job.shard.classes

@@ -7,14 +7,13 @@ from arctune.inference.learning import without_relabelled
 from arctune.model.geometry import MEASURED_ROWS, Geometry, measure_geometry
 from arctune.model.learnt import Learnt, Rows, first_of_each
 from arctune.report.similarity import unit_rows
-from arctune.train.calibration import class_sizes
 from arctune.train.corpus import Corpus
 from arctune.train.fitting import Fitted
 
 
 def kept_for_learning(corpus: Corpus, fitted: Fitted) -> Learnt:
     """The sizes and the geometry; rows only if `memory` asks or the starting model has them."""
-    job, sizes = corpus.job, np.ceil(class_sizes(corpus.labels, corpus.split)).astype(np.int64)
+    job, sizes = corpus.job, np.ceil(corpus.split.class_sizes(corpus.labels)).astype(np.int64)
     trained = any(trial.name == fitted.name and trial.weights for trial in job.plan.trials)
     earlier, held = Learnt(), job.lacks_rows
     if job.start:

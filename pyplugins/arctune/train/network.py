@@ -1,5 +1,6 @@
 """What a trial trains: the backbone's trainable part and the projection, and the data for them."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -75,14 +76,15 @@ def build_network(corpus: Corpus, trial: Trial) -> Network:
     if recipe.augment:
         augmenter = choose_augmenter(job, corpus.untrained)
         job.notes.extend({augmenter.describe()}.difference(job.notes))
-    cached = recipe.views or not augmenter
-    parts = partition(backbone, trial.weights if cached else [], job.inputs, job.width)
+    cut_at = [] if recipe.varies_afresh else trial.weights
+    parts = partition(backbone, cut_at, job.inputs, job.width)
     running = (parts, job.session_device, job.show_progress, job.world)
     examples = Examples(job.inputs, *running, augmenter)
     if augmenter and recipe.views:
         seeds = ([recipe.seed, view, 2] for view in range(1, recipe.views))
         varied = [Examples(VariedInputs(job.inputs, augmenter, seed), *running) for seed in seeds]
-        examples.augmenter = Views([view.feeds for view in (examples, *varied)])
+        plain = copy.copy(examples)  # a cycle would keep the files until the collector ran
+        examples.augmenter = Views([view.feeds for view in (plain, *varied)])
         job.notes.extend({examples.augmenter.describe()}.difference(job.notes))
     model, backbone_weights = trial.adaptation.apply(parts.trainable)
     if not trial.weights and not augmenter:

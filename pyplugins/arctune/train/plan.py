@@ -193,7 +193,7 @@ def _within_budget(
 
     `held` is the cost of a held-out row, where that is not the window that trains.
     """
-    fresh = recipe.augment and not recipe.views
+    fresh = recipe.varies_afresh
     again, once = (cost.frozen, 0) if fresh else (0, cost.frozen * max(recipe.views, 1))
     once += held.frozen if held and not fresh else 0
     held = held or cost

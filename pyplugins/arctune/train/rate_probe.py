@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from arctune.model.blocks import has_attention, lora_rank
+from arctune.model.blocks import has_attention, lora_rank, sizes
 from arctune.train.plan import Trial, is_vision_transformer
 from arctune.train.preparation import Job
 from arctune.train.runners import StepRunner
@@ -31,9 +31,10 @@ def wanted_drift(job: Job, trial: Trial, untrained_error: float | None) -> float
     A vision transformer forgets what it knew at such steps, so only the last counts for it. Its
     last blocks alone have little to forget, and a short run has to move them fast.
     """
-    data = min(max(math.sqrt(len(job.inputs.data) / 500), 0.5), 3) * (1 + trial.recipe.augment)
+    rows = len(job.inputs.data)
+    data = min(max(math.sqrt(rows / 500), 0.5), 3) * (1 + trial.recipe.augment)
     if is_vision_transformer(job.backbone, job.inputs):
-        haste = min(1 / _trained_share(job, trial), _LONG_RUN / _updates(job, trial))
+        haste = min(1 / _trained_share(job, trial), _LONG_RUN / trial.recipe.updates(rows))
         data = 0.5 * max(haste, 1) ** 1.5
     misfit = 1.0 if untrained_error is None else min(max((untrained_error / 0.25) ** 2, 0.7), 10)
     return min(0.02 * data * misfit, 1.0)
@@ -43,21 +44,16 @@ def highest_rate(job: Job, trial: Trial) -> float:
     """A first step says little about LoRA, whose factors grow as rate * sqrt(updates) and multiply
     each other's steps. Attention then saturates, and does not recover."""
     if lora_rank(trial.recipe.tune) and has_attention(job.backbone.pooled):
-        return _LORA_GROWTH / math.sqrt(_updates(job, trial))
+        return _LORA_GROWTH / math.sqrt(trial.recipe.updates(len(job.inputs.data)))
     return math.inf
-
-
-def _updates(job: Job, trial: Trial) -> int:
-    recipe = trial.recipe
-    return recipe.epochs * math.ceil(len(job.inputs.data) / (recipe.batch_size * recipe.accumulate))
 
 
 def _trained_share(job: Job, trial: Trial) -> float:
     """Of the weights, by the blocks that train."""
     if not trial.recipe.tune.startswith("last"):
         return 1.0
-    sizes = {t.name: math.prod(t.dims) for t in job.backbone.pooled.graph.initializer}
-    return sum(sizes[name] for name in trial.weights) / sum(sizes.values())
+    size = sizes(job.backbone.pooled)
+    return sum(size[name] for name in trial.weights) / sum(size.values())
 
 
 def probe_rate(

@@ -77,6 +77,13 @@ class Recipe:
     trains_backbone: bool
     views: int = 0
 
+    @property
+    def varies_afresh(self) -> bool:
+        return self.augment and not self.views
+
+    def updates(self, rows: int) -> int:
+        return self.epochs * math.ceil(rows / (self.batch_size * self.accumulate))
+
     def record(self) -> dict[str, Any]:
         """What must be the same to resume."""
         derived = ("balanced", "scarcity", "trains_backbone", "views", "memory")  # or the export's

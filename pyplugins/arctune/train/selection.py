@@ -73,10 +73,13 @@ def _gain(outcome: Outcome, rival: Outcome, split: Split, labels: np.ndarray) ->
     )
 
 
-def diverged(refit: Outcome, folds: Outcome, split: Split, labels: np.ndarray) -> bool:
-    """Whether a model is clearly worse on rows that it trained on than its folds were without."""
+def diverged(refit: Outcome, folds: Outcome, split: Split, labels: np.ndarray, lead: float) -> bool:
+    """Whether a model is clearly worse on rows that it trained on than its folds were without.
+
+    Two trainings differ by chance, so it must also have lost half of their `lead` over the rest.
+    """
     gain = _gain(refit, folds, split, labels)
-    return gain.mean < -2 * gain.error - _NEGLIGIBLE
+    return -gain.mean > max(2 * gain.error + _NEGLIGIBLE, lead / 2)
 
 
 def _over_all_classes(gain: float, split: Split, labels: np.ndarray, spared: float = 0.0) -> float:
@@ -121,8 +124,8 @@ def holds_up(
     if asked_for and not faces_the_best:
         return lead >= -1e-9
     # A fold scores one row of a small class, and trains on too few to show what all would gain.
-    sizes = np.bincount(labels)[labels[split.rows]]
-    doubt = int(np.average(sizes <= _SMALL_CLASS, weights=split.weights) >= 0.5)  # standard errors
+    sizes = split.class_sizes(labels).round()
+    doubt = int(np.mean(sizes[sizes > 0] <= _SMALL_CLASS) >= 0.5)  # standard errors
     if not asked_for:
         lead = min(lead, over_baseline.as_rows_come + _NEGLIGIBLE)
     no_loss = lead + 1e-9 >= -doubt * over_baseline.error

@@ -59,6 +59,10 @@ class Split:
         used[self.unused[self.unused[:, 0] == fold, 1]] = False
         return np.flatnonzero(used)
 
+    def class_sizes(self, labels: np.ndarray) -> np.ndarray:
+        """Copies count as one row."""
+        return np.bincount(labels, minlength=len(self.distinct)) * self.distinct
+
     def first(self, folds: int) -> "Split":
         """With only so many folds, which stand for all."""
         if folds >= self.fold_count:

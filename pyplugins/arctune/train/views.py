@@ -37,7 +37,7 @@ class Views(Augmenter):
         return self
 
     def describe(self) -> str:
-        return f"Each training row had {len(self.sources)} fixed views."
+        return f"The backbone's trial had {len(self.sources)} fixed views of each row."
 
 
 class VariedInputs(Inputs):
