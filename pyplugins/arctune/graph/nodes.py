@@ -11,6 +11,11 @@ Item = TypeVar("Item")
 # Values whose names begin so are preprocessing, such as the features of sound. They never train,
 # and their range needs float32.
 FIXED = "arctune.fixed/"
+ELEMENTWISE = (
+    *("Add", "Cast", "Clip", "Div", "Elu", "Erf", "HardSigmoid", "HardSwish", "Identity", "Max"),
+    *("LeakyRelu", "Min", "Mul", "Neg", "PRelu", "Pow", "Relu", "Sigmoid", "Softplus", "Sqrt"),
+    *("Sub", "Tanh"),
+)
 
 _CONSTANT_TYPES = {
     "value_float": np.float32,

@@ -14,6 +14,7 @@ from arctune.model.export import CENTRES
 from arctune.model.projection import Projection, linear_projection, new_projection
 from arctune.train.adversary import NO_TOKENS, with_token_vectors
 from arctune.train.augmentation import choose_augmenter
+from arctune.train.class_token import without_other_tokens
 from arctune.train.corpus import Corpus
 from arctune.train.examples import Examples
 from arctune.train.frozen import partition
@@ -86,7 +87,10 @@ def build_network(corpus: Corpus, trial: Trial) -> Network:
         plain = copy.copy(examples)  # a cycle would keep the files until the collector ran
         examples.augmenter = Views([view.feeds for view in (plain, *varied)])
         job.notes.extend({examples.augmenter.describe()}.difference(job.notes))
-    model, backbone_weights = trial.adaptation.apply(parts.trainable)
+    trainable = parts.trainable
+    if trial.weights and job.device == "cpu":  # a GPU fuses whole blocks instead
+        trainable = without_other_tokens(trainable)
+    model, backbone_weights = trial.adaptation.apply(trainable)
     if not trial.weights and not augmenter:
         examples.keep_only(backbone.output, corpus.untrained)
         b = Builder()

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import onnx
 
 from arctune.data.inputs import Inputs
 from arctune.errors import InputError
@@ -11,6 +12,7 @@ from arctune.model.backbone import Backbone
 from arctune.model.blocks import choose_adaptation, has_attention
 from arctune.model.cost import Cost, Costs
 from arctune.model.transforms import Transform, Unfreeze
+from arctune.train.class_token import without_other_tokens
 from arctune.train.recipe import Recipe, resolve
 from arctune.train.settings import Settings
 from arctune.train.split import MOST_FOLDS
@@ -103,10 +105,12 @@ def make_plan(
     trials = [Trial(recipe.tune, recipe, asked_for=described or recipe.augment)]
     if not (asked.tune == "auto" and backbone.has_weights):
         return Plan(trials)
-    processor, costs = _GPU if for_gpu else _CPU, _costs(backbone, inputs)
+    processor = _GPU if for_gpu else _CPU
+    model = backbone.pooled if for_gpu else without_other_tokens(backbone.pooled)
+    costs = _costs(model, inputs)
     work, untried = float(len(inputs.data) * costs.of([]).frozen), None
     # Sequences are embedded whole, and train in windows.
-    whole, costs = costs, _costs(backbone, inputs.in_windows()) if inputs.window else costs
+    whole, costs = costs, _costs(model, inputs.in_windows()) if inputs.window else costs
     padded = inputs.sees_padding and not inputs.window
     if compares and may_adapt and recipe.epochs and not (backbone.fixed_batch or padded):
         adapting, untried = _adapting_trial(asked, backbone, inputs, width, costs, whole, processor)
@@ -120,12 +124,12 @@ def is_vision_transformer(backbone: Backbone, inputs: Inputs) -> bool:
     return inputs.data.kind in ("images", "features") and has_attention(backbone.pooled)
 
 
-def _costs(backbone: Backbone, inputs: Inputs) -> Costs:
+def _costs(model: onnx.ModelProto, inputs: Inputs) -> Costs:
     if inputs.lengths is not None:
         mean = math.ceil(inputs.lengths.mean())
-        return Costs(backbone.pooled, [size or mean for size in inputs.data.row_shape or (0,)])
-    sample = inputs.feeds(np.arange(1))[backbone.pooled.graph.input[0].name]
-    return Costs(backbone.pooled, sample.shape[1:])
+        return Costs(model, [size or mean for size in inputs.data.row_shape or (0,)])
+    sample = inputs.feeds(np.arange(1))[model.graph.input[0].name]
+    return Costs(model, sample.shape[1:])
 
 
 def _adapting_trial(

@@ -8,16 +8,11 @@ from arctune.autodiff.registry import Call
 from arctune.autodiff.rules.windows import Window, window_of
 from arctune.graph import symbolic
 from arctune.graph.builder import Builder
-from arctune.graph.nodes import attribute, attributes
+from arctune.graph.nodes import ELEMENTWISE, attribute, attributes
 from arctune.ops.layers import LAYER_DOMAIN, MOST_TAPS, layer
 from arctune.train.layers.wiring import Wiring
 
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
-_ELEMENTWISE = (
-    *("Add", "Cast", "Clip", "Div", "Elu", "Erf", "HardSigmoid", "HardSwish", "Identity", "Max"),
-    *("LeakyRelu", "Min", "Mul", "Neg", "PRelu", "Pow", "Relu", "Sigmoid", "Softplus", "Sqrt"),
-    *("Sub", "Tanh"),
-)
 
 
 def put_channels_last(b: Builder, outputs: Sequence[str]) -> None:
@@ -31,7 +26,7 @@ def put_channels_last(b: Builder, outputs: Sequence[str]) -> None:
         "ReduceMean": mover.mean,
         "Concat": mover.concat,
         "Transpose": mover.transpose,
-    } | dict.fromkeys(_ELEMENTWISE, mover.elementwise)
+    } | dict.fromkeys(ELEMENTWISE, mover.elementwise)
     for node in Wiring(b, outputs).find(*methods):
         follows = any(name in mover.moved for name in node.input)
         known = all(b.info(name).shape is not None for name in node.input if name)
