@@ -98,6 +98,12 @@ def test_the_budget_decides_how_many_views_are_stored(
     assert len(filled) == (views or bool(untried))
 
 
+def test_with_views_epochs_come_before_a_second_block(photos, tmp_path, settings):
+    """The budget would also buy about 28 epochs of two blocks."""
+    report = arctune.finetune(photos, tmp_path / "out.onnx", **settings, effort=1.7)
+    assert report.facts["tune"] == "last:1" and report.facts["epochs"] >= 60
+
+
 def test_the_views_files_go_when_the_run_ends(photos, tmp_path, monkeypatch, settings):
     stores, fill = [], Examples._fill
 

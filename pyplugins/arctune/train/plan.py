@@ -171,6 +171,8 @@ def _adapting_trial(
         if (fitted := _within_budget(recipe, cost, held, len(data), processor)) is None:
             continue
         epochs, folds, work = fitted
+        if recipe.views and count > 1 and epochs < recipe.epochs:  # updates pay more than blocks
+            continue
         try:
             weights, how = choose_adaptation(backbone.pooled, f"last:{count}", (), recipe.seed)
         except InputError:
