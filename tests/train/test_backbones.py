@@ -151,6 +151,20 @@ def test_a_batch_size_that_cannot_be_freed(tmp_path, out, tune):
     assert changed(path, out) == named(path, "unit2" if tune == "last" else ())
 
 
+def test_int8_weights_whose_product_the_runtime_rounds(tmp_path, out):
+    b, random = Builder(), np.random.default_rng(0)
+    x = b.input("x", np.float32, ["n", 16])
+    for name in ("first", "second"):
+        codes = b.initializer(name, random.integers(-127, 127, (16, 16), np.int8))
+        x = b.op("MatMul", x, b.op("DequantizeLinear", codes, np.float32(0.004)))
+        x = b.op("LayerNormalization", x, b.initializer(f"{name}.gain", np.ones(16, np.float32)))
+    path = saved(b.to_model([b.op("Identity", x, out="embedding")]), tmp_path / "int8.onnx")
+    labels = np.arange(60) % 3
+    data = (random.normal(size=(60, 16)) + 8 * np.eye(16)[labels]).astype(np.float32), labels
+    report = arctune.finetune(data, out, backbone=path, eval=data, tune="norms", validation=0)
+    assert report.accuracy == 1 and report.facts["parity"] < 0.02
+
+
 def test_an_int8_frozen_part(encoder, out):
     quantization = pytest.importorskip("onnxruntime.quantization")
     small = encoder.with_name("int8.onnx")

@@ -21,7 +21,9 @@ def is_quantised(model: onnx.ModelProto) -> bool:
 
 def parity_tolerance(backbone: onnx.ModelProto, device: str) -> float:
     """The largest difference allowed in a cosine, or in an element of a unit embedding."""
-    if is_quantised(backbone):
+    # Where only weights are quantised, ONNX Runtime rounds what they multiply to int8 as well.
+    of_weights = any(n.op_type in ("DequantizeLinear", "MatMulNBits") for n in backbone.graph.node)
+    if is_quantised(backbone) or of_weights:
         return 0.1  # a last-bit difference can move a value to the next int8 level
     half = any(t.data_type == onnx.TensorProto.FLOAT16 for t in backbone.graph.initializer)
     return 1e-2 if half or device != "cpu" else 1e-4  # a GPU's products have 10 mantissa bits
