@@ -24,6 +24,11 @@ def first(b, x):
     return [b.op("Gather", x, b.const(0, np.int64), axis=1)]
 
 
+def with_omissions(b, x):
+    b.multi("LayerNormalization", ["x", normal(WIDTH)], ["unit", "", None])
+    return b.op("Clip", b.op("Add", x, "unit"), None, 1.0)
+
+
 def layers(between=lambda b, x: x, outputs=first):
     """Two dense layers, and a sum that goes round them."""
     b = Builder()
@@ -37,6 +42,7 @@ def layers(between=lambda b, x: x, outputs=first):
     ("model", "spared"),
     [
         (layers(), 2),
+        (layers(with_omissions), 2),
         (layers(lambda b, x: b.op("Softmax", x, axis=1)), 1),
         (layers(lambda b, x: b.op("Sub", x, b.op("ReduceMean", x, [1]))), 1),
         (layers(lambda b, x: b.op("Add", x, normal(TOKENS, WIDTH))), 1),
@@ -59,6 +65,18 @@ def test_only_layers_after_the_last_mixing_of_tokens_are_spared(model, spared):
         np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5, strict=True)
     before, after = (Costs(m, (TOKENS, WIDTH)).of([]).frozen for m in (model, narrow))
     assert before - after == spared * (TOKENS - 1) * WIDTH**2
+
+
+def test_a_product_whose_rank_only_the_model_states_is_left_alone():
+    b = Builder()
+    (y,) = b.multi("FastGelu", [b.input("x", np.float32, ["n", TOKENS, WIDTH])], 1, "com.microsoft")
+    b.add(onnx.helper.make_node("MatMul", [y, b.const(normal(WIDTH, WIDTH))], ["states"]))
+    b.declare("states", np.float32, ["n", TOKENS, WIDTH])
+    model = b.to_model(first(b, "states"))
+    model.graph.value_info.append(
+        onnx.helper.make_tensor_value_info("states", onnx.TensorProto.FLOAT, ["n", TOKENS, WIDTH])
+    )
+    assert Builder(without_other_tokens(model)).rank("states") == 3
 
 
 @pytest.mark.parametrize("tune", ["all", "last", "lora:2", "norms"])

@@ -27,8 +27,16 @@ def encoder(tmp_path):
     return training.transformer(tmp_path)
 
 
-def spoil_refits(monkeypatch, when):
-    """Each class ends with another's centre. Returns the rate of each refit that ran."""
+def all_wrong(centres):
+    return np.roll(centres, 1, 0)
+
+
+def one_lost(centres):
+    return np.r_[-centres[1:2], centres[1:]]
+
+
+def spoil_refits(monkeypatch, when, change=all_wrong):
+    """Changes the centres that they end with. Returns the rate of each refit that ran."""
     run, rates = Trainer.run, []
 
     def spoilt(self, show_progress):
@@ -37,7 +45,7 @@ def spoil_refits(monkeypatch, when):
             rates.append(self.state.backbone_rate)
             if when(self):
                 executor = self.runner.executor
-                executor.write(CENTRES, np.roll(executor.read(CENTRES), 1, 0))
+                executor.write(CENTRES, change(executor.read(CENTRES)))
 
     monkeypatch.setattr(Trainer, "run", spoilt)
     return rates
@@ -90,22 +98,21 @@ def test_the_class_means_remain_if_every_refit_diverges(encoder, out, monkeypatc
 
 def test_a_refit_that_keeps_most_of_its_lead_stays(out, monkeypatch):
     """Class means cannot tell a band from the two beside it. The refit loses one class of six."""
-    run = Trainer.run
-
-    def spoilt(self, show_progress):
-        run(self, show_progress)
-        if self.state.refitting:
-            centres = self.runner.executor.read(CENTRES).copy()
-            centres[0] = centres[1]
-            self.runner.executor.write(CENTRES, centres)
-
-    monkeypatch.setattr(Trainer, "run", spoilt)
+    spoil_refits(monkeypatch, lambda _: True, one_lost)
     x = np.random.default_rng(0).uniform(-1, 1, (3000, 2)).astype(np.float32)
     data = x, (6 * abs(x[:, 0])).astype(int)
     report = arctune.finetune(data, out, eval=data, hidden=(64,), epochs=30)
     held_out = {each.name: each.accuracy for each in report.recipes.tried}
     assert report.facts["kept"] == "projection"
     assert held_out["class means"] + 0.3 < report.accuracy < held_out["projection"] - 0.08
+    assert any("points below its held-out accuracy" in note for note in report.notes)
+
+
+def test_a_smaller_loss_gets_the_second_try_too(encoder, out, monkeypatch):
+    monkeypatch.setattr(selection, "clear_loss", lambda *_: next(losses))
+    losses, rates = iter([0.001, 0.0]), spoil_refits(monkeypatch, lambda _: False)
+    report = finetune(encoder, out, tune="all", epochs=10)
+    assert len(rates) == 2 and report.facts["kept"] == "backbone all"
 
 
 def test_a_backbone_that_wins_the_second_comparison_is_trained_again(encoder, out, monkeypatch):

@@ -13,7 +13,7 @@ from arctune.train.frozen import downstream
 def without_other_tokens(model: onnx.ModelProto) -> onnx.ModelProto:
     """A model with the same outputs and weights, which drops those tokens as early as it can."""
     outputs, whole = [value.name for value in model.graph.output], Builder(model)
-    varying = downstream(model, whole.inputs)
+    varying = downstream(model, whole.inputs) - {""}
     narrow, wide = set[str](), set(outputs)  # wide: some reader needs all of its tokens
     for node in reversed(whole.nodes):
         if wide.isdisjoint(node.output) and _is_tokenwise(whole, node, varying):
@@ -56,7 +56,8 @@ def _is_tokenwise(b: Builder, node: onnx.NodeProto, varying: set[str]) -> bool:
     if len(node.output) > 1 or len(b.info(node.output[0]).shape or ()) != 3:
         return False
     if op == "MatMul":
-        return node.input[0] in varying and len(shapes[node.input[1]] or ()) == 2
+        ranks = [len(shapes[name] or ()) for name in node.input]
+        return node.input[0] in varying and ranks == [3, 2]
     normalises = op == "LayerNormalization" and attribute(node, "axis", -1) in (2, -1)
     return (normalises or op in ELEMENTWISE) and all(
         shape is not None and (shape[-2:-1] in ((), (1,)) or (len(shape) == 3 and name in varying))

@@ -191,20 +191,32 @@ class Fitting:
         saved.clear()
         return self.training
 
+    def _refit(self, number: int) -> bool:
+        """Whether it stands. Two trainings differ by chance, so it may lose half of its lead."""
+        run, name, notes = self._run, self._trials[number].name, self._job.notes
+        found, loss = self._open(number).refit()
+        shares = dict(run.candidates)
+        lead = shares.pop(name, 0.0) - max(shares.values(), default=0.0)
+        if loss > max(lead / 2, 0):
+            run.trials[number].failed, self.training = True, None
+            run.notes.append(f"Training on all rows diverged, so {name} was given up.")
+            return False
+        if run.trials[number].slowed:
+            notes.append("Training on all rows diverged, and ran again more slowly.")
+        if loss:
+            notes.append(
+                f"Trained on all rows, the model is {100 * loss:.1f} points below its held-out "
+                "accuracy on the same rows. Another --seed may do better."
+            )
+        if run.calibration and self._job.recipe.rules > 1:
+            run.calibration = run.calibration.lowered_to(found.scores, self.split_of(number))
+        return True
+
     def _trained_model(self, number: int) -> Fitted | None:
         training, split, run = self._open(number), self.split_of(number), self._run
         name = self._trials[number].name
-        if split.fold_count and split.refit[0]:
-            shares = dict(run.candidates)
-            lead = shares.pop(name, 0.0) - max(shares.values(), default=0.0)
-            if (found := training.refit(lead)) is None:
-                run.trials[number].failed, self.training = True, None
-                run.notes.append(f"Training on all rows diverged, so {name} was given up.")
-                return None
-            if run.trials[number].slowed:
-                self._job.notes.append("Training on all rows diverged, and ran again more slowly.")
-            if run.calibration and self._job.recipe.rules > 1:
-                run.calibration = run.calibration.lowered_to(found.scores, split)
+        if split.fold_count and split.refit[0] and not self._refit(number):
+            return None
         weights = training.trainer.final_weights()
         if self._holds(self._trials[number]):
             centres = levelled_centres(self._corpus, weights[CENTRES])

@@ -171,8 +171,12 @@ def _adapting_trial(
         if (fitted := _within_budget(recipe, cost, held, len(data), processor)) is None:
             continue
         epochs, folds, work = fitted
-        if recipe.views and count > 1 and epochs < recipe.epochs:  # updates pay more than blocks
-            continue
+        if (
+            recipe.views
+            and epochs < recipe.epochs
+            and any(r.views and n < count for r, n, _ in ways)
+        ):
+            continue  # more updates of fewer blocks pay better
         try:
             weights, how = choose_adaptation(backbone.pooled, f"last:{count}", (), recipe.seed)
         except InputError:

@@ -73,13 +73,13 @@ def _gain(outcome: Outcome, rival: Outcome, split: Split, labels: np.ndarray) ->
     )
 
 
-def diverged(refit: Outcome, folds: Outcome, split: Split, labels: np.ndarray, lead: float) -> bool:
-    """Whether a model is clearly worse on rows that it trained on than its folds were without.
+def clear_loss(refit: Outcome, folds: Outcome, split: Split, labels: np.ndarray) -> float:
+    """How much worse a model is on rows that it trained on than its folds were without them.
 
-    Two trainings differ by chance, so it must also have lost half of their `lead` over the rest.
+    A loss within the noise is 0.
     """
     gain = _gain(refit, folds, split, labels)
-    return -gain.mean > max(2 * gain.error + _NEGLIGIBLE, lead / 2)
+    return -gain.mean if -gain.mean > 2 * gain.error + _NEGLIGIBLE else 0.0
 
 
 def _over_all_classes(gain: float, split: Split, labels: np.ndarray, spared: float = 0.0) -> float:

@@ -101,26 +101,24 @@ class Training:
         state.best_epoch = selection.best_epoch([a or 0 for _, a in state.history(split)], split)
         return Outcome.joined(epochs[state.best_epoch - 1] for epochs in state.outcomes)
 
-    def refit(self, lead: float) -> Outcome | None:
-        """Trains on all rows, up to the best epoch. Returns what that makes of the held-out ones.
+    def refit(self) -> tuple[Outcome, float]:
+        """Trains on all rows, up to the best epoch. Returns what that makes of the held-out ones,
+        and its clear loss there.
 
-        A refit may diverge where its folds did not, and lose their `lead` over the other models.
-        It gets one more try if its rate was probed, and then gives None.
+        A refit may diverge where its folds did not. It gets one more try if its rate was probed.
         """
         state, split, corpus = self._state, self._split, self._corpus
         if not state.refitting:
             self.trainer.next_fold(self._centres(split.fold_count))
         self.trainer.run(corpus.job.show_progress)
-        found = Outcome(*self.score(split.rows)[:2])
-        folds = state.result
-        if not (folds and selection.diverged(found, folds, split, corpus.labels, lead)):
-            return found
-        if state.backbone_rate is None or state.slowed:
-            return None
+        found, folds = Outcome(*self.score(split.rows)[:2]), state.result
+        loss = selection.clear_loss(found, folds, split, corpus.labels) if folds else 0.0
+        if not loss or state.backbone_rate is None or state.slowed:
+            return found, loss
         state.backbone_rate, state.slowed, state.step = state.backbone_rate / _SLOWER, True, 0
         self.trainer.runner.restart(self._centres(split.fold_count))
         self._write_rate()
-        return self.refit(lead)
+        return self.refit()
 
     def score(self, rows: np.ndarray) -> Scored:
         return self.trainer.score(rows)
