@@ -20,16 +20,6 @@ from train.test_checkpoints import interrupt
 pytest.importorskip("tokenizers")
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.onnx"
-
-
-@pytest.fixture
-def encoder(tmp_path):
-    return training.transformer(tmp_path)
-
-
 def tried(report):
     return [candidate.name for candidate in report.recipes.tried]
 

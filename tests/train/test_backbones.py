@@ -16,17 +16,6 @@ from support import training
 from support.training import changed, cnn, run_stock, saved, sentences, stripes, weights
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.onnx"
-
-
-@pytest.fixture
-def encoder(tmp_path):
-    pytest.importorskip("tokenizers")
-    return training.transformer(tmp_path)
-
-
 def named(path, prefix):
     return {name for name in weights(path) if name.startswith(prefix)}
 

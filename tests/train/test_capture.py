@@ -27,12 +27,6 @@ def texts(rows=96):
 
 
 @pytest.fixture
-def encoder(tmp_path):
-    pytest.importorskip("tokenizers")
-    return training.transformer(tmp_path)
-
-
-@pytest.fixture
 def steps(monkeypatch):
     """Whether each step that runs is a captured one."""
     seen, run = [], StepRunner.run

@@ -29,11 +29,6 @@ SETTINGS |= {"learning_rate": 0.1, "projection_rate": 0.03, "scale": 16, "margin
 SETTINGS |= {"backbone_rate": 5e-4}
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.onnx"
-
-
 def interrupt(monkeypatch, after, data, out, saying="--resume", **settings):
     """Presses Ctrl-C during step number `after`. Returns the checkpoint's path."""
     steps, run = iter(range(1, 10**6)), StepRunner.run

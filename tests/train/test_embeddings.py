@@ -40,12 +40,6 @@ def unit(rows):
     return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
 
 
-@pytest.fixture
-def encoder(tmp_path):
-    pytest.importorskip("tokenizers")
-    return training.transformer(tmp_path)
-
-
 def publish(encoder, *modules):
     """Each module is its class, its settings and perhaps its weights."""
     entries = [{"path": "", "type": "sentence_transformers.models.Transformer"}]

@@ -10,21 +10,10 @@ from arctune.model.export import CENTRES
 from arctune.train import selection, split
 from arctune.train.trainer import Trainer
 from arctune.train.training import Training
-from support import training
 from support.training import changed, sentences
 from train.test_checkpoints import interrupt
 
 pytest.importorskip("tokenizers")
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.onnx"
-
-
-@pytest.fixture
-def encoder(tmp_path):
-    return training.transformer(tmp_path)
 
 
 def all_wrong(centres):
