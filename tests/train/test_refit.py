@@ -54,10 +54,9 @@ def finetune(encoder, out, **settings):
     )
 
 
-@pytest.mark.parametrize("tune", ["auto", "all"])
-def test_a_refit_that_diverges_runs_again_at_a_lower_rate(encoder, out, monkeypatch, tune):
+def test_a_refit_that_diverges_runs_again_at_a_lower_rate(encoder, out, monkeypatch):
     rates = spoil_refits(monkeypatch, at_first)
-    report = finetune(encoder, out, tune=tune)
+    report = finetune(encoder, out)
     assert rates == pytest.approx([3 * report.facts["backbone_rate"], rates[0] / 3])
     assert report.facts["kept"] == "backbone all" and changed(encoder, out)
     assert "Training on all rows diverged, and ran again more slowly." in report.notes
@@ -116,16 +115,20 @@ def test_a_backbone_that_wins_the_second_comparison_is_trained_again(encoder, ou
     assert report.facts["kept"] == "backbone all" and changed(encoder, out)
 
 
-@pytest.mark.parametrize("when", [at_first, in_the_backbone])
-def test_resuming_after_a_divergence_gives_the_same_bits(encoder, out, monkeypatch, when):
+@pytest.mark.parametrize(
+    ("when", "more"), [(at_first, {"tune": "all", "epochs": 10}), (in_the_backbone, {})]
+)
+def test_resuming_after_a_divergence_gives_the_same_bits(encoder, out, monkeypatch, when, more):
     spoil_refits(monkeypatch, when)
+    settings = {"backbone": encoder, **more}
     steps, record = [], Trainer._record
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "_record", lambda *a: steps.extend(a[1]) or record(*a))
-        arctune.finetune(sentences(150), out, backbone=encoder)
+        report = arctune.finetune(sentences(150), out, **settings)
+    assert any("diverged" in note for note in report.notes)
     unbroken = out.read_bytes()
-    interrupt(monkeypatch, len(steps) - 3, sentences(150), out, backbone=encoder)
-    arctune.finetune(sentences(150), out, backbone=encoder, resume=True)
+    interrupt(monkeypatch, len(steps) - 3, sentences(150), out, **settings)
+    arctune.finetune(sentences(150), out, **settings, resume=True)
     assert out.read_bytes() == unbroken
 
 
