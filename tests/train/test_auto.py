@@ -20,6 +20,14 @@ from train.test_checkpoints import interrupt
 pytest.importorskip("tokenizers")
 
 
+def one_fold(labels, rows, distinct=1.0):
+    """It holds out `rows`, whose classes all weigh the same."""
+    counts = np.bincount(labels[rows])
+    weights, unused = 1 / len(counts) / counts[labels[rows]], np.empty((0, 2), int)
+    shares = np.full(labels.max() + 1, distinct)
+    return Split(rows, 0 * rows, rows, weights, unused, shares, np.array([True]))
+
+
 def tried(report):
     return [candidate.name for candidate in report.recipes.tried]
 
@@ -98,8 +106,7 @@ def test_a_trained_backbone_stays_unless_the_held_out_rows_speak_against_it(
 ):
     """One row of each class is held out. Small classes cannot show a small loss."""
     labels, rows = np.tile(np.arange(40), size), np.arange(40)
-    weights, unused = np.full(40, 1 / 40), np.empty((0, 2), int)
-    split = Split(rows, 0 * rows, rows, weights, unused, np.ones(40), np.array([True]))
+    split = one_fold(labels, rows)
     frozen, trained = (
         selection.Outcome(rows + wrong, np.ones(40)) for wrong in (rows < won, rows >= 40 - lost)
     )
@@ -110,8 +117,7 @@ def test_a_trained_backbone_stays_unless_the_held_out_rows_speak_against_it(
 def test_with_small_classes_it_may_be_further_below_the_best(size, lost, kept):
     """Three rows of 40 are 1.5 standard errors."""
     labels, rows = np.tile(np.arange(40), size), np.arange(40)
-    weights, unused = np.full(40, 1 / 40), np.empty((0, 2), int)
-    split = Split(rows, 0 * rows, rows, weights, unused, np.ones(40), np.array([True]))
+    split = one_fold(labels, rows)
     trained, means, best = (selection.Outcome(rows + (rows < n), np.ones(40)) for n in (lost, 9, 0))
     assert selection.holds_up(trained, means, best, split, labels, False, True) == kept
 
@@ -119,9 +125,7 @@ def test_with_small_classes_it_may_be_further_below_the_best(size, lost, kept):
 @pytest.mark.parametrize(("lone", "distinct"), [(60, 1.0), (0, 0.5)])
 def test_classes_of_one_row_and_classes_of_copies_are_small_too(lone, distinct):
     labels, rows = np.r_[np.tile(np.arange(40), 8), 40 : 40 + lone], np.arange(40)
-    weights, unused = np.full(40, 1 / 40), np.empty((0, 2), int)
-    shares = np.full(40 + lone, distinct)
-    split = Split(rows, 0 * rows, rows, weights, unused, shares, np.array([True]))
+    split = one_fold(labels, rows, distinct)
     frozen, trained = (
         selection.Outcome(rows + wrong, np.ones(40)) for wrong in (rows < 3, rows >= 36)
     )
@@ -132,9 +136,7 @@ def test_a_few_large_classes_do_not_hide_that_the_others_are_small():
     """Two classes of 200 have most of the held-out rows, and a twentieth of their weight."""
     labels = np.r_[np.tile(np.arange(38), 3), np.tile([38, 39], 200)]
     rows = np.r_[0:38, 114:194]
-    weights = 1 / 40 / np.bincount(labels[rows])[labels[rows]]
-    unused = np.empty((0, 2), int)
-    split = Split(rows, 0 * rows, rows, weights, unused, np.ones(40), np.array([True]))
+    split = one_fold(labels, rows)
     frozen, trained = (
         selection.Outcome(labels[rows] + wrong, np.ones(len(rows)))
         for wrong in (rows < 3, (rows >= 3) & (rows < 7))

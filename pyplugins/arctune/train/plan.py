@@ -153,11 +153,11 @@ def _adapting_trial(
         batch_size = _GPU_BATCH if len(data) >= _ROWS_FOR_GPU_BATCH else None
         settings = replace(settings, batch_size=batch_size, precision=asked.precision or "float16")
     usual = resolve(settings, data, width)[0]
-    # A vision transformer's last blocks learn nearly as much as all, where a CNN's do not. A GPU's
-    # budget would fill the disk with views.
-    stores = processor is _CPU and is_vision_transformer(backbone, inputs)
     ways = [(usual, count, cost) for count, cost in options]
     if usual.augment:
+        # A vision transformer's last blocks learn nearly as much as all, where a CNN's do not. A
+        # GPU's budget would fill the disk with views.
+        stores = processor is _CPU and is_vision_transformer(backbone, inputs)
         fresh = [way for way in ways if 2 * way[1] >= len(by_blocks)]
         stored = [
             (replace(usual, views=views), count, cost)

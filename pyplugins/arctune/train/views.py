@@ -30,6 +30,8 @@ class Views(Augmenter):
     def feeds(self, data: Dataset, rows: np.ndarray, draws: np.ndarray) -> dict[str, np.ndarray]:
         picked = (draws[:, 0] * len(self.sources)).astype(np.int64)
         parts = [self.sources[view](rows[picked == view]) for view in np.unique(picked).tolist()]
+        if len(parts) == 1:  # as with every batch of windows
+            return parts[0]
         places = np.argsort(np.argsort(picked, kind="stable"))
         return {name: np.concatenate([part[name] for part in parts])[places] for name in parts[0]}
 
