@@ -24,6 +24,11 @@ def hosts(tmp_path):
         yield hosts
 
 
+def test_the_hosts_reach_each_other_at_once(hosts):
+    job = hosts.run("-c", "from mpi4py import MPI; print(MPI.COMM_WORLD.allreduce(1), end='')")
+    assert (job.returncode, job.stdout) == (0, "22"), hosts.errors(0)
+
+
 def test_the_link_is_cut_in_mid_step_and_the_job_resumes(hosts, tmp_path):
     """Only the checkpoint's folder is shared."""
     out, checkpoint = tmp_path / "0/out.onnx", tmp_path / "run.checkpoint"

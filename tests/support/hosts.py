@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
@@ -48,10 +49,15 @@ class Hosts:
         process = (self.folder / f"{rank}.pid").read_text().strip()
         return process in ip("netns", "pids", self.names[rank]).split()
 
-    def connect(self):
+    def connect(self, seconds=30):
         for name in self.names:
             for device in ("lo", LINK):
                 ip("-n", name, "link", "set", device, "up")
+        # Linux takes up to a second to mark a link as running, and until then UCX does not use it.
+        deadline = time.monotonic() + seconds
+        while not all("state UP" in ip("-n", name, "link", "show", LINK) for name in self.names):
+            assert time.monotonic() < deadline, f"{LINK} is not up after {seconds} s"
+            time.sleep(0.05)
 
 
 def _remove(name):
