@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -77,6 +78,21 @@ class Plan:
         return f"Trying: {'; '.join(['class means', *names])}. That should take {time}."
 
 
+class _Way(NamedTuple):
+    """Of training the last `blocks`. `held` is a held-out row's cost, if not that of a window."""
+
+    recipe: Recipe
+    blocks: int
+    cost: Cost
+    held: Cost | None
+
+
+class _Bought(NamedTuple):
+    epochs: int
+    folds: int
+    work: float
+
+
 def make_plan(
     asked: Settings,
     recipe: Recipe,
@@ -144,50 +160,57 @@ def _adapting_trial(
     """The most blocks that the budget buys, in the best way: fresh augmentation for half of them
     or more, stored views, or plain rows."""
     data, by_blocks = inputs.data, costs.by_blocks("all")
-    scored = whole.by_blocks("all") if inputs.window else None
-    options = [(count, cost) for count, cost in enumerate(by_blocks, 1) if cost.step][::-1]
-    if not options:
+    if not any(cost.step for cost in by_blocks):
         return None, None
     settings = replace(asked, tune="all")
     if processor is _GPU:
         batch_size = _GPU_BATCH if len(data) >= _ROWS_FOR_GPU_BATCH else None
         settings = replace(settings, batch_size=batch_size, precision=asked.precision or "float16")
     usual = resolve(settings, data, width)[0]
-    ways = [(usual, count, cost) for count, cost in options]
+    scored = whole.by_blocks("all") if inputs.window else None
+    ways = [
+        _Way(usual, count, cost, scored[count - 1] if scored else None)
+        for count, cost in enumerate(by_blocks, 1)
+        if cost.step
+    ][::-1]
     if usual.augment:
         # A vision transformer's last blocks learn nearly as much as all, where a CNN's do not. A
         # GPU's budget would fill the disk with views.
         stores = processor is _CPU and is_vision_transformer(backbone, inputs)
-        fresh = [way for way in ways if 2 * way[1] >= len(by_blocks)]
-        stored = [
-            (replace(usual, views=views), count, cost)
-            for count, cost in options
-            if stores and (views := _count_views(usual, cost, len(data), processor))
-        ]
+        fresh = [way for way in ways if 2 * way.blocks >= len(by_blocks)]
+        stored = _with_views(ways, len(data), processor) if stores else []
         last = usual if asked.augment else resolve(replace(settings, augment=False), data, width)[0]
-        ways = [*fresh, *stored, *((last, count, cost) for count, cost in options)]
-    for recipe, count, cost in ways:
-        held = scored[count - 1] if scored else None
-        if (fitted := _within_budget(recipe, cost, held, len(data), processor)) is None:
+        ways = [*fresh, *stored, *(way._replace(recipe=last) for way in ways)]
+    for way in ways:
+        if (bought := _within_budget(way, len(data), processor)) is None:
             continue
-        epochs, folds, work = fitted
-        if (
-            recipe.views
-            and epochs < recipe.epochs
-            and any(r.views and n < count for r, n, _ in ways)
-        ):
-            continue  # more updates of fewer blocks pay better
+        recipe, tune = way.recipe, f"last:{way.blocks}"
         try:
-            weights, how = choose_adaptation(backbone.pooled, f"last:{count}", (), recipe.seed)
+            weights, how = choose_adaptation(backbone.pooled, tune, (), recipe.seed)
         except InputError:
             continue
-        tune = "all" if count == len(by_blocks) else f"last:{count}"
-        own = replace(recipe, tune=tune, epochs=epochs)
+        tune = "all" if way.blocks == len(by_blocks) else tune
+        own = replace(recipe, tune=tune, epochs=bought.epochs)
         left = ["the earlier blocks"] * (tune != "all")
         left += ["augmentation"] * (usual.augment and not recipe.augment)
-        trial = Trial(f"backbone {tune}", own, weights, how, folds, work=work)
+        trial = Trial(f"backbone {tune}", own, weights, how, bought.folds, work=bought.work)
         return trial, " and ".join(left) or None
     return None, "training the backbone"
+
+
+def _with_views(ways: list[_Way], rows: int, processor: _Processor) -> list[_Way]:
+    """More updates of fewer blocks pay better, so only the last way may lose epochs."""
+
+    def gets_all_epochs(way: _Way) -> bool:
+        bought = _within_budget(way, rows, processor)
+        return bought is not None and bought.epochs >= way.recipe.epochs
+
+    stored = [
+        way._replace(recipe=replace(way.recipe, views=views))
+        for way in ways
+        if (views := _count_views(way.recipe, way.cost, rows, processor))
+    ]
+    return [*filter(gets_all_epochs, stored[:-1]), *stored[-1:]]
 
 
 def _count_views(recipe: Recipe, cost: Cost, rows: int, processor: _Processor) -> int:
@@ -196,13 +219,9 @@ def _count_views(recipe: Recipe, cost: Cost, rows: int, processor: _Processor) -
     return min(views, _MOST_VIEWS) if views >= _FEWEST_VIEWS else 0
 
 
-def _within_budget(
-    recipe: Recipe, cost: Cost, held: Cost | None, rows: int, processor: _Processor
-) -> tuple[int, int, float] | None:
-    """The epochs, folds and work of a trial and its refit. Folds get what the epochs leave over.
-
-    `held` is the cost of a held-out row, where that is not the window that trains.
-    """
+def _within_budget(way: _Way, rows: int, processor: _Processor) -> _Bought | None:
+    """For a trial and its refit. Folds get what the epochs leave over."""
+    recipe, _, cost, held = way
     fresh = recipe.varies_afresh
     again, once = (cost.frozen, 0) if fresh else (0, cost.frozen * max(recipe.views, 1))
     once += held.frozen if held and not fresh else 0
@@ -219,4 +238,4 @@ def _within_budget(
         return None
     enough = math.ceil(min(MOST_FOLDS, 400 / (0.2 * rows)))  # folds, for 400 held-out rows
     folds = max(1, min(enough, math.floor((budget / epochs - epoch) / fold)))
-    return epochs, folds, rows * once + epochs * (folds * fold + epoch)
+    return _Bought(epochs, folds, rows * once + epochs * (folds * fold + epoch))
