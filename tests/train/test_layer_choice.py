@@ -1,4 +1,4 @@
-"""Under `--tune auto`, the clips choose the layer of a backbone that gives hidden states."""
+"""The clips choose the layer of a backbone that gives hidden states."""
 
 import numpy as np
 import onnx
@@ -23,6 +23,7 @@ def hidden_states(path, forgets, time_first=False):
     x = b.op("Relu", b.op("MatMul", x, b.initializer("middle", np.eye(32, dtype="f"))))
     last = np.diag(np.arange(32) >= 24 * forgets).astype("f")
     x = b.op("MatMul", x, b.initializer("last", last))
+    x = b.op("Add", x, b.initializer("the_only_bias", np.zeros(32, "f")))
     x = b.op("Transpose", x, perm=[1, 0, 2] if time_first else [0, 1, 2], out="last_hidden_state")
     onnx.save(b.to_model([x]), path)
     return path
@@ -45,17 +46,26 @@ def test_a_layer_that_forgets_the_classes_is_cut_off(tmp_path, voices):
     assert not changed(out, tmp_path / "named")
 
 
+@pytest.mark.parametrize("tune", ["head", "projection", "lora:2", "last", "last:2", "all"])
+def test_every_tune_starts_from_the_layer_that_keeps_the_classes(tmp_path, voices, tune):
+    path, out = hidden_states(tmp_path / "b.onnx", True), tmp_path / "m"
+    options = {"tune": tune, "epochs": 2, "validation": 0}
+    report = arctune.finetune(voices, out, backbone=path, eval=voices, **options)
+    assert report.accuracy == 1 and "last" not in weights(out)
+
+
 @pytest.mark.parametrize(
     ("forgets", "asked"),
     [
         (False, {}),
-        (True, {"tune": "projection"}),
+        (True, {"tune": "last:3"}),
+        (True, {"tune": "norms"}),
         (True, {"tune_weights": "last"}),
         (True, {"pooling": "mean"}),
         (True, {"embedding": "last_hidden_state"}),
     ],
 )
-def test_the_last_layer_stays_if_it_is_as_good_or_the_user_chose(tmp_path, voices, forgets, asked):
+def test_the_last_layer_stays_if_it_is_as_good_or_asked_for(tmp_path, voices, forgets, asked):
     path = hidden_states(tmp_path / "b.onnx", forgets)
     backbone, inputs, _ = open_inputs(voices, path, path, None, Settings(**asked), None, None)
     assert backbone.tensor == "last_hidden_state"

@@ -23,20 +23,24 @@ _FEWEST_ROWS, _MOST_ROWS, _FEWEST_OF_A_CLASS = 48, 240, 4
 _CLEAR = 2.5  # standard errors; the best of some twenty layers leads by about two by luck
 
 
-def choose_layer(backbone: Backbone, inputs: Inputs, seed: int) -> tuple[Backbone, list[str]]:
+def choose_layer(
+    backbone: Backbone, inputs: Inputs, tune: str, seed: int
+) -> tuple[Backbone, list[str]]:
     """The backbone, cut after a block if that is clearly better, and a note if so.
 
-    It runs on the CPU, so that every rank, and a run that resumes on another device, agree.
+    A cut leaves enough blocks for `tune`. It is chosen on the CPU, so that every rank, and a run
+    that resumes on another device, agree.
     """
     model, labels, b = backbone.whole, inputs.data.labels, Builder(backbone.whole)
     assert labels is not None
     if b.rank(backbone.tensor) != 3:
         return backbone, []
-    blocks = Choices(backbone.pooled).blocks
+    choices = Choices(backbone.pooled)
+    blocks, fewest = choices.blocks, _fewest_blocks(choices, tune)
     layers = {
         number: (block.output, feature_axis(model, b, block.output))
         for number, block in enumerate(blocks[:-1], 1)
-        if len(b.info(block.output).shape or ()) == 3
+        if number >= fewest and len(b.info(block.output).shape or ()) == 3
     }
     cost = Costs(backbone.pooled, [inputs.window or 1]).of([]).frozen
     rows = _sample(labels, int(np.clip(_WORK / max(cost, 1), _FEWEST_ROWS, _MOST_ROWS)), seed)
@@ -62,6 +66,12 @@ def choose_layer(backbone: Backbone, inputs: Inputs, seed: int) -> tuple[Backbon
         f"{last.mean():.0%} at its end (--embedding {backbone.tensor})."
     )
     return pooled(model, tensor, axis, backbone.pooling), [note]
+
+
+def _fewest_blocks(choices: Choices, tune: str) -> int:
+    named = set(choices.named(tune))
+    training = [n for n, block in enumerate(choices.blocks, 1) if named.intersection(block.weights)]
+    return len(training) if tune.startswith("last") else min(training, default=1)
 
 
 def _sample(labels: np.ndarray, count: int, seed: int) -> np.ndarray:

@@ -76,9 +76,8 @@ def open_inputs(
     publisher = None if location is None else Publisher.of(location, preprocessor)
     backbone = open_backbone(model, tensor, mode, sample, publisher)
     notes = inputs.notes()
-    left_open = settings.tune == "auto" and not (tensor or mode or start or settings.tune_weights)
-    if left_open and data.kind == "audio":
-        backbone, chosen = choose_layer(backbone, inputs, settings.seed)
+    if data.kind == "audio" and not (tensor or mode or start or settings.tune_weights):
+        backbone, chosen = choose_layer(backbone, inputs, settings.tune, settings.seed)
         notes += chosen
     preprocessor.notes = (*preprocessor.notes, *notes)
     return backbone, inputs, probe(backbone, sample).shape[1]
