@@ -13,13 +13,14 @@ from support.sound import speakers
 from support.training import changed, weights
 
 
-def hidden_states(path, forgets, time_first=False):
+def hidden_states(path, forgets, time_first=False, activation="Identity"):
     """Bands, then two dense layers. If it `forgets`, the last keeps nothing but the noise."""
     b = Builder()
     x = b.op("Unsqueeze", b.input("input_values", np.float32, ["B", "T"]), [1])
     bands = np.sin(np.outer(np.arange(1, 33), np.arange(64)) * 0.09)[:, None] * np.hanning(64)
     x = b.op("Conv", x, b.initializer("bands", bands.astype("f")), strides=[40])
-    x = b.op("Transpose", b.op("Abs", x), perm=[2, 0, 1] if time_first else [0, 2, 1])
+    x = b.op(activation, b.op("Abs", x))
+    x = b.op("Transpose", x, perm=[2, 0, 1] if time_first else [0, 2, 1])
     x = b.op("Relu", b.op("MatMul", x, b.initializer("middle", np.eye(32, dtype="f"))))
     last = np.diag(np.arange(32) >= 24 * forgets).astype("f")
     x = b.op("MatMul", x, b.initializer("last", last))
@@ -70,6 +71,13 @@ def test_the_last_layer_stays_if_it_is_as_good_or_asked_for(tmp_path, voices, fo
     backbone, inputs, _ = open_inputs(voices, path, path, None, Settings(**asked), None, None)
     assert backbone.tensor == "last_hidden_state"
     assert "cut after" not in " ".join(inputs.preprocessor.notes)
+
+
+def test_a_cut_never_blocks_the_weights_that_were_asked_for(tmp_path, voices):
+    path = hidden_states(tmp_path / "b.onnx", True, activation="Asinh")  # it has no gradient rule
+    settings = {"tune": "last", "epochs": 1, "validation": 0}
+    arctune.finetune(voices, tmp_path / "m", backbone=path, **settings)
+    assert "last" in changed(path, tmp_path / "m")
 
 
 def test_layers_that_put_time_first_are_passed_over(tmp_path, voices):

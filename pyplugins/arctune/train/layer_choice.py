@@ -9,9 +9,10 @@ import numpy as np
 
 from arctune import runtime
 from arctune.data.inputs import Inputs
+from arctune.errors import InputError
 from arctune.graph.builder import Builder
 from arctune.model.backbone import Backbone, pooled
-from arctune.model.blocks import Choices
+from arctune.model.blocks import Choices, choose_adaptation
 from arctune.model.channels import feature_axis
 from arctune.model.cost import Costs
 from arctune.report.similarity import unit_rows
@@ -60,12 +61,24 @@ def choose_layer(
     if best.sum() - last.sum() <= _CLEAR * math.sqrt(np.count_nonzero(best != last)):
         return backbone, []
     tensor, axis = layers[number]
+    cut = pooled(model, tensor, axis, backbone.pooling)
+    if not _can_train(cut, tune):
+        return backbone, []
     note = (
         f"The backbone was cut after block {number} of {len(blocks)} (--embedding {tensor}). Class "
         f"means there recognise {best.mean():.0%} of {len(rows)} training clips, and "
         f"{last.mean():.0%} at its end (--embedding {backbone.tensor})."
     )
-    return pooled(model, tensor, axis, backbone.pooling), [note]
+    return cut, [note]
+
+
+def _can_train(backbone: Backbone, tune: str) -> bool:
+    """A cut may bring an op without a gradient rule into the blocks that `tune` names."""
+    try:
+        choose_adaptation(backbone.pooled, "head" if tune == "auto" else tune, (), 0)
+    except InputError:
+        return False
+    return True
 
 
 def _fewest_blocks(choices: Choices, tune: str) -> int:
