@@ -103,6 +103,18 @@ def test_a_smaller_loss_gets_the_second_try_too(encoder, out, monkeypatch):
     assert len(rates) == 2 and report.facts["kept"] == "backbone all"
 
 
+@pytest.mark.parametrize(("second", "shares"), [(0.0005, [3, 1]), (0.002, [3, 1, 3])])
+def test_the_better_of_two_tries_is_exported(encoder, out, monkeypatch, second, shares):
+    finetune(encoder, out, tune="all", epochs=10)
+    first = out.read_bytes()
+    monkeypatch.setattr(selection, "clear_loss", lambda *_: next(losses))
+    losses, rates = iter([0.001, second, 0.001]), spoil_refits(monkeypatch, lambda _: False)
+    report = finetune(encoder, out, tune="all", epochs=10)
+    assert [rate / rates[1] for rate in rates] == pytest.approx(shares)
+    slowed = any("more slowly" in note for note in report.notes)
+    assert slowed == (out.read_bytes() != first) == (len(shares) == 2)
+
+
 def test_a_backbone_that_wins_the_second_comparison_is_trained_again(encoder, out, monkeypatch):
     """On many rows its fold's model would be exported, but the projection's refit dropped that."""
     monkeypatch.setattr(split, "_MOST_REFITTED", 100)

@@ -194,10 +194,10 @@ class Fitting:
     def _refit(self, number: int) -> bool:
         """Whether it stands. Two trainings differ by chance, so it may lose half of its lead."""
         run, name, notes = self._run, self._trials[number].name, self._job.notes
-        found, loss = self._open(number).refit()
         shares = dict(run.candidates)
         lead = shares.pop(name, 0.0) - max(shares.values(), default=0.0)
-        if loss > max(lead / 2, 0):
+        found, loss = self._open(number).refit(bearable := max(lead / 2, 0))
+        if loss > bearable:
             run.trials[number].failed, self.training = True, None
             run.notes.append(f"Training on all rows diverged, so {name} was given up.")
             return False

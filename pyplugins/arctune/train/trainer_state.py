@@ -21,6 +21,7 @@ class TrainerState:
     Attributes:
         curves: For each fold that has begun, each epoch's mean loss and held-out accuracy.
         backbone_rate: As it was probed, unless it was `slowed` for a second try at the refit.
+        first_loss: The clear loss of the refit's first try, once a second has begun.
         failed: The trial is no candidate. With a `result`, it was the refit that failed.
         losses: Of each step of those folds.
         outcomes: For each fold of a cross-validation, what each epoch made of its rows.
@@ -34,6 +35,7 @@ class TrainerState:
     best_epoch: int | None = None
     backbone_rate: float | None = None
     slowed: bool = False
+    first_loss: float = 0.0
     failed: bool = False
     losses: array = field(default_factory=lambda: array("f"))
     outcomes: list[list[Outcome]] = field(default_factory=list)

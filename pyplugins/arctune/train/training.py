@@ -101,11 +101,12 @@ class Training:
         state.best_epoch = selection.best_epoch([a or 0 for _, a in state.history(split)], split)
         return Outcome.joined(epochs[state.best_epoch - 1] for epochs in state.outcomes)
 
-    def refit(self) -> tuple[Outcome, float]:
+    def refit(self, bearable: float) -> tuple[Outcome, float]:
         """Trains on all rows, up to the best epoch. Returns what that makes of the held-out ones,
         and its clear loss there.
 
-        A refit may diverge where its folds did not. It gets one more try if its rate was probed.
+        A refit may diverge where its folds did not. It gets a slower try if its rate was probed.
+        If that is worse still, and the first one's loss was `bearable`, the first is repeated.
         """
         state, split, corpus = self._state, self._split, self._corpus
         if not state.refitting:
@@ -113,12 +114,18 @@ class Training:
         self.trainer.run(corpus.job.show_progress)
         found, folds = Outcome(*self.score(split.rows)[:2]), state.result
         loss = selection.clear_loss(found, folds, split, corpus.labels) if folds else 0.0
-        if not loss or state.backbone_rate is None or state.slowed:
+        if not loss or state.backbone_rate is None:
             return found, loss
-        state.backbone_rate, state.slowed, state.step = state.backbone_rate / _SLOWER, True, 0
+        if not (state.slowed or state.first_loss):
+            state.backbone_rate, state.first_loss = state.backbone_rate / _SLOWER, loss
+        elif state.slowed and 0 < state.first_loss < loss and state.first_loss <= bearable:
+            state.backbone_rate *= _SLOWER
+        else:
+            return found, loss
+        state.slowed, state.step = not state.slowed, 0
         self.trainer.runner.restart(self._centres(split.fold_count))
         self._write_rate()
-        return self.refit()
+        return self.refit(bearable)
 
     def score(self, rows: np.ndarray) -> Scored:
         return self.trainer.score(rows)
