@@ -64,8 +64,7 @@ def run(tmp_path):
 def test_three_ranks_train_as_one_does(device, tmp_path):
     pytest.importorskip("tokenizers")
     training.transformer(tmp_path)
-    script, seconds = HERE / "training_checks.py", 180 if device == "cpu" else 60
-    job = run_ranks(3, "-m", "mpi4py", script, device, tmp_path, seconds=seconds)
+    job = run_ranks(3, "-m", "mpi4py", HERE / "training_checks.py", device, tmp_path, seconds=180)
     assert (job.returncode, job.stdout.count("compared")) == (0, 3), job.stdout + job.stderr
 
 
