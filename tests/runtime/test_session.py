@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import onnxruntime
 import pytest
@@ -101,6 +102,25 @@ def test_provider_that_fails_to_load_is_not_replaced_by_the_cpu(monkeypatch):
     monkeypatch.setattr("arctune.runtime.session.cuda_obstacle", lambda *_: None)
     with pytest.raises(arctune.SetupError, match="could not load its CUDA provider"):
         runtime.create_session(standard_model(), "cuda")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "search"),
+    [
+        ({}, "HEURISTIC"),
+        ({"cuda_graph": True}, None),
+        ({"provider_options": {"cudnn_conv_algo_search": "EXHAUSTIVE"}}, "EXHAUSTIVE"),
+    ],
+)
+def test_convolutions_are_planned_quickly_where_shapes_may_change(monkeypatch, arguments, search):
+    opened = mock.Mock()
+    opened.return_value.get_providers.return_value = [devices.CUDA_PROVIDER]
+    monkeypatch.setattr("arctune.runtime.session.cuda_obstacle", lambda *_: None)
+    monkeypatch.setattr("arctune.runtime.session._prepare_for_cuda", lambda: None)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", opened)
+    runtime.create_session(standard_model(), "cuda", **arguments)
+    ((_, settings),) = opened.call_args.args[2]
+    assert settings.get("cudnn_conv_algo_search") == search
 
 
 def test_package_works_without_onnxruntime():

@@ -86,6 +86,8 @@ def create_session(
         settings["device_id"] = index
         if cuda_graph:
             settings["enable_cuda_graph"] = True
+        else:  # a convolution is planned again at each change of shape, as from clip to clip
+            settings.setdefault("cudnn_conv_algo_search", "HEURISTIC")
         if not tf32:
             settings["use_tf32"] = False
     # ONNX Runtime reads "1" and "0" in every version, "True" and "False" only in some.
