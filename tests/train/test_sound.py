@@ -14,9 +14,10 @@ from arctune.data.modalities.audio import AudioPreprocessor
 from arctune.data.modalities.features import FeaturePreprocessor
 from arctune.graph.nodes import FIXED
 from arctune.model.cost import Costs
-from arctune.train import trainer
+from arctune.train import plan, trainer
 from arctune.train.inspection import inspect_backbone
 from arctune.train.opening import open_inputs
+from arctune.train.recipe import resolve
 from arctune.train.settings import Settings
 from support import REPOSITORY
 from support.sound import RATE, backbone, noisy_voice, soundfile, speakers
@@ -225,3 +226,16 @@ def test_sequences_need_no_backbone_and_bad_ones_are_named(tmp_path):
     ]:
         with pytest.raises(InputError, match=f"row 3 .*{reason}"):
             open_dataset(([*x[:3], bad, *x[4:]], y))
+
+
+def test_a_gpus_announced_time_counts_the_clips_that_it_scores(tmp_path, voices, monkeypatch):
+    path, asked = backbone(tmp_path / "b.onnx"), Settings()
+    features = PreprocessOptions(audio_features="wespeaker")
+    opened, inputs, width = open_inputs(voices[0], path, path, None, asked, None, features)
+    arguments = asked, resolve(asked, inputs.data, width)[0], opened, inputs, width, True, True
+    counted = plan.make_plan(*arguments)
+    monkeypatch.setattr(plan, "_NEW_LENGTH_SECONDS", 0)
+    plain, trial = plan.make_plan(*arguments), counted.trials[-1]
+    assert trial.weights and trial.most_folds == 5 and plain.trials[-1].recipe == trial.recipe
+    scored = len(inputs.data) * (1 + trial.recipe.epochs)  # five folds hold each clip out once
+    assert counted.seconds - plain.seconds == pytest.approx(0.02 * scored)

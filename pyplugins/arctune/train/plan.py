@@ -34,6 +34,7 @@ _GPU = _Processor(1.5e15, 3e11, 2.5e13)
 _FEWEST_EPOCHS = {False: 6, True: 10}  # by whether the rows are augmented
 _FEWEST_VIEWS, _MOST_VIEWS = 4, 8
 _GPU_BATCH, _ROWS_FOR_GPU_BATCH = 64, 2000
+_NEW_LENGTH_SECONDS = 0.02  # for a GPU to plan a sequence's convolutions
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Plan:
             f"{t.name} ({t.recipe.epochs} epochs)" if t.weights else t.name for t in self.trials
         ]
         minutes = round(self.seconds / 60)
-        time = f"about {minutes} minutes" if minutes > 1 else "a minute or so, at most"
+        time = f"about {minutes} minutes" if minutes > 1 else "a minute or so"
         return f"Trying: {'; '.join(['class means', *names])}. That should take {time}."
 
 
@@ -133,6 +134,9 @@ def make_plan(
         trials += filter(None, [adapting])
     cores = threads.usable() ** 0.8 if processor is _CPU else 1
     seconds = (work + sum(trial.work for trial in trials)) / (processor.speed * cores)
+    if for_gpu and inputs.window:  # held-out rows are scored whole, after every epoch
+        epochs = sum(trial.most_folds * trial.recipe.epochs for trial in trials if trial.weights)
+        seconds += _NEW_LENGTH_SECONDS * len(inputs.data) * (1 + 0.2 * epochs)
     return Plan(trials, untried, seconds)
 
 
