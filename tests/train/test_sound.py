@@ -228,14 +228,16 @@ def test_sequences_need_no_backbone_and_bad_ones_are_named(tmp_path):
             open_dataset(([*x[:3], bad, *x[4:]], y))
 
 
-def test_a_gpus_announced_time_counts_the_clips_that_it_scores(tmp_path, voices, monkeypatch):
+@pytest.mark.parametrize("seconds", [None, 0.1], ids=["varied", "equal"])
+def test_a_gpus_announced_time_counts_new_lengths(tmp_path, voices, monkeypatch, seconds):
     path, asked = backbone(tmp_path / "b.onnx"), Settings()
-    features = PreprocessOptions(audio_features="wespeaker")
+    features = PreprocessOptions(audio_features="wespeaker", audio_seconds=seconds)
     opened, inputs, width = open_inputs(voices[0], path, path, None, asked, None, features)
     arguments = asked, resolve(asked, inputs.data, width)[0], opened, inputs, width, True, True
     counted = plan.make_plan(*arguments)
     monkeypatch.setattr(plan, "_NEW_LENGTH_SECONDS", 0)
     plain, trial = plan.make_plan(*arguments), counted.trials[-1]
     assert trial.weights and trial.most_folds == 5 and plain.trials[-1].recipe == trial.recipe
-    scored = len(inputs.data) * (1 + trial.recipe.epochs)  # five folds hold each clip out once
-    assert counted.seconds - plain.seconds == pytest.approx(0.02 * scored)
+    epochs = trial.recipe.epochs  # in each, five folds hold every clip out once
+    new = 1 + 5 * epochs if seconds else len(set(inputs.lengths)) + len(inputs.data) * epochs
+    assert counted.seconds - plain.seconds == pytest.approx(0.02 * new)

@@ -134,9 +134,11 @@ def make_plan(
         trials += filter(None, [adapting])
     cores = threads.usable() ** 0.8 if processor is _CPU else 1
     seconds = (work + sum(trial.work for trial in trials)) / (processor.speed * cores)
-    if for_gpu and inputs.window:  # held-out rows are scored whole, after every epoch
+    if for_gpu and inputs.window and inputs.lengths is not None:
+        # All rows are embedded whole, and the held-out ones again after every epoch.
+        lengths = len(np.unique(inputs.lengths))
         epochs = sum(trial.most_folds * trial.recipe.epochs for trial in trials if trial.weights)
-        seconds += _NEW_LENGTH_SECONDS * len(inputs.data) * (1 + 0.2 * epochs)
+        seconds += _NEW_LENGTH_SECONDS * (lengths + epochs * min(lengths, 0.2 * len(inputs.data)))
     return Plan(trials, untried, seconds)
 
 
