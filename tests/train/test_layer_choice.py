@@ -76,8 +76,9 @@ def test_the_last_layer_stays_if_it_is_as_good_or_asked_for(tmp_path, voices, fo
 def test_a_cut_never_blocks_the_weights_that_were_asked_for(tmp_path, voices):
     path = hidden_states(tmp_path / "b.onnx", True, activation="Asinh")  # it has no gradient rule
     settings = {"tune": "last", "epochs": 1, "validation": 0}
-    arctune.finetune(voices, tmp_path / "m", backbone=path, **settings)
+    report = arctune.finetune(voices, tmp_path / "m", backbone=path, **settings)
     assert "last" in changed(path, tmp_path / "m")
+    assert any("--tune last cannot train there" in note for note in report.notes)
 
 
 def test_layers_that_put_time_first_are_passed_over(tmp_path, voices):

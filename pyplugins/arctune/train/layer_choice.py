@@ -63,7 +63,10 @@ def choose_layer(
     tensor, axis = layers[number]
     cut = pooled(model, tensor, axis, backbone.pooling)
     if not _can_train(cut, tune):
-        return backbone, []
+        return backbone, [
+            f"Block {number} tells the classes apart better than the last, but --tune {tune} "
+            f"cannot train there. Try --embedding {tensor} with --tune projection."
+        ]
     note = (
         f"The backbone was cut after block {number} of {len(blocks)} (--embedding {tensor}). Class "
         f"means there recognise {best.mean():.0%} of {len(rows)} training clips, and "
