@@ -27,7 +27,6 @@ def open_session(model: Path | bytes, device: str, kernels: bool, alone: bool = 
     if alone:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
-    settings = {} if device == "cpu" else {"cudnn_conv_algo_search": "HEURISTIC"}
     with contextlib.redirect_stdout(io.StringIO()):  # where ONNX Runtime prints its advice
         return runtime.create_session(
             model,
@@ -36,7 +35,6 @@ def open_session(model: Path | bytes, device: str, kernels: bool, alone: bool = 
             threads=1 if alone else None,
             tf32=False,  # its 10 bits would hide any smaller fault
             options=options,
-            provider_options=settings,
         )
 
 
