@@ -17,6 +17,7 @@ from arctune.model.channels import feature_axis
 from arctune.model.cost import Costs
 from arctune.report.similarity import unit_rows
 from arctune.runtime.rows import run_rows
+from arctune.train.settings import Settings
 from arctune.utils.progress import long_phase
 
 _WORK = 1e12  # multiply-adds, which decide the size of the sample
@@ -24,19 +25,17 @@ _FEWEST_ROWS, _MOST_ROWS, _FEWEST_OF_A_CLASS = 48, 240, 4
 _CLEAR = 2.5  # standard errors; the best of some twenty layers leads by about two by luck
 
 
-def choose_layer(
-    backbone: Backbone, inputs: Inputs, tune: str, seed: int
-) -> tuple[Backbone, list[str]]:
+def choose_layer(backbone: Backbone, inputs: Inputs, asked: Settings) -> tuple[Backbone, list[str]]:
     """The backbone, cut after a block if that is clearly better, and a note if so.
 
-    A cut leaves enough blocks for `tune`. It is chosen on the CPU, so that every rank, and a run
-    that resumes on another device, agree.
+    A cut leaves enough blocks for `asked.tune`. It is chosen on the CPU, so that every rank, and a
+    run that resumes on another device, agree.
     """
     model, labels, b = backbone.whole, inputs.data.labels, Builder(backbone.whole)
     assert labels is not None
     if b.rank(backbone.tensor) != 3:
         return backbone, []
-    choices = Choices(backbone.pooled)
+    choices, tune, seed = Choices(backbone.pooled), asked.tune, asked.seed
     blocks, fewest = choices.blocks, _fewest_blocks(choices, tune)
     layers = {
         number: (block.output, feature_axis(model, b, block.output))
@@ -62,7 +61,7 @@ def choose_layer(
         return backbone, []
     tensor, axis = layers[number]
     cut = pooled(model, tensor, axis, backbone.pooling)
-    if not _can_train(cut, tune):
+    if asked.trains_backbone and not _can_train(cut, tune):
         return backbone, [
             f"Block {number} tells the classes apart better than the last, but --tune {tune} "
             f"cannot train there. Try --embedding {tensor} with --tune projection."
@@ -78,7 +77,7 @@ def choose_layer(
 def _can_train(backbone: Backbone, tune: str) -> bool:
     """A cut may bring an op without a gradient rule into the blocks that `tune` names."""
     try:
-        choose_adaptation(backbone.pooled, "head" if tune == "auto" else tune, (), 0)
+        choose_adaptation(backbone.pooled, tune, (), 0)
     except InputError:
         return False
     return True

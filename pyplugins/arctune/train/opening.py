@@ -77,7 +77,7 @@ def open_inputs(
     backbone = open_backbone(model, tensor, mode, sample, publisher)
     notes = inputs.notes()
     if data.kind == "audio" and not (tensor or mode or start or settings.tune_weights):
-        backbone, chosen = choose_layer(backbone, inputs, settings.tune, settings.seed)
+        backbone, chosen = choose_layer(backbone, inputs, settings)
         notes += chosen
     preprocessor.notes = (*preprocessor.notes, *notes)
     return backbone, inputs, probe(backbone, sample).shape[1]
