@@ -34,6 +34,7 @@ _GPU = _Processor(1.5e15, 3e11, 2.5e13)
 _FEWEST_EPOCHS = {False: 6, True: 10}  # by whether the rows are augmented
 _FEWEST_VIEWS, _MOST_VIEWS = 4, 8
 _GPU_BATCH, _ROWS_FOR_GPU_BATCH = 64, 2000
+_HELD_OUT = 0.2  # of the rows, as a fold is reckoned
 _NEW_LENGTH_SECONDS = 0.02  # for a GPU to plan a sequence's convolutions
 
 
@@ -136,9 +137,9 @@ def make_plan(
     seconds = (work + sum(trial.work for trial in trials)) / (processor.speed * cores)
     if for_gpu and inputs.window and inputs.lengths is not None:
         # All rows are embedded whole, and the held-out ones again after every epoch.
-        lengths = len(np.unique(inputs.lengths))
+        lengths, held = len(np.unique(inputs.lengths)), _HELD_OUT * len(inputs.data)
         epochs = sum(trial.most_folds * trial.recipe.epochs for trial in trials if trial.weights)
-        seconds += _NEW_LENGTH_SECONDS * (lengths + epochs * min(lengths, 0.2 * len(inputs.data)))
+        seconds += _NEW_LENGTH_SECONDS * (lengths + epochs * min(lengths, held))
     return Plan(trials, untried, seconds)
 
 
@@ -236,12 +237,12 @@ def _within_budget(way: _Way, rows: int, processor: _Processor) -> _Bought | Non
     epoch = rows * max(
         passes * cost.step + again, passes * processor.least_step / recipe.batch_size
     )
-    fold = 0.8 * epoch + 0.2 * rows * (held.forward + held.frozen * fresh)
+    fold = (1 - _HELD_OUT) * epoch + _HELD_OUT * rows * (held.forward + held.frozen * fresh)
     budget = processor.budget * recipe.effort - rows * once
     wanted = round(recipe.epochs * max(1, recipe.effort) ** 0.5)
     epochs = min(wanted, math.floor(budget / (fold + epoch)))
     if epochs < min(_FEWEST_EPOCHS[recipe.augment], wanted):
         return None
-    enough = math.ceil(min(MOST_FOLDS, 400 / (0.2 * rows)))  # folds, for 400 held-out rows
+    enough = math.ceil(min(MOST_FOLDS, 400 / (_HELD_OUT * rows)))  # folds, for 400 held-out rows
     folds = max(1, min(enough, math.floor((budget / epochs - epoch) / fold)))
     return _Bought(epochs, folds, rows * once + epochs * (folds * fold + epoch))
